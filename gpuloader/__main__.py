@@ -1,0 +1,3 @@
+from gpuloader.cli import main
+
+main()

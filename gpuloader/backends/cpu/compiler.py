@@ -1,0 +1,137 @@
+"""What the CPU kernels need from numba: compilation, and operations on memory by address.
+
+With addresses, one compiled kernel serves any number of pieces and columns of any dtype.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
+
+LINE = 64  # bytes in a cache line
+SCRATCH_BYTES = 1 << 14
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile on first use, run without the GIL, and cache on disk where that is possible."""
+    try:
+        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+    except RuntimeError:  # neither the install nor the user's cache folder is writable
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def _operation(declare: Callable[..., Any]) -> Callable[..., Any]:
+    return intrinsic(declare)
+
+
+@_operation
+def size_of(_: Any, number: Any) -> Any:
+    """The bytes in an integer, as a constant that the compiler can fold."""
+    return types.int64(number), lambda *_: _INT64(number.bitwidth // 8)
+
+
+@_operation
+def scratch(_: Any) -> Any:
+    """The address of `SCRATCH_BYTES` on the calling kernel's stack."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lines = cgutils.alloca_once(builder, ir.VectorType(_INT64, 8), SCRATCH_BYTES // LINE)
+        return builder.ptrtoint(lines, _INT64)
+
+    return types.int64(), emit
+
+
+@_operation
+def load(_: Any, address: Any, like: Any) -> Any:
+    """The number at `address`, of the same type as `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+
+    return like(types.int64, like), emit
+
+
+@_operation
+def store(_: Any, address: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+
+    return types.void(types.int64, value), emit
+
+
+@_operation
+def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(address, _BYTE_POINTER) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@_operation
+def prefetch(_: Any, address: Any) -> Any:
+    """Start fetching a cache line. Any address is safe: the hint cannot fault."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        takes = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _INT32, _INT32, _INT32])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [_BYTE_POINTER], takes)
+        # The second-level cache can wait for about twice as many lines at once as the first.
+        for_reading, second_level, is_data = _INT32(0), _INT32(2), _INT32(1)
+        pointer = builder.inttoptr(args[0], _BYTE_POINTER)
+        builder.call(hint, [pointer, for_reading, second_level, is_data])
+
+    return types.void(types.int64), emit
+
+
+@_operation
+def transpose(_: Any, sources: Any, targets: Any, word: Any) -> Any:
+    """Read four words at each of four `sources`; write them, turned, to four `targets`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def pointers(addresses: Any) -> list[Any]:
+            kind = ir.VectorType(args[2].type, 4).as_pointer()
+            return [
+                builder.inttoptr(each, kind) for each in cgutils.unpack_tuple(builder, addresses)
+            ]
+
+        rows = [builder.load(pointer, align=1) for pointer in pointers(args[0])]
+        zips = [ir.VectorType(_INT32, 4)(picks) for picks in ([0, 4, 1, 5], [2, 6, 3, 7])]
+        for _ in range(2):
+            rows = [builder.shuffle_vector(rows[i], rows[i + 2], z) for i in (0, 1) for z in zips]
+        for row, pointer in zip(rows, pointers(args[1]), strict=True):
+            builder.store(row, pointer, align=1)
+
+    addresses = types.UniTuple(types.int64, 4)
+    return types.void(addresses, addresses, word), emit
+
+
+@_operation
+def stream_line(_: Any, target: Any, source: Any) -> Any:
+    """Copy one line to an aligned `target`, past the cache, which spares reading it in first."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(each, ir.VectorType(_INT64, 8).as_pointer()) for each in args)
+        written = builder.store(builder.load(start, align=1), to, align=LINE)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+@_operation
+def finish_streaming(_: Any) -> Any:
+    """Make streamed lines visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit

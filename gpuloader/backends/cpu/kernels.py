@@ -1,0 +1,239 @@
+"""The CPU's inner loops. They check nothing; `backend.py` owns the memory they are pointed at.
+
+A random gather waits on memory, not on arithmetic, so each loop asks for rows well before it
+copies them. A `word` argument is a zero whose type gives the width of the numbers to move.
+numba's disk cache watches this file alone: change it too after changing what it imports.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import uint32, uint64
+
+from gpuloader.backends.cpu.compiler import (
+    LINE,
+    SCRATCH_BYTES,
+    copy_bytes,
+    finish_streaming,
+    kernel,
+    load,
+    prefetch,
+    scratch,
+    size_of,
+    store,
+    stream_line,
+    transpose,
+)
+from gpuloader.plan.random import MULTIPLIERS, ROUNDS
+from gpuloader.table import Array
+
+AHEAD = 48  # rows between asking for memory and using it
+TILE = 64  # rows transposed at a time; they must stay in the nearest cache
+RING = 4 * TILE
+MAX_RECORD_BYTES = SCRATCH_BYTES // TILE
+
+
+@kernel
+def _hash16(counter: Any, key: Any) -> Any:
+    mixed = uint32(uint32(counter ^ key) * uint32(MULTIPLIERS[0]))
+    return uint32(uint32(uint32(mixed ^ mixed >> 15) * uint32(MULTIPLIERS[1])) >> 16)
+
+
+@kernel
+def _scramble(items: Array, keys: Array, low_bits: int, height: int) -> None:
+    # Every step is cut to 32 bits, and the rounds are the outer loop, so that it vectorises.
+    shift, mask, limit = uint32(low_bits & 31), uint32((1 << low_bits) - 1), uint32(height)
+    for index in range(0, ROUNDS, 2):
+        high_key, low_key = keys[index], keys[index + 1]
+        for i in range(len(items)):
+            high, low = uint32(items[i] >> shift), uint32(items[i] & mask)
+            high = uint32(high + (uint32(_hash16(low, high_key) * limit) >> 16))
+            high = min(high, uint32(high - limit))
+            items[i] = uint32(high << shift) | uint32(low + _hash16(high, low_key)) & mask
+
+
+@kernel
+def permute(size: int, keys: Array, low_bits: int, height: int, start: int, out: Array) -> None:
+    """`Permutation.at` for the positions from `start` on."""
+    for i in range(len(out)):
+        out[i] = start + i
+    _scramble(out, keys, low_bits, height)
+    for i in range(len(out)):
+        while out[i] >= size:
+            _scramble(out[i : i + 1], keys, low_bits, height)
+
+
+@kernel
+def locate(starts: Array, guesses: Array, shift: int, rows: Array, pieces: Array) -> None:
+    """Turn window `rows` into rows of `pieces`. `guesses[row >> shift]` is never too late."""
+    for i in range(len(rows)):
+        row = rows[i]
+        piece = guesses[uint64(row >> shift)]
+        while row >= starts[uint64(piece + 1)]:
+            piece += 1
+        pieces[i] = piece
+        rows[i] = row - starts[uint64(piece)]
+
+
+@kernel
+def interleave(columns: Array, rows: int, word: Any, records: int) -> None:
+    """Write the `columns` to `records` row by row, in whole tiles."""
+    count, width, tile = len(columns), size_of(word), scratch()
+    stride = count * width
+    for first in range(0, rows, TILE):
+        if count < 4 or first + TILE > rows:
+            for c in range(count):
+                source = columns[c] + first * width
+                for i in range(min(TILE, rows - first)):
+                    store(tile + i * stride + c * width, load(source + i * width, word))
+        else:
+            for quad in range(0, count, 4):
+                c = min(quad, count - 4)  # the last four may overlap those before
+                sources = _four(columns, c, first * width)
+                for source in sources:
+                    _prefetch_run(source + 2 * TILE * width, TILE * width)
+                for i in range(0, TILE, 4):
+                    targets = _spaced(tile + i * stride + c * width, stride)
+                    transpose(_four(sources, 0, i * width), targets, word)
+        _stream(records + first * stride, tile, TILE * stride)
+    finish_streaming()
+
+
+@kernel
+def gather_records(bases: Array, pieces: Array, rows: Array, word: Any, columns: Array) -> None:
+    """Fill the `columns`, in whole tiles, from the chosen rows of what `interleave` wrote."""
+    count, width, tile = len(columns), size_of(word), scratch()
+    stride, run = count * width, TILE * width
+    ring = np.empty(RING, np.int64)  # the addresses of this tile's rows, and of the next tiles'
+    for first in range(-2 * TILE, len(rows), TILE):
+        now, later = first % RING, (first + 2 * TILE) % RING
+        for i in range(TILE):
+            at = uint64(min(first + 2 * TILE + i, len(rows) - 1))
+            ring[uint64(later + i)] = bases[pieces[at]] + rows[at] * stride
+        if first < 0:
+            continue
+        if count < 4:
+            for c in range(count):
+                for i in range(TILE):
+                    prefetch(ring[uint64(later + i)] + c * width)
+                    store(tile + i * width, load(ring[uint64(now + i)] + c * width, word))
+                _stream(columns[c] + first * width, tile, run)
+            continue
+        for quad in range(0, count, 4):
+            c = min(quad, count - 4)
+            for i in range(0, TILE, 4):
+                # Spread over the work like this, the waiting overlaps with it.
+                for source in _four(ring, later + i, (c + 4) * width - 1 if quad else 0):
+                    prefetch(source)
+                transpose(_four(ring, now + i, c * width), _spaced(tile + i * width, run), word)
+            for j in range(quad - c, 4):
+                _stream(columns[c + j] + first * width, tile + j * run, run)
+    finish_streaming()
+
+
+@kernel
+def _four(addresses: Any, first: int, offset: int) -> tuple[int, int, int, int]:
+    return (
+        addresses[uint64(first)] + offset,
+        addresses[uint64(first + 1)] + offset,
+        addresses[uint64(first + 2)] + offset,
+        addresses[uint64(first + 3)] + offset,
+    )
+
+
+@kernel
+def _spaced(start: int, step: int) -> tuple[int, int, int, int]:
+    return start, start + step, start + 2 * step, start + 3 * step
+
+
+@kernel
+def _stream(target: int, source: int, size: int) -> None:
+    for line in range(0, size, LINE):
+        stream_line(target + line, source + line)
+
+
+@kernel
+def _prefetch_run(source: int, size: int) -> None:
+    # The processor follows a long run by itself once it has begun.
+    for line in range(source & -LINE, source + min(size, 8 * LINE), LINE):
+        prefetch(line)
+
+
+@kernel
+def gather_dense(bases: Array, pieces: Array, rows: Array, row_bytes: int, out: int) -> None:
+    for i in range(len(rows)):
+        ahead = uint64(min(i + AHEAD, len(rows) - 1))
+        _prefetch_run(bases[pieces[ahead]] + rows[ahead] * row_bytes, row_bytes)
+        copy_bytes(out + i * row_bytes, bases[pieces[i]] + rows[i] * row_bytes, row_bytes)
+
+
+@kernel
+def offsets_to_spans(offsets: Array, spans: Array) -> None:
+    """A span is a list's start and length, 32 bits each, so it can be a column of a record."""
+    stops = offsets[1:]
+    for i in range(len(spans)):
+        spans[i] = offsets[i] << 32 | stops[i] - offsets[i]
+
+
+@kernel
+def count_items(spans: Array) -> int:
+    total = 0
+    for i in range(len(spans)):
+        total += spans[i] & 0xFFFFFFFF
+    return total
+
+
+@kernel
+def gather_lists(
+    bases: Array, pieces: Array, spans: Array, item_bytes: int, out: int, offsets: Array
+) -> None:
+    """Copy the lists that `spans` mark, end to end."""
+    total = offsets[0] = 0
+    stops = offsets[1:]
+    for i in range(len(spans)):
+        ahead = uint64(min(i + AHEAD, len(spans) - 1))
+        start, length = spans[ahead] >> 32, spans[ahead] & 0xFFFFFFFF
+        _prefetch_run(bases[pieces[ahead]] + start * item_bytes, length * item_bytes)
+        start, length = spans[i] >> 32, spans[i] & 0xFFFFFFFF
+        source = bases[pieces[i]] + start * item_bytes
+        copy_bytes(out + total * item_bytes, source, length * item_bytes)
+        total += length
+        stops[i] = total
+
+
+@kernel
+def restart_offsets(offsets: Array, borders: Array, out: Array, summary: Array) -> None:
+    """`summary` gets each batch's number of items, shortest list and longest list."""
+    for batch in range(len(borders) - 1):
+        starts = offsets[borders[batch] : borders[batch + 1]]
+        stops, target = offsets[borders[batch] + 1 :], out[borders[batch] + batch + 1 :]
+        first = offsets[borders[batch]]
+        shortest = longest = stops[0] - first if len(starts) else 0
+        out[borders[batch] + batch] = 0
+        for i in range(len(starts)):
+            target[i] = stops[i] - first
+            shortest = min(shortest, stops[i] - starts[i])
+            longest = max(longest, stops[i] - starts[i])
+        summary[0, batch] = offsets[borders[batch + 1]] - first
+        summary[1, batch], summary[2, batch] = shortest, longest
+
+
+@kernel
+def pad(
+    values: int,
+    offsets: Array,
+    item_bytes: int,
+    borders: Array,
+    widths: Array,
+    starts: Array,
+    out: int,
+) -> None:
+    """Copy each list to its row in its batch's grid, which already holds zeros."""
+    for batch in range(len(widths)):
+        target = out + starts[batch] * item_bytes
+        for row in range(borders[batch], borders[batch + 1]):
+            size = (offsets[row + 1] - offsets[row]) * item_bytes
+            copy_bytes(target, values + offsets[row] * item_bytes, size)
+            target += widths[batch] * item_bytes

@@ -1,0 +1,1 @@
+"""CuPy streams, memory and kernels. Importing its modules needs CuPy."""

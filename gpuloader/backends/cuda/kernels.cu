@@ -1,0 +1,168 @@
+// The GPU's inner loops. `backend.py` owns the memory they are pointed at.
+//
+// One launch serves any number of columns: `jobs` has an entry for each, and the grid's y axis
+// runs over them. Threads share nothing, so tests can run this file on a host, a thread at a time.
+
+typedef long long i64;
+typedef unsigned long long u64;
+typedef unsigned int u32;
+
+#define KERNEL extern "C" __global__ void
+#define FOR_EACH_JOB(job, count) for (i64 job = blockIdx.y; job < (count); job += gridDim.y)
+#define FOR_EACH(i, count)                                             \
+  for (i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x; i < (count); \
+       i += (i64)gridDim.x * blockDim.x)
+
+// An item is `words` numbers of `width` bytes. `array` is a row of the window's address table.
+struct DenseJob { i64 array, width, words, out; };
+struct ListJob { i64 array, width, words, team, out, out_offsets; };
+struct RestartJob { i64 offsets, out; };
+struct PadJob { i64 values, offsets, width, words, out; };
+struct Choice { u32 piece, row; };
+
+template <typename T>
+__device__ void move_as(i64 out, i64 to, i64 source, i64 from) {
+  ((T*)out)[to] = source ? ((const T*)source)[from] : 0;
+}
+
+// Copy one number, or write a zero where `source` is null.
+__device__ void move(i64 width, i64 out, i64 to, i64 source, i64 from) {
+  if (width == 8) move_as<u64>(out, to, source, from);
+  else if (width == 4) move_as<u32>(out, to, source, from);
+  else if (width == 2) move_as<unsigned short>(out, to, source, from);
+  else move_as<unsigned char>(out, to, source, from);
+}
+
+// The last of `count` rising `starts` that is not above `value`.
+__device__ i64 stretch_of(const i64* starts, i64 count, i64 value) {
+  i64 low = 0, high = count;
+  while (high - low > 1) {
+    i64 middle = (low + high) / 2;
+    if (starts[middle] <= value) low = middle;
+    else high = middle;
+  }
+  return low;
+}
+
+// This and `permute` are `plan/random.py`, bit for bit.
+__device__ u32 hash16(u32 counter, u32 key) {
+  u32 mixed = (counter ^ key) * 0x85EBCA6Bu;
+  return ((mixed ^ (mixed >> 15)) * 0xC2B2AE35u) >> 16;
+}
+
+struct Order { i64 size, low_bits, height, keys[8]; };
+
+__device__ u32 permute(const Order* order, u32 item) {
+  u32 low_bits = order->low_bits, height = order->height, mask = (1u << low_bits) - 1;
+  do {
+    u32 high = item >> low_bits, low = item & mask;
+    for (int round = 0; round < 8; round += 2) {
+      high += (hash16(low, order->keys[round]) * height) >> 16;
+      if (high >= height) high -= height;
+      low = (low + hash16(high, order->keys[round + 1])) & mask;
+    }
+    item = (high << low_bits) | low;
+  } while (item >= order->size);
+  return item;
+}
+
+// An order of size 0 leaves the rows as they lie.
+KERNEL choose_rows(const Order* order, const i64* starts, i64 pieces, i64 first, i64 rows,
+                   Choice* chosen) {
+  FOR_EACH(i, rows) {
+    i64 row = order->size ? (i64)permute(order, first + i) : first + i;
+    i64 piece = stretch_of(starts, pieces, row);
+    chosen[i].piece = piece;
+    chosen[i].row = row - starts[piece];
+  }
+}
+
+KERNEL gather_dense(const DenseJob* jobs, i64 count, const i64* addresses, i64 pieces,
+                    const Choice* chosen, i64 rows) {
+  FOR_EACH_JOB(j, count) {
+    DenseJob job = jobs[j];
+    FOR_EACH(i, rows * job.words) {
+      i64 row = job.words == 1 ? i : i / job.words;
+      Choice choice = chosen[row];
+      i64 source = addresses[job.array * pieces + choice.piece];
+      move(job.width, job.out, i, source, (choice.row - row) * job.words + i);
+    }
+  }
+}
+
+// List `j` has its offsets in row `first_array + 2 * j` of the table, and its values in the next.
+KERNEL list_lengths(i64 first_array, i64 count, const i64* addresses, i64 pieces,
+                    const Choice* chosen, i64 rows, i64* lengths) {
+  FOR_EACH_JOB(j, count) {
+    FOR_EACH(i, rows) {
+      Choice choice = chosen[i];
+      const i64* offsets = (const i64*)addresses[(first_array + 2 * j) * pieces + choice.piece];
+      lengths[j * rows + i] = offsets[choice.row + 1] - offsets[choice.row];
+    }
+  }
+}
+
+// `ends` is one running sum over all the lengths. A `team` of threads copies each list.
+KERNEL gather_lists(const ListJob* jobs, i64 count, const i64* addresses, i64 pieces,
+                    const Choice* chosen, i64 rows, const i64* ends) {
+  FOR_EACH_JOB(j, count) {
+    ListJob job = jobs[j];
+    i64 before = j ? ends[j * rows - 1] : 0;
+    FOR_EACH(i, rows * job.team) {
+      i64 row = i / job.team, member = i % job.team;
+      Choice choice = chosen[row];
+      const i64* offsets = (const i64*)addresses[job.array * pieces + choice.piece];
+      i64 values = addresses[(job.array + 1) * pieces + choice.piece];
+      i64 from = offsets[choice.row], length = offsets[choice.row + 1] - from;
+      i64 stop = ends[j * rows + row] - before, to = stop - length;
+      if (member == 0) ((i64*)job.out_offsets)[row + 1] = stop;
+      if (i == 0) ((i64*)job.out_offsets)[0] = 0;
+      for (i64 word = member; word < length * job.words; word += job.team)
+        move(job.width, job.out, to * job.words + word, values, from * job.words + word);
+    }
+  }
+}
+
+// `summary` is [column, (items, shortest, longest), batch], and starts as (0, most, 0).
+KERNEL restart_offsets(const RestartJob* jobs, i64 count, const i64* borders, i64 batches,
+                       u64* summary) {
+  FOR_EACH_JOB(j, count) {
+    const i64* offsets = (const i64*)jobs[j].offsets;
+    i64* out = (i64*)jobs[j].out;
+    FOR_EACH(batch, batches) {
+      u64* own = summary + 3 * j * batches + batch;
+      out[borders[batch] + batch] = 0;
+      own[0] = offsets[borders[batch + 1]] - offsets[borders[batch]];
+      if (borders[batch + 1] == borders[batch]) own[batches] = 0;
+    }
+    FOR_EACH(row, borders[batches]) {
+      i64 batch = stretch_of(borders, batches, row);
+      u64* own = summary + 3 * j * batches + batch;
+      out[row + batch + 1] = offsets[row + 1] - offsets[borders[batch]];
+      u64 length = offsets[row + 1] - offsets[row];
+      atomicMin(own + batches, length);
+      atomicMax(own + 2 * batches, length);
+    }
+  }
+}
+
+// `widths` is [column, batch], and `starts` is [column, batch + 1].
+KERNEL pad_lists(const PadJob* jobs, i64 count, const i64* borders, i64 batches,
+                 const i64* widths, const i64* starts) {
+  FOR_EACH_JOB(j, count) {
+    PadJob job = jobs[j];
+    const i64* offsets = (const i64*)job.offsets;
+    const i64* own_starts = starts + j * (batches + 1);
+    FOR_EACH(i, own_starts[batches] * job.words) {
+      i64 cell = i / job.words, batch = stretch_of(own_starts, batches, cell);
+      i64 width = widths[j * batches + batch], place = cell - own_starts[batch];
+      i64 row = width ? borders[batch] + place / width : borders[batch + 1];
+      i64 source = 0, item = 0;
+      if (row < borders[batch + 1]) {
+        item = offsets[row] + place % width;
+        if (item < offsets[row + 1]) source = job.values;
+      }
+      move(job.width, job.out, i, source, (item - cell) * job.words + i);
+    }
+  }
+}

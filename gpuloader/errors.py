@@ -1,0 +1,73 @@
+"""Errors, and the checks and phrases that several layers share."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class DataError(ValueError):
+    """The data cannot be loaded as asked. The message names the file, column and remedy."""
+
+
+class UnreadableError(DataError, OSError):
+    """A file is damaged, or cannot be reached."""
+
+
+class RemovedError(DataError, FileNotFoundError):
+    """A file has gone since the dataset was made."""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def unknown_column(name: object, known: Iterable[str], argument: str, place: str) -> ValueError:
+    names = list(known)
+    by_lowercase = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5)
+    if nearest:
+        hint = f"did you mean {by_lowercase[nearest[0]]!r}?"
+    else:
+        hint = "it has " + ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+    return ValueError(f"{argument}: no column {name!r} in {place}; {hint}")
+
+
+def whole_number(argument: str, value: Any, minimum: int | None = None) -> int:
+    """`value` as a Python int, or an error that names `argument`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{argument} must be an integer, not {value!r}")
+    if minimum is not None and value < minimum:
+        raise ValueError(f"{argument} must be at least {minimum}, not {value}")
+    return operator.index(value)
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Let any error through as itself, with `place` added to what it prints."""
+    try:
+        yield
+    except Exception as error:
+        if place not in str(error):
+            if error.args == (str(error),):
+                error.args = (f"{place}: {error}",)
+            elif isinstance(error, OSError) and error.errno and error.filename is None:
+                error.filename = place
+            if place not in str(error):
+                error.add_note(f"while reading {place}")
+        raise
+
+
+@contextmanager
+def needs_extra(extra: str, package: str) -> Iterator[None]:
+    """Turn the absence of `package` into advice. A broken install keeps its own error."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        message = f"{package} is not installed; install the extra gpuloader[{extra}]"
+        raise ModuleNotFoundError(message, name=package) from None

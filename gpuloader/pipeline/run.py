@@ -1,0 +1,174 @@
+"""One pass over a plan: decode pieces ahead, fill blocks from them, hand the blocks out in order.
+
+The training thread does all the scheduling, each time it comes for a block. So nothing polls,
+and a slow consumer stops the threads simply by not asking.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice, pairwise
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from gpuloader.pipeline.block import Block
+from gpuloader.pipeline.budget import Budget
+from gpuloader.pipeline.gatherer import Gatherer
+from gpuloader.pipeline.layout import Layout
+from gpuloader.pipeline.stats import Stats
+from gpuloader.plan import Batches, Permutation, Plan, Segment, Window
+from gpuloader.table import TensorTable
+from gpuloader.workers import FETCH_THREADS, Background, Task, Workers
+
+
+class _Piece(NamedTuple):
+    """Rows `start` to `stop` of the plan's segments, decoded or on their way."""
+
+    start: int
+    stop: int
+    task: Task
+
+
+class Run:
+    def __init__(
+        self,
+        plan: Plan,
+        read: Callable[[Segment, int, Background], Iterator[TensorTable]],
+        budget: Budget,
+        gatherer: Gatherer,
+        layout: Layout,
+        threads: int,
+    ) -> None:
+        self.stats = Stats()
+        self._plan = plan
+        self._read = read
+        self._budget = budget
+        self.device = gatherer.device
+        self._gatherer = gatherer
+        self._layout = layout
+        self._threads = threads
+        self._workers = Workers(threads)
+        self._fetchers = Workers(FETCH_THREADS)  # none starts unless a source is remote
+        self._fragments: list[Task] = []
+        self._stats_lock = threading.Lock()
+
+    def blocks(self) -> Iterator[Block]:
+        tasks = self._block_tasks(read_ahead=True)
+        # Only two at first: with padding, a block's size is not known until one has been filled.
+        waiting = deque(islice(tasks, 2))
+        while waiting:
+            block = self._wait_for(waiting.popleft())
+            nbytes = block.nbytes
+            self.stats.rows += sum(block.sizes)
+            self.stats.bytes += nbytes
+            room = min(self._budget.blocks_ahead(nbytes), self._threads + 1)
+            waiting.extend(islice(tasks, max(room - len(waiting), 0)))
+            yield block
+
+    def first_block(self) -> Block:
+        return self._wait_for(next(self._block_tasks(read_ahead=False)))
+
+    def close(self) -> None:
+        self._workers.stop()
+        if all([self._fetchers.close(), self._workers.close()]) and not sys.is_finalizing():
+            self.device.close()
+
+    def _wait_for(self, task: Task) -> Block:
+        began = perf_counter()
+        block: Block = self._workers.result(task)
+        self.stats.wait += perf_counter() - began
+        return block
+
+    def _block_tasks(self, read_ahead: bool) -> Iterator[Task]:
+        unread, pieces, read_to = self._pieces(), deque[_Piece](), 0
+        for window in self._plan.windows():
+            while pieces and pieces[0].stop <= window.start:
+                pieces.popleft()
+            while read_to < window.stop:
+                pieces.append(next(unread))
+                read_to = pieces[-1].stop
+            inputs = [piece.task for piece in pieces if piece.start < window.stop]
+            tasks = self._fill_tasks(window, inputs, skip=window.start - pieces[0].start)
+
+            # A shuffle needs the whole next window; in order, it is enough to keep the threads fed.
+            limit = window.stop + self._budget.window_rows
+            ahead = self._threads + 1 + FETCH_THREADS * self._fetchers.has_started
+            most = math.inf if window.order else len(inputs) + ahead
+            while read_ahead and read_to < limit and len(pieces) < most:
+                if (piece := next(unread, None)) is None:
+                    break
+                pieces.append(piece)
+                read_to = pieces[-1].stop
+                del piece
+            yield from tasks
+
+    def _pieces(self) -> Iterator[_Piece]:
+        """The segments' pieces in order. Asking for one starts its decoding."""
+        position = 0
+        for segment in self._plan.segments():
+            size = self._budget.piece_rows(segment.partition)
+            decode = partial(self._decode, self._read(segment, size, self._fetchers.submit))
+            cuts = range(segment.start - segment.start % size + size, segment.stop, size)
+            # Parquet cannot seek inside a row group, so each piece of one waits for the one before.
+            previous: list[Task] = []
+            for start, stop in pairwise([segment.start, *cuts, segment.stop]):
+                previous = [self._workers.submit(decode, previous)]
+                yield _Piece(position, position + stop - start, previous[0])
+                position += stop - start
+
+    def _fill_tasks(self, window: Window, pieces: list[Task], skip: int) -> Iterator[Task]:
+        submit = partial(self._workers.submit, urgent=True)
+        if window.order is None:
+            for batches in window.blocks:
+                yield submit(partial(self._copy, batches, skip), pieces)
+        else:
+            joined = submit(partial(self._join, skip), pieces)
+            for batches in window.blocks:
+                if not batches.sizes:
+                    self._fragments.append(
+                        submit(partial(self._fragment, batches, window.order), [joined])
+                    )
+                    continue
+                inputs, self._fragments = [joined, *self._fragments], []
+                yield submit(partial(self._gather, batches, window.order), inputs)
+
+    # The rest runs on the workers.
+
+    def _decode(self, tables: Iterator[TensorTable], *_previous: Any) -> Any:
+        with self._timing("decode"), self.device.reading():
+            piece = self._gatherer.upload(next(tables))
+        with self._timing("gather"):
+            return self._gatherer.stage(piece) if self._plan.shuffle else piece
+
+    def _join(self, skip: int, *staged: Any) -> Any:
+        with self._timing("gather"), self.device.filling():
+            return self._gatherer.join(staged, skip)
+
+    def _copy(self, batches: Batches, skip: int, *pieces: Any) -> Block:
+        with self._timing("gather"), self.device.filling():
+            rows = self._gatherer.concatenate(pieces, skip + batches.start, batches.rows)
+            return self._layout.cut(self._gatherer.whole(rows), batches.sizes, self._gatherer)
+
+    def _fragment(self, batches: Batches, order: Permutation, window: Any) -> Any:
+        with self._timing("gather"), self.device.filling():
+            return self._gatherer.gather(window, order, batches.start, batches.rows)
+
+    def _gather(self, batches: Batches, order: Permutation, window: Any, *fragments: Any) -> Block:
+        with self._timing("gather"), self.device.filling():
+            rows = self._gatherer.gather(window, order, batches.start, batches.rows)
+            if fragments:
+                rows = self._gatherer.concatenate([*fragments, rows], 0, sum(batches.sizes))
+            return self._layout.cut(self._gatherer.whole(rows), batches.sizes, self._gatherer)
+
+    @contextmanager
+    def _timing(self, stage: str) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        with self._stats_lock:
+            setattr(self.stats, stage, getattr(self.stats, stage) + perf_counter() - began)

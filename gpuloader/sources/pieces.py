@@ -1,0 +1,30 @@
+"""Cutting a stream of Arrow tables anew."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+
+def in_pieces(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The same rows, `rows` at a time but for the last. No piece is kept once it is given."""
+    held: list[pa.Table] = []
+    count = 0
+
+    def next_piece() -> pa.Table:
+        nonlocal count
+        whole = held[0] if len(held) == 1 else pa.concat_tables(held)
+        count = max(count - rows, 0)
+        held[:] = [whole.slice(rows)] if count else []
+        return whole.slice(0, rows) if count else whole
+
+    for table in tables:
+        if table.num_rows:
+            held.append(table)
+            count += table.num_rows
+        del table
+        while count >= rows:
+            yield next_piece()
+    if count:
+        yield next_piece()

@@ -1,0 +1,211 @@
+"""Threads that run tasks once their inputs are ready.
+
+A `ThreadPoolExecutor` will not do: a task that waits for another would idle a core, a block that
+the loop needs could not overtake read-ahead, and exit would wait for everything queued.
+"""
+
+from __future__ import annotations
+
+import atexit
+import heapq
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+# Requests in flight to a remote store. They wait on the network, so cores do not limit them.
+FETCH_THREADS = 16
+# The default buffer has work for no more, and each thread costs memory in the allocator.
+_MAX_DEFAULT_THREADS = 16
+
+# Has a function called soon on another thread, as a hint: it may never run, and errors are lost.
+Background: TypeAlias = Callable[[Callable[[], Any]], Any]
+
+_CLOSED = "the loader was closed during this pass; start a new pass"
+
+
+def never(_: Callable[[], Any]) -> None:
+    """The `Background` that takes no hints."""
+
+
+def own_cores() -> int:
+    """This rank's share of the machine."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun
+    share = allowed // max(1, int(ranks_here) if ranks_here.isdigit() else 1)
+    return min(max(share, 1), _MAX_DEFAULT_THREADS)
+
+
+class Task:
+    """A call and its outcome. Its result lives as long as the task or a waiting dependent."""
+
+    __slots__ = ("dependents", "done", "error", "function", "inputs", "priority", "result", "unmet")
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Task], priority: Any) -> None:
+        self.function: Callable[..., Any] | None = function
+        self.inputs = inputs
+        self.priority = priority
+        self.unmet = 0
+        self.dependents: list[Task] = []
+        self.done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def forget_work(self) -> None:
+        self.function, self.inputs, self.dependents = None, (), []
+
+
+class _Worker(threading.Thread):
+    def __init__(self, work: Callable[[], None], stopped: threading.Event) -> None:
+        # Daemons, or exit would join them before `atexit` could tell them to stop.
+        super().__init__(target=work, name="gpuloader", daemon=True)
+        self.stopped = stopped
+
+
+def pause(seconds: float) -> None:
+    """Sleep. On a worker that is told to stop meanwhile, give the task up."""
+    if getattr(threading.current_thread(), "stopped", threading.Event()).wait(seconds):
+        raise RuntimeError(_CLOSED)
+
+
+class Workers:
+    def __init__(self, threads: int) -> None:
+        self._limit = threads
+        self._process = os.getpid()
+        lock = threading.RLock()
+        self._work_arrived = threading.Condition(lock)
+        self._task_finished = threading.Condition(lock)
+        self._threads: list[_Worker] = []
+        self._ready: list[tuple[Any, Task]] = []
+        self._unsettled: set[Task] = set()  # unfinished or failed: these can be part of a cycle
+        self._numbers = itertools.count()
+        self._awaited: Task | None = None
+        self._stopped = threading.Event()
+        _OPEN.add(self)
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._threads)
+
+    def submit(
+        self, function: Callable[..., Any], inputs: Sequence[Task] = (), *, urgent: bool = False
+    ) -> Task:
+        """Call `function` with the results of `inputs`. Urgent tasks go first, then older ones."""
+        self._check_process()
+        task = Task(function, inputs, (not urgent, next(self._numbers)))
+        with self._work_arrived:
+            self._check_open()
+            self._unsettled.add(task)
+            for needed in inputs:
+                if not needed.done:
+                    task.unmet += 1
+                    needed.dependents.append(task)
+            if not task.unmet:
+                self._release(task)
+            if len(self._threads) < self._limit:
+                self._threads.append(_Worker(self._work, self._stopped))
+                self._threads[-1].start()
+        return task
+
+    def result(self, task: Task) -> Any:
+        """Wait for `task`. Its error, or that of an input, is raised here as itself."""
+        self._check_process()
+        with self._task_finished:
+            self._awaited = task
+            while not (task.done or self._stopped.is_set()):
+                self._task_finished.wait()
+            self._awaited = None
+            self._check_open()
+            if task.error is not None:
+                raise task.error
+            return task.result
+
+    def stop(self) -> None:
+        """Start no more tasks."""
+        if os.getpid() == self._process:
+            with self._work_arrived:
+                self._stopped.set()
+                self._work_arrived.notify_all()
+                self._task_finished.notify_all()
+
+    def close(self) -> bool:
+        """Drop what has not started and wait for what has. Safe to repeat, from any thread.
+
+        Returns whether it could wait, which a worker and a forked child cannot.
+        """
+        self.stop()
+        # The cycle collector can run this on a worker, which may hold the lock the others need.
+        if os.getpid() != self._process or isinstance(threading.current_thread(), _Worker):
+            return False
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+        with self._work_arrived:
+            for task in self._unsettled:
+                task.forget_work()
+                task.error = None
+            self._unsettled.clear()
+            self._ready.clear()
+            self._awaited = None
+        return True
+
+    def _check_open(self) -> None:
+        if self._stopped.is_set():
+            raise RuntimeError(_CLOSED)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError("a pass cannot go on in a forked process; start a new pass there")
+
+    def _release(self, task: Task) -> None:
+        heapq.heappush(self._ready, (task.priority, task))
+        self._work_arrived.notify()
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._work_arrived:
+            while not (self._ready or self._stopped.is_set()):
+                self._work_arrived.wait()
+            if self._stopped.is_set():
+                return False
+            _, task = heapq.heappop(self._ready)
+        _run(task)
+        with self._work_arrived:
+            task.done = True
+            for dependent in task.dependents:
+                dependent.unmet -= 1
+                if not dependent.unmet:
+                    self._release(dependent)
+            task.forget_work()
+            if task.error is None:
+                self._unsettled.discard(task)
+            if task is self._awaited:
+                self._task_finished.notify()
+        return True
+
+
+def _run(task: Task) -> None:
+    task.error = next((needed.error for needed in task.inputs if needed.error is not None), None)
+    if task.error is None and task.function is not None:
+        try:
+            task.result = task.function(*[needed.result for needed in task.inputs])
+        except BaseException as error:
+            task.error = error
+
+
+_OPEN: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    # A thread that is still inside Arrow or a kernel when Python finalises aborts the process.
+    for workers in list(_OPEN):
+        workers.stop()
+    for workers in list(_OPEN):
+        workers.close()
