@@ -1,0 +1,85 @@
+"""Train a small model to predict the last item of a shopping session from those before it.
+
+    python examples/next_item.py [PATH] [--items COLUMN] [--epochs N]
+
+PATH is Parquet with a list column of item ids. Without one, this uses the REES46 sessions if
+they lie beside the checkout, and otherwise writes sessions of its own.
+
+REES46 data: https://www.kaggle.com/mkechinov/ecommerce-behavior-data-from-multi-category-store,
+from the REES46 Marketing Platform, https://rees46.com
+"""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor, nn
+
+import gpuloader
+from gpuloader.torch import Loader
+
+REES46 = Path(__file__).resolve().parents[2] / "shared" / "data" / "rees46-sessions"
+BUCKETS = 4096  # item ids are hashed into this many, to keep the model small
+
+
+def hold_out_last(features: dict[str, Tensor], _: None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each session without its last item, as values and offsets, and that item."""
+    items, offsets = features["items__values"].long() % BUCKETS, features["items__offsets"]
+    last = offsets.unique_consecutive()[1:] - 1  # an empty session has nothing to predict
+    is_history = torch.ones_like(items, dtype=torch.bool).index_fill_(0, last, False)
+    history_offsets = offsets.unique_consecutive() - torch.arange(len(last) + 1, device=last.device)
+    return items[is_history], history_offsets, items[last]
+
+
+def train(path: Path, column: str, epochs: int) -> None:
+    data = gpuloader.Dataset(path, columns=[column], rename={column: "items"})
+    loader = Loader(data, batch_size=512, shuffle=True).map(hold_out_last)
+    print(f"{len(data):,} sessions, {len(loader)} batches an epoch")
+
+    torch.manual_seed(0)
+    embed = nn.EmbeddingBag(BUCKETS, 32, include_last_offset=True, device=loader.device)
+    predict = nn.Linear(32, BUCKETS, device=loader.device)
+    optimizer = torch.optim.Adam([*embed.parameters(), *predict.parameters()], lr=0.01)
+    for epoch in range(1, epochs + 1):
+        total = 0.0
+        for history, offsets, last in loader:
+            loss = nn.functional.cross_entropy(predict(embed(history, offsets)), last)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            total += loss.item()
+        print(f"epoch {epoch}  training loss {total / len(loader):.3f}")
+
+
+def write_sessions(path: Path, column: str, sessions: int = 20_000) -> None:
+    """Shoppers who each browse one shelf of 16 items."""
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(2, 20, sessions)
+    shelves = np.repeat(rng.integers(0, BUCKETS // 16, sessions), lengths)
+    items = shelves * 16 + rng.integers(0, 16, len(shelves))
+    lists = pa.LargeListArray.from_arrays(np.cumsum([0, *lengths]), items)
+    pq.write_table(pa.table({column: lists}), path, row_group_size=5000)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("path", nargs="?", type=Path, default=REES46 if REES46.exists() else None)
+    parser.add_argument("--items", default="sess_pid_seq", help="the list column of item ids")
+    parser.add_argument("--epochs", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"Data: {options.path or 'generated sessions'}")
+        if options.path is None:
+            options.path = Path(folder, "sessions.parquet")
+            write_sessions(options.path, options.items)
+        train(options.path, options.items, options.epochs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Run it with `python` or `accelerate launch`. `save_state` will include the loader."""
+
+import accelerate
+import clicks
+import torch
+from torch_model import Model
+
+from gpuloader.torch import Loader
+
+accelerator, model = accelerate.Accelerator(), Model()
+loader = Loader(clicks.dataset(), 128, shuffle=True)
+model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.1))
+accelerator.register_for_checkpointing(loader)
+for _ in range(3):
+    for batch in loader:
+        optimizer.zero_grad()
+        accelerator.backward(loss := model(*batch))
+        optimizer.step()
+    accelerator.print(f"loss {loss.item():.3f}")

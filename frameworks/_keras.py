@@ -1,0 +1,79 @@
+"""What makes a loader something that Keras 3 takes in `fit`, `evaluate` and `predict`.
+
+Keras's public forms will not do: a generator cannot restart, a `PyDataset` needs random access, and
+on TensorFlow both pass through `tf.data`, and so through the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpuloader.adapter import FrameworkLoader
+from gpuloader.cursor import Pass
+
+try:
+    from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+except ImportError:  # it is not public, and the TensorFlow loader must outlive a move
+    DataAdapter = object
+
+_PROBED_BATCHES = 2  # one to build the model, and one that JAX's trainer may fetch ahead
+
+
+class Restarting:
+    """An iterable that Keras may start as often as it likes."""
+
+    def __init__(self, loader: KerasInput) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._loader._keras_pass()
+
+
+class KerasInput(FrameworkLoader, DataAdapter):  # type: ignore[misc]
+    """Its methods are for Keras to call."""
+
+    _has_fresh_iterator = False
+    _probe: tuple[Pass, int] | None = None
+
+    @property
+    def num_batches(self) -> int:
+        return len(self)
+
+    @property
+    def batch_size(self) -> int:
+        return self._planner.batch_size
+
+    def on_epoch_end(self) -> None:
+        # Keras calls this after building the model from a first batch too. After a real epoch, it
+        # has already made the iterator for the next.
+        latest = self._cursor.latest
+        if latest and latest.taken <= _PROBED_BATCHES and not self._has_fresh_iterator:
+            self._probe = latest, latest.taken
+
+    def get_tf_dataset(self) -> Any:
+        raise _other_backend()
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Any:
+        raise _other_backend()
+
+    def get_torch_dataloader(self) -> Any:
+        raise _other_backend()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_probe": None}
+
+    def _keras_pass(self) -> Iterator[Any]:
+        self._has_fresh_iterator = True
+        return self._keras_batches()
+
+    def _keras_batches(self) -> Iterator[Any]:
+        self._has_fresh_iterator = False
+        if self._probe and self._probe[0].taken == self._probe[1]:
+            self._cursor.undo(self._probe[0])
+        self._leave_finished_epoch()
+        yield from self
+
+
+def _other_backend() -> TypeError:
+    return TypeError("this loader is not for Keras's backend; use gpuloader.keras.Loader")

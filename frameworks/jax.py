@@ -1,0 +1,93 @@
+"""Batches as JAX arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gpuloader.adapter import FrameworkLoader
+from gpuloader.errors import needs_extra
+from gpuloader.pipeline import Dense, Padded
+from gpuloader.placement import Consumer
+from gpuloader.table import Array, Ragged, is_text
+
+with needs_extra("jax", "jax"):
+    import jax
+    import jax.dlpack
+
+__all__ = ["Loader"]
+
+_GPU_ALIGNMENT = 256  # JAX copies unaligned memory on the host, but not on a GPU
+
+jax.tree_util.register_pytree_node(
+    Ragged,
+    lambda ragged: ((ragged.values, ragged.offsets), None),
+    lambda _, parts: Ragged._trusted(*parts),
+)
+
+
+class _Jax(Consumer):
+    memory_advice = (
+        ". JAX reserves most of the GPU when it starts: set XLA_PYTHON_CLIENT_PREALLOCATE=false"
+    )
+
+    def why_no_gpu(self, device: int) -> str | None:
+        found = [each.local_hardware_id for each in jax.local_devices() if each.platform == "gpu"]
+        return None if device in found else f"JAX has {'other GPUs' if found else 'no GPU'}"
+
+    def current_gpu(self) -> int:
+        return jax.local_devices()[0].local_hardware_id or 0
+
+    def current_stream(self, device: int) -> tuple[int | None, Any]:
+        return None, None  # its streams are private
+
+    def why_32_bits(self) -> str | None:
+        if jax.config.read("jax_enable_x64"):
+            return None
+        return "JAX would cut it to 32 bits; set jax_enable_x64, or leave it out with columns="
+
+
+class Loader(FrameworkLoader):
+    """Yields `(features, targets)`: a dict of arrays, and None, an array or a dict of several.
+
+    It takes the arguments of `gpuloader.Loader`, and `lists`, for all list columns or as a dict
+    by column:
+
+    - "flat": `name__values` and `name__offsets`.
+    - "padded": `[rows, longest]`, with zeros on the right.
+    - a number: padded to that width. With `drop_last`, all batches then have one shape.
+    - "ragged": a `gpuloader.Ragged`, which is a pytree.
+
+    Without `jax_enable_x64`, 64-bit columns come as 32-bit ones, and a value that does not fit
+    is an error. Strings and binary are NumPy arrays of objects.
+
+    >>> features, _ = Loader({"items": [[1, 2], [3]]}, batch_size=2, lists=3).peek()
+    >>> features["items"].tolist()
+    [[1, 2, 0], [3, 0, 0]]
+    """
+
+    _consumer = _Jax()
+
+    def _split(self, dense: Dense) -> Iterable[Any]:
+        # Cut before they cross: JAX would compile its own split anew for each set of sizes.
+        return _arrays(dense.views())
+
+    def _grids(self, padded: Padded) -> Iterable[Any]:
+        return _arrays(list(padded.views()))
+
+
+def _arrays(views: list[Array]) -> Iterable[Any]:
+    if is_text(views[0]):
+        return views
+    if not isinstance(views[0], np.ndarray):
+        return map(_from_gpu, views)
+    # Not committed to the host, so that `jit` moves them to an accelerator if it runs on one.
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        return jax.device_put(views)
+
+
+def _from_gpu(view: Array) -> Any:
+    with view.device:  # JAX's stream is made to wait for that device's current one
+        return jax.dlpack.from_dlpack(view.copy() if view.data.ptr % _GPU_ALIGNMENT else view)

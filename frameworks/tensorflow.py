@@ -1,0 +1,170 @@
+"""Batches as TensorFlow tensors.
+
+TensorFlow takes any memory through DLPack, but its kernels abort the process on a tensor that
+is not aligned to 64 bytes. So all that we give it is aligned, and its own split takes care of
+the batches: it shares the memory of those that are aligned, and copies the rest.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial
+from typing import Any, Self
+
+import numpy as np
+
+from gpuloader.errors import needs_extra
+from gpuloader.pipeline import Dense, Lists, Padded
+from gpuloader.placement import Consumer
+from gpuloader.ranks import Ranks
+from gpuloader.table import Array, is_text
+from gpuloader.table.devices import to_dlpack
+from gpuloader.table.memory import aligned
+
+with needs_extra("tensorflow", "tensorflow"):
+    import tensorflow as tf
+
+from ._keras import KerasInput
+from ._tf_data import Direct, as_dataset
+
+__all__ = ["Loader"]
+
+
+class _TensorFlow(Consumer):
+    memory_advice = (
+        ". TensorFlow reserves nearly the whole GPU when it starts: make the loader before any "
+        "tensor or model, or set TF_FORCE_GPU_ALLOW_GROWTH=true"
+    )
+
+    def why_no_gpu(self, device: int) -> str | None:
+        visible = tf.config.get_visible_devices("GPU")
+        if device >= len(visible):
+            return f"TensorFlow finds {len(visible) or 'no'} GPU(s)"
+        # DLPack gives CUDA's number for a GPU, which TensorFlow takes for its own.
+        if visible != tf.config.list_physical_devices("GPU")[: len(visible)] or any(
+            len(tf.config.get_logical_device_configuration(gpu) or ()) > 1 for gpu in visible
+        ):
+            return "TensorFlow numbers its GPUs unlike CUDA; choose them with CUDA_VISIBLE_DEVICES"
+        return None
+
+    def current_gpu(self) -> int:
+        return 0
+
+    def prepare(self, device: int) -> None:
+        # Too late once TensorFlow has started, and needless if the user has set it a limit.
+        with suppress(RuntimeError, ValueError):
+            for gpu in tf.config.get_visible_devices("GPU"):  # it demands the same for all
+                tf.config.experimental.set_memory_growth(gpu, True)
+
+    def current_stream(self, device: int) -> tuple[int | None, Any]:
+        return None, None  # its streams are private
+
+
+class Loader(KerasInput):
+    """Yields `(features, targets)`: a dict of tensors, and None, a tensor or a dict of several.
+
+    It takes the arguments of `gpuloader.Loader`, and `lists`, for all list columns or as a dict
+    by column:
+
+    - "flat": `name__values` and `name__offsets`.
+    - "padded": `[rows, longest]`, with zeros on the right.
+    - a number: padded to that width.
+    - "ragged": a `tf.RaggedTensor`.
+
+    Strings and binary are `tf.string`, which has no null: one that is not filled is empty.
+    Keras takes the loader as it is, in `fit`, `evaluate` and `predict`.
+
+    >>> features, _ = Loader({"items": [[1, 2], [3]]}, batch_size=2, lists="ragged").peek()
+    >>> features["items"].to_list()
+    [[1, 2], [3]]
+    """
+
+    _consumer = _TensorFlow()
+
+    def as_tf_dataset(self, context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
+        """A dataset on the host, with an exact element spec and cardinality. Each pass is an epoch.
+
+        It suits `strategy.distribute_datasets_from_function(loader.as_tf_dataset)`, which passes
+        the `context`. The cardinality is unknown if the first pass is to resume an epoch.
+
+        >>> Loader({"x": [1, 2, 3]}, batch_size=2).as_tf_dataset().cardinality().numpy().item()
+        2
+        """
+        loader = self._for_tf_data()
+        if context is not None and context.num_input_pipelines > 1 and not self._given_ranks:
+            loader._given_ranks = Ranks(context.input_pipeline_id, context.num_input_pipelines)
+        loader._leave_finished_epoch()
+        dataset = as_dataset(loader)
+        is_whole = loader._planned().plan.steps_left == len(loader)
+        return (
+            dataset.apply(tf.data.experimental.assert_cardinality(len(loader)))
+            if is_whole
+            else dataset
+        )
+
+    def get_tf_dataset(self) -> tf.data.Dataset:
+        return Direct(self._for_tf_data(), self._keras_pass)
+
+    def _keras_batches(self) -> Iterator[Any]:
+        steps = 0
+        for batch in super()._keras_batches():
+            steps += 1
+            yield batch
+        if steps < len(self):  # resumed; Keras takes only this error for an early end
+            raise tf.errors.OutOfRangeError(None, None, "the epoch has ended")
+
+    def _for_tf_data(self) -> Self:
+        """`tf.data` keeps its elements on the host, so they need not visit a GPU first."""
+        loader = copy.copy(self)
+        if self._dataset._reader.source._device is None:
+            loader._given_device = "cpu"
+        return loader
+
+    def _each_batch(self, dense: Dense) -> Iterable[tf.Tensor]:
+        # Part of a block may be unaligned, which only on the host a copy can mend.
+        return super()._each_batch(dense) if _on_host(dense.array) else self._split(dense)
+
+    def _split(self, dense: Dense) -> Iterable[tf.Tensor]:
+        # Raw ops, since `tf.unstack` and `tf.split` spend longer on their arguments than on this.
+        array, sizes = dense
+        steps = len(sizes)
+        with self._placed(array):
+            # `Unpack` is the faster on the host, but on a GPU it launches a copy for each batch.
+            if _on_host(array) and sizes.count(sizes[0]) == steps:
+                stacked = array.reshape(steps, sizes[0], *array.shape[1:])
+                return tf.raw_ops.Unpack(value=_tensor(stacked), num=steps)
+            splits = _tensor(np.array(sizes, np.int64))
+            return tf.raw_ops.SplitV(
+                value=_tensor(array), size_splits=splits, axis=0, num_split=steps
+            )
+
+    def _placed(self, array: Array) -> AbstractContextManager[Any]:
+        """Left to itself, TensorFlow would run the split on its first GPU."""
+        if not _on_host(array):
+            return tf.device(f"/GPU:{array.device.id}")
+        return tf.device("/CPU:0") if _has_gpus() else nullcontext()
+
+    def _grids(self, padded: Padded) -> Iterable[tf.Tensor]:
+        return map(_tensor, padded.views())
+
+    def _ragged(self, lists: Lists) -> Iterable[tf.RaggedTensor]:
+        return self._joined(lists, partial(tf.RaggedTensor.from_row_splits, validate=False))
+
+
+@cache
+def _has_gpus() -> bool:
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
+def _on_host(array: Array) -> bool:
+    return isinstance(array, np.ndarray)
+
+
+def _tensor(array: Array) -> tf.Tensor:
+    if is_text(array):
+        return tf.constant(np.where(array.astype(bool), array, b""), tf.string)
+    if _on_host(array):
+        array = aligned(array)
+    return tf.experimental.dlpack.from_dlpack(to_dlpack(array))

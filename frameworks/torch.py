@@ -1,0 +1,199 @@
+"""Batches as PyTorch tensors."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import islice, repeat
+from typing import Any
+
+from gpuloader.adapter import FrameworkLoader
+from gpuloader.errors import needs_extra
+from gpuloader.pipeline import Dense, Keyed, Lists, Padded
+from gpuloader.placement import Consumer
+from gpuloader.state import Position
+from gpuloader.table import is_text
+from gpuloader.table.devices import to_dlpack
+from gpuloader.workers import own_cores
+
+with needs_extra("torch", "torch"):
+    import torch
+    from torch.utils.dlpack import from_dlpack
+
+from ._torch_workers import SharedCursor, is_under_accelerate
+
+__all__ = ["Loader"]
+
+
+class _Torch(Consumer):
+    def why_no_gpu(self, device: int) -> str | None:
+        return None if torch.cuda.is_available() else "torch finds no GPU"
+
+    def current_gpu(self) -> int:
+        return torch.cuda.current_device()
+
+    def current_stream(self, device: int) -> tuple[int | None, Any]:
+        stream = torch.cuda.current_stream(device)
+        return stream.cuda_stream, stream
+
+
+class _Sampler:
+    """Lightning announces epochs only to a loader's `sampler`."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+        planned = self._loader._planned()
+        if sum(leg.steps for leg in planned.start.legs) + planned.plan.steps_left > len(
+            self._loader
+        ):
+            warnings.warn(
+                "Lightning counts steps itself, so at this world and batch size it will end the "
+                "epoch before all its rows have come; resume from an epoch's end to lose none",
+                stacklevel=2,
+            )
+
+
+class Loader(FrameworkLoader, torch.utils.data.IterableDataset[Any]):
+    """Yields `(features, targets)`: a dict of tensors, and None, a tensor or a dict of several.
+
+    It takes the arguments of `gpuloader.Loader`, and `lists`, for all list columns or as a dict
+    by column:
+
+    - "flat": `name__values` and `name__offsets`, as `nn.EmbeddingBag` takes them.
+    - "padded": `[rows, longest]`, with zeros on the right.
+    - a number: padded to that width.
+    - "ragged": a jagged `torch.nested` tensor. torch has none for text or for lists of lists,
+      so those are a `gpuloader.Ragged`.
+    - "keyed": together in one TorchRec `KeyedJaggedTensor` called `keyed_name`, in the dict's
+      order. Scalar ids can be keyed too. `keyed_weights` names a column of weights for any of them.
+
+    Strings and binary are NumPy arrays of objects.
+
+    >>> features, _ = Loader({"items": [[1, 2], [3]]}, batch_size=2, lists="padded").peek()
+    >>> features["items"].tolist()
+    [[1, 2], [3, 0]]
+    """
+
+    _consumer = _Torch()
+    _cursor_class = SharedCursor
+    _cursor: SharedCursor
+    batch_sampler = None  # Lightning expects one wherever there is a `sampler`
+
+    @property
+    def sampler(self) -> _Sampler:
+        """For Lightning."""
+        return _Sampler(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        if worker := torch.utils.data.get_worker_info():
+            return self._in_worker(self._cursor.claim(), worker.id, worker.num_workers)
+        if not self._given_ranks and self._ranks().world_size > 1 and is_under_accelerate():
+            raise _sharded_twice()
+        self._cursor.catch_up()
+        self._cursor.was_left_to_workers = False
+        return self._pass()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._cursor.catch_up()
+        if self._cursor.was_left_to_workers or torch.utils.data.get_worker_info():
+            raise RuntimeError(
+                "the state is unknown, since DataLoader workers take batches ahead of the loop; "
+                "use num_workers=0, or between epochs call set_epoch first"
+            )
+        return super().state_dict()
+
+    def _upcoming(self) -> Position:
+        self._cursor.catch_up()
+        return super()._upcoming()
+
+    def _in_worker(self, start: Position, index: int, workers: int) -> Generator[Any, None, None]:
+        """This worker's part of the rank's batches."""
+        if start.epoch < 0:
+            raise RuntimeError(
+                "persistent workers cannot follow a loaded state; make a new DataLoader"
+            )
+        if (
+            not self._given_ranks
+            and self._cursor.ranks.world_size > 1
+            and self._cursor.is_under_accelerate
+        ):
+            raise _sharded_twice()
+        if index == 0:
+            self._cursor.report(start)
+        own = copy.copy(self)
+        own._cursor, own._functions = SharedCursor(start), ()
+        own._given_ranks = self._given_ranks or self._cursor.ranks
+        own._given_device = self._given_device or "cpu"  # CUDA does not survive a fork
+        own._threads = self._threads or max(own_cores() // workers, 1)
+        steps = own._planned().plan.steps_left
+        # Workers take turns. To keep the file order, each must read it all and keep its turns.
+        first, stop, stride = index, steps, workers
+        if self._planner.shuffle:
+            skipped = steps * index // workers
+            first, stop, stride = 0, steps * (index + 1) // workers - skipped, 1
+            own.skip(skipped)
+        with closing(own._pass()) as batches:
+            yield from self._mapped(islice(batches, first, stop, stride))
+
+    def _require_keyed(self) -> None:
+        with needs_extra("torchrec", "torchrec"):
+            import torchrec  # noqa: F401
+
+    def _keyed(self, keyed: Keyed) -> Iterable[Any]:
+        from torchrec import KeyedJaggedTensor
+
+        assert self._layout.keys
+        names = self._layout.keys.columns
+        weights = self._each_batch(keyed.weights) if keyed.weights else repeat(None)
+        parts = self._each_batch(keyed.ids), weights, self._each_batch(keyed.lengths), keyed.counts
+        # With the stride and the counts given, TorchRec need not read them from the device.
+        return (
+            KeyedJaggedTensor(
+                list(names),
+                ids,
+                weight,
+                lengths,
+                stride=len(lengths) // len(names),
+                length_per_key=counts,
+            )
+            for ids, weight, lengths, counts in zip(*parts, strict=False)
+        )
+
+    def _split(self, dense: Dense) -> Iterable[Any]:
+        if is_text(dense.array):
+            return dense.views()
+        # "Unsafe" views have version counters of their own: writing to one batch does not make
+        # autograd reject another. That is safe because no two overlap.
+        return from_dlpack(to_dlpack(dense.array)).unsafe_split_with_sizes(dense.sizes)
+
+    def _grids(self, padded: Padded) -> Iterable[Any]:
+        if is_text(padded.grids.array):
+            return padded.views()
+        # The parts are ours alone, and resizing only shrinks them, so nothing is copied.
+        return map(torch.Tensor.resize_, self._each_batch(padded.grids), padded.shapes)
+
+    def _ragged(self, lists: Lists) -> Iterable[Any]:
+        if isinstance(lists.values, Lists) or is_text(lists.values.array):
+            return super()._ragged(lists)
+        parts = (
+            self._each_batch(lists.values),
+            self._each_batch(lists.offsets),
+            lists.shortest,
+            lists.longest,
+        )
+        return (
+            torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=low, max_seqlen=high)
+            for values, offsets, low, high in zip(*parts, strict=True)
+        )
+
+
+def _sharded_twice() -> RuntimeError:
+    return RuntimeError(
+        "Accelerate would shard this loader's batches again, and drop rows; pass the loader itself "
+        "to accelerator.prepare, not a DataLoader around it"
+    )
