@@ -1,0 +1,137 @@
+"""Random tables, and batches as plain Python rows for comparison with `to_pylist`."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+NUMBERS = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+NUMBERS += ["float16", "float32", "float64"]
+
+
+def random_numbers(rng, dtype, count):
+    if dtype == "bool":
+        return rng.random(count) < 0.5
+    if dtype.startswith("float"):
+        return rng.normal(size=count).astype(dtype)
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype, endpoint=True)
+
+
+def random_column(rng, rows, dtype, kind):
+    """`kind` lists the levels from the outside in: "list", "large" or a fixed size."""
+    if not kind:
+        return pa.array(random_numbers(rng, dtype, rows))
+    if isinstance(kind[0], int):
+        items = random_column(rng, rows * kind[0], dtype, kind[1:])
+        return pa.FixedSizeListArray.from_arrays(items, kind[0])
+    offsets = np.cumsum([0, *rng.integers(0, rng.choice([1, 3, 6, 40]), rows)])
+    items = random_column(rng, offsets[-1], dtype, kind[1:])
+    list_class = pa.ListArray if kind[0] == "list" else pa.LargeListArray
+    return list_class.from_arrays(offsets, items)
+
+
+def random_table(rng, rows, columns=6):
+    """An `id` that counts the rows, and columns of random kinds."""
+    kinds = [(), (), (), ("list",), ("list",), ("large",), (3,), (2, 2), ("list", 2)]
+    table = {"id": np.arange(rows)}
+    for index in range(columns):
+        kind = kinds[rng.integers(len(kinds))]
+        table[f"c{index}"] = random_column(rng, rows, str(rng.choice(NUMBERS)), kind)
+    return pa.table(table)
+
+
+def write_randomly(rng, table, folder):
+    """Files and row groups of any size, empty ones too."""
+
+    def cut(table, most):
+        borders = [0, *sorted(rng.integers(0, len(table) + 1, rng.integers(most))), len(table)]
+        return [table[borders[i] : borders[i + 1]] for i in range(len(borders) - 1)]
+
+    for index, part in enumerate(cut(table, 4)):
+        with pq.ParquetWriter(folder / f"part-{index}.parquet", table.schema) as writer:
+            for group in [*cut(part, 6), part[:0]]:
+                writer.write_table(group)
+    return folder
+
+
+def write(path, columns, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **options)
+    return path
+
+
+def rows_of(batches):
+    rows = []
+    for batch in batches:
+        columns = [column.tolist() for column in batch.values()]
+        assert {len(column) for column in columns} == {batch.num_rows}
+        rows += [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+    return rows
+
+
+def column_of(batches, name="id"):
+    return [value for batch in batches for value in batch[name].tolist()]
+
+
+def loader_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "gpuloader"]
+
+
+def python_command(*arguments, **environment):
+    """Keywords for `subprocess` that run Python on this checkout."""
+    return {
+        "args": [sys.executable, *map(str, arguments)],
+        "env": {**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
+
+
+def run_python(*arguments, **environment):
+    return subprocess.run(**python_command(*arguments, **environment), timeout=240)
+
+
+def run_script(code, *arguments, **environment):
+    return run_python("-c", textwrap.dedent(code), *arguments, **environment)
+
+
+def run_together(code, arguments):
+    """What each process prints."""
+    commands = [python_command("-c", textwrap.dedent(code), *each) for each in arguments]
+    processes = [subprocess.Popen(**command) for command in commands]
+    try:
+        outputs = [process.communicate(timeout=240) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    return [printed for printed, _ in outputs]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(processes, folder, script, *arguments):
+    """`script` is code, or the path of a file."""
+    if isinstance(script, str):
+        (folder / "script.py").write_text(textwrap.dedent(script))
+        script = folder / "script.py"
+    flags = [
+        f"--nproc-per-node={processes}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
+    return run_python("-m", "torch.distributed.run", *flags, script, *arguments, **loopback)

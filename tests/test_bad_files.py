@@ -1,0 +1,158 @@
+"""Damaged, changed and oversized files."""
+
+import base64
+import os
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from gpuloader import DataError, Dataset, Loader, limits
+from tests.helpers import column_of, run_script, write
+
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("b.parquet", lambda data: data[:-1], "truncated"),
+        ("000001_0", lambda data: data[: len(data) // 2], "truncated"),
+        ("b.parquet", lambda data: data[:6], "truncated"),
+        ("b.parquet", lambda data: b"", "it is empty"),
+        ("b.parquet", lambda data: LFS, "git lfs pull"),
+        ("000001_0", lambda data: LFS, "git lfs pull"),
+        ("b.PQ", lambda data: b"id,x\n1,2\n" * 9, "neither begins nor ends"),
+        ("b.parquet", lambda data: b"PAR1" + bytes(40) + b"PAR1", "rewrite it"),
+        ("b.parquet", lambda data: data[:-8] + b"\xff\xff\xff\x7fPAR1", "truncated"),
+    ],
+)
+def test_a_part_that_is_not_parquet_is_named_with_its_cause(tmp_path, name, damage, cause):
+    (tmp_path / name).write_bytes(damage(write(tmp_path / "a.parquet", {"id": [1]}).read_bytes()))
+    with pytest.raises(DataError, match=rf"^[^\n]*{name} is not a readable [^\n]*{cause}[^\n]*$"):
+        Dataset(tmp_path)
+
+
+@pytest.mark.parametrize("plaintext_footer", [False, True])
+def test_encrypted_files(tmp_path, plaintext_footer):
+    encryption = pytest.importorskip("pyarrow.parquet.encryption")
+
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, master_key):
+            return base64.b64encode(key)
+
+    settings = encryption.EncryptionConfiguration(
+        "footer", column_keys={"key": ["secret"]}, plaintext_footer=plaintext_footer
+    )
+    properties = encryption.CryptoFactory(lambda _: Keys()).file_encryption_properties(
+        encryption.KmsConnectionConfig(), settings
+    )
+    write(tmp_path / "x.parquet", {"id": [1], "secret": [2]}, encryption_properties=properties)
+    with pytest.raises(DataError, match=r"x.parquet .* it is encrypted"):
+        Dataset(tmp_path)
+
+
+@pytest.mark.parametrize("buffer_bytes", [20_000, 1 << 30])
+def test_a_flipped_bit_fails_its_page_checksum(device, tmp_path, buffer_bytes):
+    options = {"write_page_checksum": True, "compression": "none", "use_dictionary": False}
+    path = write(tmp_path / "x.parquet", {"ok": range(900), "id": range(7000, 7900)}, **options)
+    data = bytearray(path.read_bytes())
+    data[data.index((7500).to_bytes(8, "little"))] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(DataError, match=r"x.parquet: column 'id' of row group 0 .*checksum"):
+        list(Loader(path, 100, buffer_bytes=buffer_bytes))
+
+
+@pytest.mark.parametrize("row_group_size", [100, 10_000])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (os.remove, "was removed"),
+        (lambda path: os.truncate(path, 100), "has changed"),
+        (lambda path: write(path, {"id": range(1, 10_001)}), "has changed"),
+    ],
+)
+def test_a_file_changed_or_removed_mid_epoch(device, tmp_path, change, cause, row_group_size):
+    path = write(tmp_path / "x.parquet", {"id": range(10_000)}, row_group_size=row_group_size)
+    seen = []
+    with pytest.raises(DataError, match=f"x.parquet {cause}"):
+        for batch in Loader(path, 100, buffer_bytes=20_000):
+            if not seen:
+                change(path)
+            seen += batch["id"].tolist()
+    assert seen == list(range(len(seen)))
+
+
+def test_no_damage_to_a_footer_crashes_or_escapes_as_another_error(tmp_path):
+    """In a process of its own, since pyarrow aborts on some."""
+    script = """
+        import random, sys, pathlib
+        from gpuloader import DataError, Dataset, Loader
+        from tests.helpers import write
+
+        columns = {"id": range(9), "l": [[1, 2]] * 9, "s": [{"t": "text"}] * 9}
+        path = write(pathlib.Path(sys.argv[1]), columns, store_schema=False)
+        good, r, refused = path.read_bytes(), random.Random(int(sys.argv[2])), 0
+        for at in range(len(good) - 8 - int.from_bytes(good[-8:-4], "little"), len(good)):
+            for byte in (good[at] ^ 1 << r.randrange(8), r.randrange(256)):
+                path.write_bytes(good[:at] + bytes([byte]) + good[at + 1 :])
+                try:
+                    assert sum(batch.num_rows for batch in Loader(path, 4, threads=1)) == 9
+                except DataError as error:
+                    assert path.name in str(error), error
+                    refused += 1
+        print(refused)
+    """
+    result = run_script(script, tmp_path / "x.parquet", 0)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 200
+
+
+def nested_lists(depth):
+    value = 1
+    for _ in range(depth):
+        value = [value]
+    return [value]
+
+
+def test_the_limit_on_nesting(tmp_path):
+    deepest = nested_lists(limits.MAX_NESTING)
+    assert column_of(Loader(write(tmp_path / "x.parquet", {"id": deepest}), 1)) == deepest
+    path = write(tmp_path / "x.parquet", {"id": [1], "x": nested_lists(limits.MAX_NESTING + 1)})
+    with pytest.raises(DataError, match=r"x.parquet: column 'x' is nested more than 32 deep"):
+        Dataset(path)
+    assert len(Dataset(path, columns="id")) == 1
+
+
+def test_the_limit_on_columns():
+    table = pa.table([pa.array([1])] * 100_001, [f"c{i}" for i in range(100_001)])
+    with pytest.raises(DataError, match=r"100,001 columns .* limit of 100,000.*columns="):
+        Dataset(table)
+
+
+def test_a_row_over_the_limit_is_refused_from_metadata(tmp_path):
+    items = pa.ListArray.from_arrays([0, 2**28], pa.nulls(2**28))
+    with pytest.raises(DataError, match=r"a row takes 2,147,483,656 bytes, over the limit"):
+        Dataset({"x": items})
+
+
+@pytest.mark.parametrize("huge", [np.zeros(200), ["a" * 1600]], ids=["numbers", "text"])
+def test_one_such_row_among_many_is_refused_when_read(tmp_path, monkeypatch, huge):
+    monkeypatch.setattr(limits, "MAX_ROW_BYTES", 1000)
+    path = write(tmp_path / "x.parquet", {"id": range(900), "x": [huge[:0]] * 899 + [huge]})
+    with pytest.raises(DataError, match=r"x.parquet: a row takes 1,608 bytes, .* column 'x'"):
+        list(Loader(path, 10))
+
+
+def test_row_groups_too_large_to_mix_are_warned_of(tmp_path, recwarn):
+    small = write(tmp_path / "small.parquet", {"id": range(9000)}, row_group_size=100)
+    large = write(tmp_path / "large.parquet", {"id": range(9000)})
+    Loader(small, 10, shuffle=True, buffer_bytes=30_000)
+    Loader(large, 10, shuffle=True)
+    Loader(large, 10, shuffle="local", buffer_bytes=30_000)
+    Loader(pq.read_table(large), 10, shuffle=True, buffer_bytes=30_000)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="mix is weak.*buffer_bytes"):
+        ids = column_of(Loader(large, 10, shuffle=True, buffer_bytes=30_000))
+    assert sorted(ids[:900]) == list(range(900)) != ids[:900]

@@ -1,0 +1,150 @@
+import os
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from gpuloader import DataError, Dataset, Loader
+from tests.helpers import column_of, rows_of, write
+from tests.stand_ins import cudf
+
+# A GPU host may lack these.
+dask = pytest.importorskip("dask")
+dd = pytest.importorskip("dask.dataframe")
+pd = pytest.importorskip("pandas")
+
+SIZES = [30, 0, 1, 45, 24]
+EXPECTED = [{"id": i, "items": list(range(i % 3))} for i in range(100)]
+
+
+@pytest.fixture(autouse=True)
+def lists_stay_lists():
+    with dask.config.set({"dataframe.convert-string": False}):
+        yield
+
+
+def part(index):
+    start = sum(SIZES[:index])
+    frame = pd.DataFrame(EXPECTED[start : start + SIZES[index]], columns=["id", "items"])
+    return frame.assign(mess=[object()] * len(frame))
+
+
+def collection(make=part):
+    meta = {"id": "int64", "items": "object", "mess": "object"}
+    return dd.from_map(make, range(len(SIZES)), meta=meta, enforce_metadata=False)
+
+
+def check_epochs(dataset):
+    assert rows_of(Loader(dataset, 7)) == EXPECTED
+    ranks = [
+        Loader(dataset, 7, shuffle=True, rank=r, world_size=3, buffer_bytes=3000) for r in range(3)
+    ]
+    rows = [row for loader in ranks for row in rows_of(loader)]
+    assert rows != EXPECTED == sorted(rows, key=lambda row: row["id"])
+
+
+def test_every_row_once(device):
+    check_epochs(pickle.loads(pickle.dumps(Dataset(collection(), columns=["id", "items"]))))
+
+
+def test_on_a_local_cluster():
+    from distributed import Client, LocalCluster
+
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with LocalCluster(**options) as cluster, Client(cluster):
+        check_epochs(Dataset(collection().persist(), columns=["id", "items"]))
+        stamped = collection(lambda index: part(index).assign(id=os.getpid()))
+        processes = set(column_of(Loader(Dataset(stamped, columns="id"), 50)))
+    assert processes and os.getpid() not in processes
+
+
+def test_partitions_are_computed_as_they_are_needed():
+    computed = []
+
+    def make(index):
+        computed.append(index)
+        return pd.DataFrame({"id": np.arange(100) + 100 * index})
+
+    lazy = dd.from_map(make, range(50), meta={"id": "int64"})
+    loader = Loader(lazy, 100, buffer_bytes=16_000)
+    assert sorted(computed) == list(range(50))
+    computed.clear()
+    for step, batch in enumerate(loader):
+        assert batch["id"][0] == 100 * step
+        assert len(computed) < step + 16
+    assert sorted(computed) == list(range(50))
+
+
+def test_filtered_parquet_whose_partitions_dask_may_merge(tmp_path):
+    for index in range(8):
+        write(
+            tmp_path / f"{index}.parquet",
+            {"id": range(index * 10, index * 10 + 10), "x": [0.5] * 10},
+        )
+    frame = dd.read_parquet(tmp_path)
+    assert column_of(Loader(frame[frame.id % 3 == 0][["id"]], 4)) == list(range(0, 80, 3))
+
+
+def test_errors_name_the_partition_or_column():
+    with pytest.raises(DataError, match=r"'mess'.*columns="):
+        Dataset(collection())
+    with pytest.raises(ValueError, match="did you mean 'items'"):
+        Dataset(collection(), columns=["item"])
+    with pytest.raises(DataError, match=r"differ in type.*id"):
+        Dataset(
+            collection(lambda index: part(index).assign(id=[1, 1, "a", 1, 1][index])), columns="id"
+        )
+
+    calls = iter(range(99))
+    unstable = collection(lambda index: part(index)[: None if next(calls) < len(SIZES) else 3])
+    with pytest.raises(DataError, match=r"partition 0 of the dask collection.* 30 rows"):
+        list(Loader(Dataset(unstable, columns="id"), 7))
+
+
+class DaskCudf(dd.DataFrame):
+    """What gpuloader uses of dask-cudf, whose frame is likewise a subclass of dask's."""
+
+    _meta = cudf.DataFrame({})
+    columns = ("id", "items")
+
+    def __init__(self):
+        pass
+
+    def __getitem__(self, names):
+        assert names == ["id", "items"]
+        return self
+
+    def to_delayed(self):
+        def make(index):
+            rows = pa.Table.from_pylist(EXPECTED).slice(sum(SIZES[:index]), SIZES[index])
+            return cudf.DataFrame.from_arrow(rows)
+
+        return [dask.delayed(make)(index) for index in range(len(SIZES))]
+
+
+def test_dask_cudf_on_the_simulated_gpu(simulated):
+    check_epochs(Dataset(DaskCudf()))
+    assert not {event for event, _ in +simulated.counts} & {"copy to host"}
+    assert simulated.counts["copy to device", True] == 0
+
+
+def test_real_dask_cudf(gpu, request, tmp_path):
+    if not request.config.getoption("gpu"):
+        pytest.skip("needs a real GPU")
+    dask_cudf = pytest.importorskip("dask_cudf")
+    for index in range(4):
+        write(tmp_path / f"{index}.parquet", pa.Table.from_pylist(EXPECTED).slice(25 * index, 25))
+    check_epochs(Dataset(dask_cudf.read_parquet(str(tmp_path))))
+
+
+def test_text_and_a_filter():
+    frame = pd.DataFrame({"id": range(30), "word": [f"w{i}" if i % 7 else None for i in range(30)]})
+    dataset = Dataset(dd.from_pandas(frame, npartitions=3), filter=pc.field("id") > 12)
+    assert rows_of(Loader(dataset, 4)) == pa.table(frame).to_pylist()[13:]

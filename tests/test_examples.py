@@ -1,0 +1,28 @@
+"""Each trainer's example runs, and learns: guessing has a loss of 0.69, and the best is 0.33."""
+
+import importlib.util
+
+import pytest
+
+from tests.helpers import ROOT, run_python, torchrun
+
+FOLDER = ROOT / "examples" / "trainers"
+
+
+def last_loss(result):
+    assert result.returncode == 0, result.stderr
+    return float(result.stdout.rpartition("loss ")[2])
+
+
+@pytest.mark.parametrize(
+    "name", ["dataloader", "lightning", "accelerate", "torchrec", "keras", "jax"]
+)
+def test_trainer(name, tmp_path, monkeypatch):
+    if name != "dataloader" and not importlib.util.find_spec(name):
+        pytest.skip(f"{name} is not installed")
+    monkeypatch.chdir(tmp_path)
+    assert last_loss(run_python(FOLDER / f"with_{name}.py")) < 0.6
+
+
+def test_ddp(tmp_path):
+    assert last_loss(torchrun(2, tmp_path, FOLDER / "with_ddp.py", tmp_path / "saved.pt")) < 0.6

@@ -1,0 +1,264 @@
+"""S3 against moto, and HTTP against a server of our own. Both listen on loopback only."""
+
+import json
+import pickle
+import shutil
+import time
+import uuid
+from types import SimpleNamespace
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from gpuloader import DataError, Dataset, Loader
+from gpuloader.sources import stores
+from tests.helpers import column_of, loader_threads, rows_of, run_python, run_script, write
+from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
+from tests.random_types import table_of_any_types
+from tests.servers import Server, files_in, proxy_to
+
+
+@pytest.fixture(autouse=True)
+def quick_retries_and_no_aws(monkeypatch):
+    monkeypatch.setattr(stores, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+@pytest.fixture(scope="module")
+def moto_port():
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield server.get_host_and_port()[1]
+    server.stop()
+
+
+@pytest.fixture(params=["http", "s3"])
+def remote(request, tmp_path):
+    """`publish()` makes `url` show what `tmp_path` holds."""
+    if request.param == "http":
+        with Server(files_in(tmp_path.parent)) as server:
+            url = f"{server.url}/{tmp_path.name}"
+            yield SimpleNamespace(server=server, url=url, options={}, publish=lambda: None)
+        return
+    port, bucket = request.getfixturevalue("moto_port"), uuid.uuid4().hex
+    keys = {"key": "dummy", "secret": "dummy", "client_kwargs": {"region_name": "eu-west-1"}}
+    direct = fsspec.filesystem("s3", endpoint_url=f"http://127.0.0.1:{port}", **keys)
+    direct.mkdir(bucket)
+
+    def publish():
+        paths = [path for path in tmp_path.rglob("*") if path.is_file()]
+        files = {f"{bucket}/data/{path.relative_to(tmp_path)}": path.read_bytes() for path in paths}
+        direct.pipe(files | {f"{bucket}/keep": b""})
+        for stale in set(direct.find(f"{bucket}/data")) - set(files):
+            direct.rm_file(stale)
+
+    with Server(proxy_to(port)) as server:
+        # With botocore's own retries off, ours are what is tested.
+        options = {**keys, "config_kwargs": {"retries": {"total_max_attempts": 1}}}
+        options["endpoint_url"] = server.url
+        yield SimpleNamespace(
+            server=server, url=f"s3://{bucket}/data", options=options, publish=publish
+        )
+
+
+def opened(remote, path="", **options):
+    remote.publish()
+    return Dataset(remote.url + path, storage_options=remote.options, **options)
+
+
+@pytest.fixture
+def table(tmp_path):
+    table = table_of_any_types(5, 120)
+    for index, name in enumerate(["day=2/a [1] é.parquet", "day=10/part-2", "day=10/part-10.PQ"]):
+        write(tmp_path / name, table[40 * index :][:40], row_group_size=25)
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / "README").write_text("not data")
+    (tmp_path / "schema.pbtxt").write_text('feature { name: "id" annotation { tag: "target" } }')
+    return table.append_column("day", [[2] * 40 + [10] * 80])
+
+
+@pytest.mark.parametrize("buffer_bytes", [50_000, 1 << 30])
+def test_a_folder_loads_as_it_does_from_disk(remote, table, buffer_bytes):
+    dataset = pickle.loads(pickle.dumps(opened(remote, fill_null=FILL)))
+    assert dataset.targets == ("id",)
+    assert_same(
+        loaded_columns(Loader(dataset, 7, buffer_bytes=buffer_bytes)), expected_columns(table)
+    )
+    assert not loader_threads()
+
+
+def test_files_globs_lists_and_filters(device, remote, table):
+    def ids(path, **options):
+        return column_of(Loader(opened(remote, path, columns="id", **options), 50))
+
+    assert ids("/day=10/part-2") == ids("/*/*-2") == list(range(40, 80))
+    assert ids("/day=10/") == list(range(40, 120))
+    assert ids("/**/*.parquet") == list(range(40))
+    assert ids("", filter=(pc.field("day") == 10) & (pc.field("id") < 43)) == [40, 41, 42]
+    listed = [f"{remote.url}/day=10/part-10.PQ", f"{remote.url}/day=2"]
+    assert len(Dataset(listed, storage_options=remote.options)) == 80
+    for missing in ("/nothing", "/nothing/", "/*.pq"):
+        with pytest.raises(FileNotFoundError, match=remote.url):
+            ids(missing)
+
+
+@pytest.mark.parametrize("fault", [503, 429, "cut"])
+def test_failures_that_pass_cost_no_row(remote, table, fault):
+    counts = {}
+
+    def every_request_fails_at_first(method, path):
+        counts[method, path] = counts.get((method, path), 0) + 1
+        return fault if counts[method, path] in (1, 3, 5) else None
+
+    remote.server.fault = every_request_fails_at_first
+    dataset = opened(remote, fill_null=FILL)
+    assert dataset.targets == ("id",)
+    counts.clear()
+    assert_same(loaded_columns(Loader(dataset, 7)), expected_columns(table))
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(remote, table):
+    remote.server.fault = lambda _, path: 503 if "10" in path.rpartition("day")[2][:6] else None
+    with pytest.raises(DataError, match=r"day(=|%3D)10 could not be read"):
+        opened(remote)
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(503, stores.ATTEMPTS), (403, 1)])
+def test_retries_are_bounded(remote, tmp_path, status, attempts):
+    write(tmp_path / "x.parquet", {"id": range(9)})
+    loader = Loader(opened(remote), 3)
+    remote.server.reset()
+    remote.server.fault = lambda method, _: status if method == "GET" else None
+    with pytest.raises(DataError, match=rf"x.parquet could not be read in {attempts} attempt"):
+        list(loader)
+    assert [method for method, _ in remote.server.requests].count("GET") == attempts
+    remote.server.reset()
+    assert column_of(loader) == list(range(9))
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """Ten columns of 1.6 MB that do not compress."""
+    columns = {f"c{i}": np.random.default_rng(i).random(200_000) for i in range(10)}
+    return lambda rows: write(
+        tmp_path / "x.parquet", columns, row_group_size=rows, use_dictionary=False
+    )
+
+
+@pytest.mark.parametrize(("rows", "buffer_bytes"), [(25_000, 1 << 30), (200_000, 1 << 20)])
+def test_only_the_needed_bytes_are_fetched(remote, wide, monkeypatch, rows, buffer_bytes):
+    monkeypatch.setattr("gpuloader.sources.ranges._STREAMING_BYTES", 1)
+    wide(rows)
+    dataset = opened(remote, columns=["c2", "c7"])
+    assert remote.server.sent < 70_000
+    remote.server.reset()
+    batches = Loader(dataset, 1000, buffer_bytes=buffer_bytes, rank=0, world_size=2)
+    assert column_of(batches, "c7") == np.random.default_rng(7).random(100_000).tolist()
+    assert 1_600_000 < remote.server.sent < (1_650_000 if rows < 200_000 else 2_700_000)
+
+
+def test_footers_and_row_groups_are_fetched_side_by_side(remote, tmp_path):
+    for index in range(40):
+        write(tmp_path / f"{index}.parquet", {"id": range(100 * index, 100 * index + 100)})
+    remote.server.latency = 0.05
+    dataset = opened(remote)
+    assert 6 <= remote.server.busiest <= 16
+    remote.server.busiest = 0
+    assert column_of(Loader(dataset, 100, threads=1, buffer_bytes=50_000)) == list(range(4000))
+    assert 6 <= remote.server.busiest <= 17
+
+
+@pytest.mark.parametrize("cause", ["has changed", "was removed"])
+def test_an_object_changed_or_removed_mid_epoch(remote, tmp_path, cause):
+    options = {"row_group_size": 100, "compression": "none"}
+    path = write(tmp_path / "x.parquet", {"id": range(5000)}, **options)
+    batches = iter(Loader(opened(remote), 100, buffer_bytes=10_000))
+    seen = next(batches)["id"].tolist()
+    if cause == "has changed":  # to the same size and layout
+        shutil.move(write(tmp_path / "new", {"id": range(1, 5001)}, **options), path)
+    else:
+        path.unlink()
+    remote.publish()
+    with pytest.raises(DataError, match=f"x.parquet {cause}"):
+        for batch in batches:
+            seen += batch["id"].tolist()
+    assert seen == list(range(len(seen)))
+
+
+def test_a_damaged_object_is_named(remote, tmp_path):
+    path = write(tmp_path / "x.parquet", {"id": range(5000)})
+    data = path.read_bytes()
+    path.write_bytes(data[:4] + b"\xff" * 50 + data[54:])
+    with pytest.raises(DataError, match=f"{remote.url}/x.parquet: column 'id' of row group 0"):
+        list(Loader(opened(remote), 100))
+    path.write_bytes(data[:-9])
+    with pytest.raises(DataError, match=f"{remote.url}/x.parquet .*truncated"):
+        opened(remote)
+
+
+def test_leaving_a_pass_does_not_sit_out_the_retries(remote, tmp_path, monkeypatch):
+    for index in range(9):
+        write(tmp_path / f"{index}.parquet", {"id": range(100)})
+    loader = Loader(opened(remote), 100, buffer_bytes=10_000)
+    monkeypatch.setattr(stores, "FIRST_PAUSE_SECONDS", 10_000)
+    remote.server.fault = lambda _, path: None if "0.parquet" in path else 503
+    for _ in loader:
+        while not any("1.parquet" in path for _, path in remote.server.requests[-40:]):
+            time.sleep(0.01)
+        break
+    assert not loader_threads()
+
+
+def test_a_forked_child_and_an_exit_mid_epoch(remote, table):
+    remote.publish()
+    script = """
+        import json, os, sys, gpuloader
+        data = gpuloader.Dataset(sys.argv[1], columns="id", storage_options=json.loads(sys.argv[2]))
+        if not os.fork():
+            print(sum(batch.num_rows for batch in gpuloader.Loader(data, 7)), flush=True)
+            os._exit(0)
+        os.wait()
+        batches = iter(gpuloader.Loader(data, 1, buffer_bytes=2000))
+        print(next(batches)["id"])
+    """
+    result = run_script(script, remote.url, json.dumps(remote.options))
+    assert (result.returncode, result.stdout, result.stderr) == (0, "120\n[0]\n", "")
+
+
+def test_the_command_line_takes_storage_options(remote, table):
+    remote.publish()
+    flags = ["--json", "--storage-options", json.dumps(remote.options)]
+    result = run_python("-m", "gpuloader", "inspect", remote.url, *flags)
+    assert json.loads(result.stdout)["rows"] == 120
+
+
+def test_a_web_server_without_ranges_and_a_signed_url(tmp_path):
+    path = write(tmp_path / "x.parquet", {"id": range(50_000)}, row_group_size=20_000)
+    with Server(files_in(tmp_path, ranges=False)) as server:
+        loader = Loader(f"{server.url}/x.parquet?signature=se*cret", 1000)
+        with pytest.warns(UserWarning, match="ignores byte ranges"):
+            assert column_of(loader) == list(range(50_000))
+        assert {path.partition("?")[0] for _, path in server.requests} == {f"/{path.name}"}
+        server.fault = lambda *_: 500
+        with pytest.raises(DataError, match=r"x.parquet could not") as caught:
+            list(loader)
+    assert "cret" not in str(caught.value)
+
+
+def test_other_file_systems(tmp_path):
+    data = write(tmp_path / "x" / "k=1" / "0.parquet", {"id": [1, 2]}).read_bytes()
+    fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/k=1/0.parquet", data)
+    archive = shutil.make_archive(tmp_path / "x", "zip", tmp_path, "x")
+    for url in (f"memory://{tmp_path.name}", f"zip://x::{archive}"):
+        assert rows_of(Loader(url, 2)) == pa.table({"id": [1, 2], "k": [1, 1]}).to_pylist()
+
+
+def test_a_missing_file_system_names_its_extra():
+    script = "import sys; sys.modules['s3fs'] = None; from gpuloader.cli import main; main()"
+    options = json.dumps({"endpoint_url": "http://127.0.0.1:1", "anon": True})
+    result = run_script(script, "inspect", "s3://bucket/data", "--storage-options", options)
+    assert result.stderr == "error: cannot read s3:// paths; install the extra gpuloader[s3]\n"
