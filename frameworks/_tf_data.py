@@ -76,7 +76,7 @@ class Direct(tf.data.Dataset):  # type: ignore[misc]
 
 
 def _element_spec(loader: FrameworkLoader) -> Any:
-    planner, schema = loader._planner, loader.dataset.schema
+    planner, schema = loader._planner, loader.schema
     rows = planner.batch_size if planner.drop_last else None
     columns = {
         name: _specs(field, loader._layout.forms.get(name), rows) for name, field in schema.items()

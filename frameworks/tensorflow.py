@@ -8,6 +8,7 @@ the batches: it shares the memory of those that are aligned, and copies the rest
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
@@ -16,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpuloader.errors import needs_extra
-from gpuloader.pipeline import Dense, Lists, Padded
+from gpuloader.pipeline import BlockColumn, Dense, Lists, Padded
 from gpuloader.placement import Consumer
 from gpuloader.ranks import Ranks
 from gpuloader.table import Array, is_text
@@ -118,9 +119,17 @@ class Loader(KerasInput):
     def _for_tf_data(self) -> Self:
         """`tf.data` keeps its elements on the host, so they need not visit a GPU first."""
         loader = copy.copy(self)
-        if self._dataset._reader.source._device is None:
+        if self._dataset._reader.device is None:
             loader._given_device = "cpu"
         return loader
+
+    def _tensors(self, name: str, column: BlockColumn) -> dict[str, Iterable[Any]]:
+        if self.schema[name].kind == "object":  # a tensor can hold only their JSON
+            values = column
+            while not isinstance(values, Dense):
+                values = values.grids if isinstance(values, Padded) else values[0]
+            values.array[:] = list(map(json.dumps, values.array))
+        return super()._tensors(name, column)
 
     def _each_batch(self, dense: Dense) -> Iterable[tf.Tensor]:
         # Part of a block may be unaligned, which only on the host a copy can mend.

@@ -10,14 +10,25 @@ for features, label in Loader(data, batch_size=8192, shuffle=True):
 
 from pathlib import Path as _Path
 
-from gpuloader.dataset import Dataset
+from gpuloader.cache import CacheStore
+from gpuloader.dataset import Dataset, mix
 from gpuloader.errors import DataError
 from gpuloader.loader import Loader
 from gpuloader.sources import Source
 from gpuloader.table import Ragged, Schema, TensorTable
 
 __version__ = "0.1.0"
-__all__ = ["DataError", "Dataset", "Loader", "Ragged", "Schema", "Source", "TensorTable"]
+__all__ = [
+    "CacheStore",
+    "DataError",
+    "Dataset",
+    "Loader",
+    "Ragged",
+    "Schema",
+    "Source",
+    "TensorTable",
+    "mix",
+]
 
 # A wheel has the framework adapters inside this package; a checkout keeps them beside it.
 if not _Path(__file__).with_name("torch.py").exists():

@@ -9,10 +9,16 @@ from itertools import chain, repeat
 from typing import Any, Literal, Self, TypeAlias
 
 from gpuloader.errors import unknown_column, whole_number
-from gpuloader.loader import DEFAULT_BUFFER_BYTES, BaseLoader, rows_of
+from gpuloader.loader import (
+    DEFAULT_BUCKET_BATCHES,
+    DEFAULT_BUFFER_BYTES,
+    BaseLoader,
+    TransformsArgument,
+    rows_of,
+)
 from gpuloader.names import by_name
 from gpuloader.pipeline import Block, BlockColumn, Dense, Keyed, Keys, Layout, Lists, Padded
-from gpuloader.plan import Shuffle
+from gpuloader.planner import ShuffleArgument
 from gpuloader.table import Ragged, Schema, flat_names
 
 ListForm: TypeAlias = Literal["flat", "padded", "ragged", "keyed"] | int
@@ -34,9 +40,12 @@ class FrameworkLoader(BaseLoader[Any], ABC):
         dataset: Any,
         batch_size: int,
         *,
-        shuffle: Shuffle = False,
+        shuffle: ShuffleArgument = False,
         seed: int = 0,
         drop_last: bool = False,
+        transforms: TransformsArgument = None,
+        bucket_by: str | None = None,
+        bucket_batches: int = DEFAULT_BUCKET_BATCHES,
         lists: ListForm | Mapping[str, ListForm] = "flat",
         keyed_name: str = "keyed",
         keyed_weights: Mapping[str, str] | None = None,
@@ -52,13 +61,19 @@ class FrameworkLoader(BaseLoader[Any], ABC):
             shuffle=shuffle,
             seed=seed,
             drop_last=drop_last,
+            transforms=transforms,
+            bucket_by=bucket_by,
+            bucket_batches=bucket_batches,
             device=device,
             rank=rank,
             world_size=world_size,
             buffer_bytes=buffer_bytes,
             threads=threads,
         )
-        forms = _list_forms(lists, self.dataset.schema, self.dataset.targets)
+        for name in self.dataset.targets:
+            if name not in self.schema:
+                raise unknown_column(name, self.schema, "targets", "the batches")
+        forms = _list_forms(lists, self.schema, self.dataset.targets)
         weights, keys = dict(by_name("keyed_weights", keyed_weights)), None
         keyed = [
             name for name, form in forms.items() if form == "keyed" and name not in weights.values()
@@ -66,8 +81,8 @@ class FrameworkLoader(BaseLoader[Any], ABC):
         if keyed or weights or lists == "keyed":
             self._require_keyed()
             keys = Keys(keyed_name, tuple(keyed), weights)
-            keys.check(self.dataset.schema, self.dataset.targets)
-        self._layout = Layout(forms, keys)
+            keys.check(self.schema, self.dataset.targets)
+        self._layout = Layout(forms, keys).with_padding_of(self.schema)
         self._functions: tuple[Callable[..., Any], ...] = ()
 
     def map(self, function: Callable[..., Any]) -> Self:
@@ -162,8 +177,10 @@ def _list_forms(
             raise unknown_column(name, schema, "lists", "the dataset")
         if not schema[name].is_list and form != "keyed":
             raise ValueError(f"lists: column {name!r} is {schema[name].type}, not a list")
+        if schema[name].padding:
+            raise ValueError(f"lists: column {name!r} has its form from Pad; leave it out here")
     for name, field in schema.items():
-        if field.is_list:
+        if field.is_list and not field.padding:
             are_ids = field.dtype.kind in "iu" and field.depth == 1 and not field.shape
             is_unfit = default == "keyed" and (name in targets or not are_ids)
             forms.setdefault(name, "flat" if is_unfit else default)

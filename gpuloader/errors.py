@@ -46,7 +46,7 @@ def whole_number(argument: str, value: Any, minimum: int | None = None) -> int:
 
 
 @contextmanager
-def naming(place: str) -> Iterator[None]:
+def naming(place: str, doing: str = "while reading") -> Iterator[None]:
     """Let any error through as itself, with `place` added to what it prints."""
     try:
         yield
@@ -57,7 +57,7 @@ def naming(place: str) -> Iterator[None]:
             elif isinstance(error, OSError) and error.errno and error.filename is None:
                 error.filename = place
             if place not in str(error):
-                error.add_note(f"while reading {place}")
+                error.add_note(f"{doing} {place}")
         raise
 
 

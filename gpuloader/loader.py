@@ -4,27 +4,41 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import repeat
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from gpuloader.cursor import Cursor
-from gpuloader.dataset import Dataset
+from gpuloader.dataset import Dataset, as_dataset
 from gpuloader.errors import whole_number
-from gpuloader.pipeline import Block, BlockColumn, Dense, Gatherer, Layout, Lists, Run, Stats
+from gpuloader.pipeline import (
+    Block,
+    BlockColumn,
+    Bucketing,
+    Dense,
+    Gatherer,
+    Layout,
+    Lists,
+    Padded,
+    Run,
+    Stats,
+    Transforms,
+)
 from gpuloader.placement import Consumer, choose_device, why_no_cudf
-from gpuloader.plan import Shuffle
-from gpuloader.planner import Planned, Planner
+from gpuloader.planner import Planned, Planner, ShuffleArgument
 from gpuloader.ranks import Ranks, found_ranks, given_ranks
+from gpuloader.readers import Reading
 from gpuloader.state import Position, from_state, to_state
-from gpuloader.table import Column, Ragged, TensorTable
+from gpuloader.table import Column, Ragged, Schema, TensorTable
 from gpuloader.table.devices import device_name
 from gpuloader.table.memory import release_unused
 from gpuloader.workers import own_cores
 
 DEFAULT_BUFFER_BYTES = 1 << 30
+DEFAULT_BUCKET_BATCHES = 256
 
 Batch = TypeVar("Batch")
+TransformsArgument: TypeAlias = Callable[..., Any] | Iterable[Callable[..., Any]] | None
 
 
 class BaseLoader(Generic[Batch]):
@@ -42,9 +56,12 @@ class BaseLoader(Generic[Batch]):
         dataset: Any,
         batch_size: int,
         *,
-        shuffle: Shuffle = False,
+        shuffle: ShuffleArgument = False,
         seed: int = 0,
         drop_last: bool = False,
+        transforms: TransformsArgument = None,
+        bucket_by: str | None = None,
+        bucket_batches: int = DEFAULT_BUCKET_BATCHES,
         device: Any = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -54,27 +71,36 @@ class BaseLoader(Generic[Batch]):
         batch_size = whole_number("batch_size", batch_size, 1)
         buffer_bytes = whole_number("buffer_bytes", buffer_bytes, 1)
         self._given_ranks = given_ranks(rank, world_size)
-        if shuffle not in (False, True, "local"):
-            raise ValueError(f"shuffle must be True, False or 'local', not {shuffle!r}")
-        shuffle = "local" if shuffle == "local" else bool(shuffle)
+        if shuffle not in (False, True, "local", "global"):
+            raise ValueError(f"shuffle must be True, False, 'local' or 'global', not {shuffle!r}")
+        shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         seed = whole_number("seed", seed)
         self._threads = None if threads is None else whole_number("threads", threads, 1)
-        self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        self._dataset = as_dataset(dataset)
+        reader, bucketing = self._dataset._reader, None
+        if bucket_by is not None:
+            bucketing = Bucketing.checked(bucket_by, bucket_batches, reader.schema)
         self._planner = Planner(
-            self._dataset._reader, batch_size, shuffle, seed, bool(drop_last), buffer_bytes
+            reader, batch_size, shuffle, seed, bool(drop_last), buffer_bytes, bucketing
         )
         self._given_device = device
-        self._layout = Layout()
         self._cursor = self._cursor_class(Position(0))
 
         # What is bound to fail should fail here.
-        self._planned()
         if (ordinal := self._choose_device()) is not None:
             self._consumer.prepare(ordinal)
+        self._transforms = Transforms.tried_on(reader, transforms, ordinal)
+        self._layout = Layout().with_padding_of(self.schema)
+        self._planned()
 
     @property
     def dataset(self) -> Dataset:
         return self._dataset
+
+    @property
+    def schema(self) -> Schema:
+        """The dataset's, after the loader's `transforms`."""
+        return self._transforms.schema
 
     @property
     def device(self) -> str:
@@ -190,7 +216,9 @@ class BaseLoader(Generic[Batch]):
 
     def _planned(self, position: Position | None = None) -> Planned:
         position = self._upcoming() if position is None else position
-        return self._planner.plan(position, self._ranks(), self._layout.has_padding)
+        return self._planner.plan(
+            position, self._ranks(), self._layout.has_padding, self._transforms
+        )
 
     def _leave_finished_epoch(self) -> None:
         """For trainers that count epochs themselves, and would count an empty pass as one."""
@@ -198,19 +226,19 @@ class BaseLoader(Generic[Batch]):
             self._cursor.move_to(Position(planned.start.epoch + 1))
 
     def _choose_device(self) -> int | None:
-        data_device = self._dataset._reader.source._device
+        data_device = self._dataset._reader.device
         return choose_device(self._given_device, self._consumer, data_device)[0]
 
     def _start(self, planned: Planned, device: int | None) -> Run:
         _, plan, reader, budget = planned
         self._dataset._reader.require_fills()
-        if device is not None and not why_no_cudf():
-            reader = reader.decoding_with_cudf(budget.piece_bytes)
-        if why := self._consumer.why_32_bits():
-            reader = reader.in_32_bits(why)
+        cudf_bytes = None if device is None or why_no_cudf() else budget.piece_bytes
+        reader = reader.for_pass(Reading(plan.seed, plan.epoch, cudf_bytes))
+        reader, transforms = self._transforms.arranged(reader, device, self._consumer.why_32_bits())
         advice = self._consumer.memory_advice
         gatherer = Gatherer(reader.schema, device, self._planner.buffer_bytes, advice)
-        run = Run(plan, reader.read, budget, gatherer, self._layout, self._threads or own_cores())
+        finishing = self._layout, transforms, self._planner.bucketing
+        run = Run(plan, reader.read, budget, gatherer, *finishing, self._threads or own_cores())
         self._cursor.runs.add(run)
         return run
 
@@ -233,9 +261,14 @@ class Loader(BaseLoader[TensorTable]):
         dataset: A `Dataset`, or anything that one can be made from.
         batch_size: Rows in a batch, on each rank.
         shuffle: True mixes partitions and rows; "local" keeps the partitions in order and mixes
-            the rows within each window.
+            the rows within each window; "global" is a true permutation, for data in memory or
+            wholly cached.
         seed: With the epoch's number, it decides the order.
         drop_last: Leave out the rows that do not fill a batch on every rank.
+        transforms: Applied in turn to many batches' rows at once, on the batches' device, and
+            never cached. See `gpuloader.transforms`.
+        bucket_by: A list or text column. Rows of like length in it share a batch.
+        bucket_batches: How many batches' rows are sorted together for that.
         device: "cpu", "cuda" or "cuda:N". By default the current GPU, if CuPy finds one.
         rank, world_size: This process's share of the rows. By default, as torch.distributed,
             JAX, tf.distribute or torchrun's environment has them when a pass starts.
@@ -254,7 +287,7 @@ class Loader(BaseLoader[TensorTable]):
 def _views(column: BlockColumn) -> Iterable[Column]:
     if isinstance(column, Lists):
         return map(Ragged._trusted, _views(column.values), column.offsets.views())
-    assert isinstance(column, Dense)
+    assert isinstance(column, Dense | Padded)
     return column.views()
 
 

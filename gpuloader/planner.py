@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import warnings
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gpuloader.pipeline import Budget
-from gpuloader.plan import Leg, Plan, Shuffle, owed_after
+from gpuloader.pipeline import Bucketing, Budget, Transforms
+from gpuloader.plan import Leg, Permutation, Plan, Shuffle, owed_after
 from gpuloader.ranks import Ranks
-from gpuloader.reader import Reader
+from gpuloader.readers import Permuted, Reader
 from gpuloader.state import Cut, Position
+
+ShuffleArgument: TypeAlias = Shuffle | Literal["global"]
 
 
 class Planned(NamedTuple):
@@ -27,13 +29,19 @@ class Planner:
         self,
         reader: Reader,
         batch_size: int,
-        shuffle: Shuffle,
+        shuffle: ShuffleArgument,
         seed: int,
         drop_last: bool,
         buffer_bytes: int,
+        bucketing: Bucketing | None,
     ) -> None:
+        if bucketing and not shuffle:
+            raise ValueError("bucket_by reorders rows; pass shuffle=True or shuffle='local' too")
         self.batch_size, self.shuffle, self.drop_last = batch_size, shuffle, drop_last
-        self.buffer_bytes = buffer_bytes
+        self.buffer_bytes, self.bucketing = buffer_bytes, bucketing
+        # A true permutation is a reader of its own, which the plan goes through in order.
+        self._in_plan: Shuffle = (bool(bucketing) and "local") if shuffle == "global" else shuffle
+        reader = _permuted(reader) if shuffle == "global" else reader
         self._reader, self._seed = reader, seed
         self._whole = reader, self._budget(reader)
         self._by_partition_rows: dict[int, tuple[Reader, Budget]] = {}
@@ -47,6 +55,7 @@ class Planner:
             "shuffle": self.shuffle,
             "drop_last": self.drop_last,
             "buffer_bytes": self.buffer_bytes,
+            "bucketing": self.bucketing and list(self.bucketing),
             "rows": self._reader.rows,
             "data": self._reader.digest_of_data(),
             "columns": self._reader.digest_of_columns(),
@@ -54,23 +63,26 @@ class Planner:
 
     def steps(self, world_size: int) -> int:
         leg = Leg(world_size, self.batch_size, 0)
-        return leg.share(self._reader.rows, 0, self.drop_last, bool(self.shuffle)).steps
+        return leg.share(self._reader.rows, 0, self.drop_last, bool(self._in_plan)).steps
 
     def require_possible(self, position: Position) -> None:
         try:
-            owed_after(self._reader.rows, position.legs, self.drop_last, bool(self.shuffle))
+            owed_after(self._reader.rows, position.legs, self.drop_last, bool(self._in_plan))
         except ValueError as error:
             raise ValueError(f"the state is damaged ({error}); load another checkpoint") from None
 
-    def plan(self, position: Position, ranks: Ranks, padded: bool) -> Planned:
+    def plan(
+        self, position: Position, ranks: Ranks, padded: bool, transforms: Transforms
+    ) -> Planned:
         legs, sizes = position.legs, (ranks.world_size, self.batch_size)
         if not legs or legs[-1][:2] != sizes:
             legs = (*legs, Leg(*sizes, 0))
         cut = position.cut or self._first_cut(ranks.world_size)
         reader, budget = self._cut_to(cut.partition_rows)
         plan = Plan(
-            reader.partition_rows, self.shuffle, self._seed, position.epoch, self.drop_last,
-            legs, ranks.rank, cut.window_steps, budget.block_steps(padded),
+            reader.partition_rows, self._in_plan, self._seed, position.epoch, self.drop_last,
+            legs, ranks.rank, cut.window_steps, budget.block_steps(padded, transforms.growth),
+            whole_blocks=bool(transforms.steps),
         )  # fmt: skip
         try:
             _ = plan.share
@@ -102,7 +114,7 @@ class Planner:
 
     def _cut_to(self, rows: int) -> tuple[Reader, Budget]:
         if rows not in self._by_partition_rows:
-            reader = self._reader.repartitioned(rows)
+            reader = self._reader.arranged(rows, any_order=self.shuffle is True)
             is_same = reader is self._reader
             self._by_partition_rows[rows] = (
                 self._whole if is_same else (reader, self._budget(reader))
@@ -112,3 +124,16 @@ class Planner:
     def _budget(self, reader: Reader) -> Budget:
         sizes = reader.partition_rows, reader.partition_bytes
         return Budget(self.buffer_bytes, self.batch_size, *sizes, len(reader.schema))
+
+
+def _permuted(reader: Reader) -> Reader:
+    if not reader.is_seekable:
+        raise ValueError(
+            "shuffle='global' is for data in memory or wholly cached; call cache() or cache(path) "
+            "on the dataset, or pass shuffle=True"
+        )
+    if reader.rows > Permutation.MAX_SIZE:
+        raise ValueError(
+            f"shuffle='global' takes up to {Permutation.MAX_SIZE:,} rows; pass shuffle=True"
+        )
+    return Permuted(reader)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from time import monotonic
@@ -22,24 +23,35 @@ def map_with_progress(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int, doing: str
 ) -> list[Result]:
     """The results in order. The error that is raised is that of the earliest item."""
-    results: list[Result] = []
+    return list(with_progress(on_threads(function, items, threads), len(items), doing))
+
+
+def on_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> Iterator[Result]:
+    """The results in order, worked out a few ahead."""
+    if threads == 1 or len(items) == 1:
+        yield from map(function, items)
+        return
+    with closing(Workers(threads)) as workers:
+        yield from _ahead(workers, function, items, threads)
+
+
+def with_progress(results: Iterable[Result], total: int | None, doing: str) -> Iterator[Result]:
     bar: Any = None
-    began, workers = monotonic(), Workers(threads)
+    began = monotonic()
     try:
-        inline = threads == 1 or len(items) == 1
-        for result in map(function, items) if inline else _ahead(workers, function, items, threads):
-            results.append(result)
+        for done, result in enumerate(results, 1):
             if bar is not None:
                 bar.update()
-            elif len(items) >= _QUIET_ITEMS or monotonic() - began > _QUIET_SECONDS:
+            elif (total or 0) >= _QUIET_ITEMS or monotonic() - began > _QUIET_SECONDS:
                 from tqdm import tqdm
 
-                bar = tqdm(desc=doing, total=len(items), initial=len(results), leave=False)
+                bar = tqdm(desc=doing, total=total, initial=done, leave=False)
+            yield result
     finally:
-        workers.close()
         if bar is not None:
             bar.close()
-    return results
 
 
 def _ahead(

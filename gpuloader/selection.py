@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -75,6 +76,9 @@ class Selection:
     def may_need(self, name: str) -> bool:
         return self._columns is None or name in self._asked
 
+    def old_name(self, name: str) -> str:
+        return name if name in self._rename else self._old_names.get(name, name)
+
     def resolve(
         self, source: Source, names: list[str], dtypes: Any, fill_null: Any, null_masks: Any
     ) -> tuple[list[Selected], tuple[str, ...]]:
@@ -88,11 +92,11 @@ class Selection:
         found = find_leaves(source._schemas(), lambda name: self.may_need(name) or name in targets)
         known = Names(names, found, self._rename, source.describe())
 
-        by_target = {
-            name: known.leaves(name, "targets", new_first=self._targets is not None)
-            for name in targets
-            if name not in self._row_index
-        }
+        by_target = {}
+        for name in targets:
+            with suppress(ValueError):  # a transform may make it
+                if name not in self._row_index:
+                    by_target[name] = known.leaves(name, "targets", self._targets is not None)
         listed = self._listed(source, names, found, known)
         chosen = list(dict.fromkeys(chain(listed, *by_target.values())))
         _require_some(len(chosen), source)

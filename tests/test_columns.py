@@ -60,7 +60,6 @@ def test_row_index_can_be_a_target(source):
     "options",
     [
         {"columns": ["itmes"]},
-        {"targets": "ITEMS"},
         {"dtypes": {"item": "int8"}},
         {"fill_null": {"item": 0}},
         {"rename": {"item": "x"}},

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from gpuloader.backends.base import Backend, Device, Grids, Restarted
+from gpuloader.backends.base import Backend, Device, Grids, Order, Restarted
 from gpuloader.table import Schema
 
-__all__ = ["Backend", "Device", "Grids", "Restarted", "open_device"]
+__all__ = ["Backend", "Device", "Grids", "Order", "Restarted", "open_device"]
 
 
 def open_device(ordinal: int | None, schema: Schema, buffer_bytes: int, advice: str) -> Device:

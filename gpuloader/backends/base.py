@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpuloader.plan import Permutation
 from gpuloader.table import Array, Ragged, TensorTable
@@ -28,6 +31,12 @@ class Grids(NamedTuple):
     lists: Ragged
     widths: Array
     starts: Array
+    is_left: bool = False
+    value: int | float = 0
+
+
+# Which of a window's rows comes at each position: a function, or an array on the host.
+Order: TypeAlias = Permutation | NDArray[np.uint32]
 
 
 class Backend(Protocol):
@@ -42,7 +51,7 @@ class Backend(Protocol):
     def join(self, staged: Sequence[Any], skip: int) -> Any:
         """A window: staged pieces end to end, less their first `skip` rows."""
 
-    def gather(self, window: Any, order: Permutation, start: int, rows: int) -> TensorTable:
+    def gather(self, window: Any, order: Order, start: int, rows: int) -> TensorTable:
         """The window's rows that `order` has at positions `start` to `start + rows`."""
 
     def end_to_end(self, arrays: Sequence[Array]) -> Array:
@@ -52,7 +61,7 @@ class Backend(Protocol):
         """Cut list columns into batches: batch `i` is rows `borders[i]` to `borders[i + 1]`."""
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
-        """For each column, `starts[-1]` zeros with its batches laid over them."""
+        """For each column, `starts[-1]` items of padding with its batches laid over them."""
 
 
 class Device(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from gpuloader.backends.base import Grids, Restarted
+from gpuloader.backends.base import Grids, Order, Restarted
 from gpuloader.plan import Permutation
 from gpuloader.table import Array, Column, Ragged, TensorTable
 
@@ -24,8 +24,10 @@ class ReferenceBackend:
     def join(self, staged: Sequence[TensorTable], skip: int) -> TensorTable:
         return self.concatenate(staged, skip, sum(piece.num_rows for piece in staged) - skip)
 
-    def gather(self, window: TensorTable, order: Permutation, start: int, rows: int) -> TensorTable:
-        return self._take(window, order.at(self._range(start, start + rows), self._xp))
+    def gather(self, window: TensorTable, order: Order, start: int, rows: int) -> TensorTable:
+        if isinstance(order, Permutation):
+            return self._take(window, order.at(self._range(start, start + rows), self._xp))
+        return self._take(window, self._xp.asarray(order[start : start + rows].astype("int64")))
 
     def end_to_end(self, arrays: Sequence[Array]) -> Array:
         return self._xp.concat(arrays)
@@ -34,7 +36,7 @@ class ReferenceBackend:
         return [self._restarted(each, borders) for each in offsets]
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
-        return [self._padded(*column, borders) for column in columns]
+        return [self._padded(column, borders) for column in columns]
 
     def _restarted(self, offsets: Array, borders: Array) -> Restarted:
         xp = self._xp
@@ -46,22 +48,21 @@ class ReferenceBackend:
             [int(xp.max(_lengths(batch))) if batch.shape[0] > 1 else 0 for batch in batches],
         )
 
-    def _padded(self, lists: Ragged, widths: Array, starts: Array, borders: Array) -> Array:
+    def _padded(self, grids: Grids, borders: Array) -> Array:
+        lists, widths, starts, is_left, value = grids
         xp, item_shape = self._xp, lists.values.shape[1:]
-        zero = xp.zeros((1, *item_shape), dtype=lists.values.dtype)
-        values = xp.concat([zero, lists.values])
-        padded = xp.zeros((int(starts[-1]), *item_shape), dtype=zero.dtype)
+        blank = xp.astype(xp.full((1, *item_shape), value), lists.values.dtype)
+        values = xp.concat([blank, lists.values])
+        padded = xp.repeat(blank, int(starts[-1]), axis=0)
         for batch, (a, b) in enumerate(pairwise(borders.tolist())):
-            cells = lists.offsets[a:b, None] + self._range(0, int(widths[batch]))
-            cells = xp.reshape(
-                (cells + 1) * self._below(cells, lists.offsets[a + 1 : b + 1]), (-1,)
-            )
+            first, stop = lists.offsets[a:b, None], lists.offsets[a + 1 : b + 1, None]
+            width = int(widths[batch])
+            cells = (stop - width if is_left else first) + self._range(0, width)
+            is_item = xp.astype((cells >= first) & (cells < stop), xp.int64)
+            cells = xp.reshape((cells + 1) * is_item, (-1,))
             start = int(starts[batch])
             padded[start : start + cells.shape[0], ...] = xp.take(values, cells, axis=0)
         return padded
-
-    def _below(self, cells: Array, limits: Array) -> Array:
-        return self._xp.astype(cells < limits[:, None], self._xp.int64)
 
     def _range(self, start: int, stop: int) -> Array:
         return self._xp.arange(start, stop, dtype=self._xp.int64)

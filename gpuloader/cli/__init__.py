@@ -9,6 +9,7 @@ import click
 import pyarrow as pa
 
 from gpuloader import __version__
+from gpuloader.cli.cache import cache
 from gpuloader.cli.doctor import doctor
 from gpuloader.cli.inspect import inspect
 from gpuloader.cli.profile import profile
@@ -16,7 +17,8 @@ from gpuloader.cli.shared import printable
 
 
 @click.group(
-    commands=[doctor, inspect, profile], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[cache, doctor, inspect, profile],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gpuloader")
 def _commands() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from gpuloader.cli.shared import data_options, open_dataset, print_pairs
+from gpuloader.readers import SourceReader
 from gpuloader.sources.parquet import ParquetSource
 from gpuloader.table import Field, flat_names
 
@@ -19,6 +20,7 @@ def inspect(
 ) -> None:
     """Print the rows, row groups and schema of PATH, as batches will have it."""
     dataset = open_dataset(paths, columns, storage_options=storage_options)
+    assert isinstance(dataset._reader, SourceReader)
     source = dataset._reader.source
     assert isinstance(source, ParquetSource)
     sizes = source.partition_rows

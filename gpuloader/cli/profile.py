@@ -18,7 +18,7 @@ import numpy as np
 from tqdm import tqdm
 
 from gpuloader import Schema
-from gpuloader.cli.shared import LOADER_MODULES, data_options, open_dataset, print_pairs
+from gpuloader.cli.shared import LOADER_MODULES, data_options, number, open_dataset, print_pairs
 from gpuloader.errors import needs_extra
 from gpuloader.loader import DEFAULT_BUFFER_BYTES
 from gpuloader.table import nested
@@ -31,10 +31,6 @@ def size(text: str) -> int:
     if not match:
         raise ValueError(f"{text!r} is not a size such as 512M or 2G")
     return int(match[1]) * _UNITS[match[2]]
-
-
-def number(text: str) -> float:
-    return int(text) if re.fullmatch(r"[-+]?[0-9]+", text) else float(text)
 
 
 @click.command(context_settings={"show_default": True})

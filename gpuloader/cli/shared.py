@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,10 @@ def data_options(command: Callable[..., None]) -> Callable[..., None]:
 def open_dataset(paths: Sequence[str], columns: Sequence[str], **options: Any) -> Dataset:
     names = [name.strip() for listed in columns for name in listed.split(",")]
     return Dataset(paths[0] if len(paths) == 1 else list(paths), columns=names or None, **options)
+
+
+def number(text: str) -> float:
+    return int(text) if re.fullmatch(r"[-+]?[0-9]+", text) else float(text)
 
 
 def printable(text: str) -> str:

@@ -76,8 +76,8 @@ class Budget:
         is_cut = self.window_rows * world_size < self._rows_so_far[-1]
         return held if is_cut and held < _FEWEST_PARTITIONS_TO_MIX else None
 
-    def block_steps(self, padded: bool) -> int:
-        size = self._buffer_bytes // 64 // (_PADDING_GROWTH if padded else 1)
+    def block_steps(self, padded: bool, growth: float = 1) -> int:
+        size = int(self._buffer_bytes // 64 / growth / (_PADDING_GROWTH if padded else 1))
         rows = min(self._rows_in(size), size // _SCRATCH_BYTES_PER_ROW)
         return min(self._steps(rows), _MAX_BLOCK_STEPS)
 

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from gpuloader.backends import Backend, Device, open_device
-from gpuloader.plan import Permutation
-from gpuloader.table import Array, Column, Field, Ragged, Schema, TensorTable, nested, unnested
-from gpuloader.table.devices import namespace_of
+from gpuloader.backends import Backend, Device, Order, open_device
+from gpuloader.rows import offsets_of, plain
+from gpuloader.table import Column, Field, Ragged, Schema, TensorTable, nested, unnested
+from gpuloader.table.stored import like, records_of
+from gpuloader.table.text import bytes_of, text_from, text_type
 
 
 class Gatherer:
@@ -26,19 +26,21 @@ class Gatherer:
     """
 
     def __init__(self, schema: Schema, ordinal: int | None, buffer_bytes: int, advice: str) -> None:
-        self.schema = schema
+        self.schema, self.ordinal = schema, ordinal
         self._is_flat = all(map(_is_flat, schema.values()))
         numbers = _parts_schema(field for field in schema.values() if not field.is_text)
         self.device = open_device(ordinal, numbers, buffer_bytes, advice)
         self._lanes: list[tuple[Device, Schema]] = [(self.device, numbers)] if numbers else []
-        if text := _parts_schema(field for field in schema.values() if field.is_text):
-            self._lanes.append((open_device(None, text, buffer_bytes, advice), text))
+        text = _parts_schema(field for field in schema.values() if field.is_text)
+        self._host = open_device(None, text, buffer_bytes, advice)
+        self._lanes += [(self._host, text)] if text else []
         self._backends = [device.backend for device, _ in self._lanes]
 
-    def backend_of(self, name: str) -> Backend:
-        return self._backends[-1 if self.schema[name].is_text else 0]
+    def backend_of(self, field: Field) -> Backend:
+        return (self._host if field.is_text else self.device).backend
 
     def upload(self, table: TensorTable) -> list[TensorTable]:
+        table = table if self.ordinal is None else plain(table)
         if self._is_flat:
             return [self.device.upload(table)]
         parts = {
@@ -46,10 +48,12 @@ class Gatherer:
             for name, field in self.schema.items()
             for index, part in enumerate(_take_apart(table[name], field))
         }
-        return [
-            device.upload(TensorTable._trusted({name: parts[name] for name in own}, table.num_rows))
-            for device, own in self._lanes
-        ]
+        lanes = []
+        for device, own in self._lanes:
+            records = records_of(table) if device is self.device else {}
+            columns = {name: parts[name] for name in own}
+            lanes.append(device.upload(like(table, columns, records, table.num_rows)))
+        return lanes
 
     def stage(self, piece: list[TensorTable]) -> list[Any]:
         return [backend.stage(own) for backend, own in zip(self._backends, piece, strict=True)]
@@ -62,9 +66,7 @@ class Gatherer:
     ) -> list[TensorTable]:
         return [backend.concatenate(own, start, rows) for backend, own in self._by_backend(pieces)]
 
-    def gather(
-        self, window: list[Any], order: Permutation, start: int, rows: int
-    ) -> list[TensorTable]:
+    def gather(self, window: list[Any], order: Order, start: int, rows: int) -> list[TensorTable]:
         lanes = zip(self._backends, window, strict=True)
         return [backend.gather(own, order, start, rows) for backend, own in lanes]
 
@@ -80,13 +82,6 @@ class Gatherer:
 
     def _by_backend(self, pieces: Sequence[list[Any]]) -> Iterator[tuple[Backend, Sequence[Any]]]:
         return zip(self._backends, zip(*pieces, strict=True), strict=True)
-
-
-def offsets_of(lengths: Array) -> Array:
-    xp = namespace_of(lengths)
-    offsets = xp.zeros(len(lengths) + 1, np.int64)
-    offsets[1:] = xp.cumsum(lengths)
-    return offsets
 
 
 def _is_flat(field: Field) -> bool:
@@ -122,8 +117,9 @@ def _take_apart(column: Column, field: Field) -> list[Column]:
     values, levels = unnested(column)
     if field.is_text:
         nulls = values.is_null().to_numpy(zero_copy_only=False)
-        values, offsets = _bytes_of(values)
-        levels.append(offsets)
+        values, offsets = bytes_of(values)
+        values = values[offsets[0] : offsets[-1]]
+        levels.append(offsets - offsets[0])
     by_row = [levels[0]]  # for each level, where each row begins in it
     for offsets in levels[1:]:
         by_row.append(offsets[by_row[-1]])
@@ -142,16 +138,4 @@ def _put_together(parts: list[Column], field: Field) -> Column:
     if not field.is_text:
         return nested(values.values, levels)
     nulls, offsets = unnested(parts[-1])[0], levels.pop()
-    validity = pa.array(~nulls).buffers()[1] if nulls.any() else None
-    buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(values.values)]
-    kind = pa.large_string() if field.kind == "string" else pa.large_binary()
-    text = pa.Array.from_buffers(kind, len(nulls), buffers)
-    return nested(text.to_numpy(zero_copy_only=False, writable=True), levels)
-
-
-def _bytes_of(text: pa.Array) -> tuple[Array, Array]:
-    if not len(text):
-        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
-    _, stored, data = text.buffers()
-    offsets = np.frombuffer(stored, np.int64, len(text) + 1, text.offset * 8)
-    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+    return nested(text_from(text_type(field), values.values, offsets, nulls), levels)

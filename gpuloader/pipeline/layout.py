@@ -11,9 +11,11 @@ import numpy as np
 from gpuloader.backends import Backend, Grids, Restarted
 from gpuloader.errors import DataError
 from gpuloader.pipeline.block import Block, BlockColumn, Dense, Lists, Padded, borders_of
-from gpuloader.pipeline.gatherer import Gatherer, offsets_of
+from gpuloader.pipeline.gatherer import Gatherer
 from gpuloader.pipeline.keyed import Keys
-from gpuloader.table import Array, Field, Ragged, TensorTable
+from gpuloader.rows import offsets_of, with_python_text
+from gpuloader.table import Array, Field, Ragged, Schema, TensorTable
+from gpuloader.table.schema import Padding
 
 # In items, which makes it a multiple of the 64 bytes that TensorFlow's kernels demand.
 _GRID_ALIGNMENT = 64
@@ -26,12 +28,21 @@ class Layout:
     forms: Mapping[str, str | int] = field(default_factory=dict)
     keys: Keys | None = None
 
+    def with_padding_of(self, schema: Schema) -> Layout:
+        """What `Pad` has asked for wins."""
+        paddings = ((name, each.padding) for name, each in schema.items() if each.padding)
+        forms = {name: padding.width or "padded" for name, padding in paddings}
+        return Layout({**self.forms, **forms}, self.keys)
+
     @property
     def has_padding(self) -> bool:
         return any(map(_is_padded, self.forms.values()))
 
-    def cut(self, table: TensorTable, sizes: list[int], gatherer: Gatherer) -> Block:
+    def cut(
+        self, table: TensorTable, schema: Schema, sizes: list[int], gatherer: Gatherer
+    ) -> Block:
         """Make a block of `table`, which it takes over."""
+        table = with_python_text(table, schema)
         columns: dict[str, BlockColumn] = {}
         lists: dict[Backend, dict[str, Ragged]] = defaultdict(dict)
         keyed = self.keys.used if self.keys else set()
@@ -40,14 +51,14 @@ class Layout:
                 continue
             columns[name] = Dense(column, sizes)
             if isinstance(column, Ragged):
-                lists[gatherer.backend_of(name)][name] = column
+                lists[gatherer.backend_of(schema[name])][name] = column
 
         # A backend gets all its columns at once, so that a GPU needs one launch for them.
         for backend, own in lists.items():
             borders, grids = borders_of(sizes), {}
             restarted = backend.restart_offsets([each.offsets for each in own.values()], borders)
             for (name, column), outer in zip(own.items(), restarted, strict=True):
-                described, form = gatherer.schema[name], self.forms.get(name)
+                described, form = schema[name], self.forms.get(name)
                 if not _is_padded(form):
                     columns[name] = _lists(column, sizes, outer, backend)
                 elif described.depth > 1 or described.is_text:
@@ -55,9 +66,11 @@ class Layout:
                         column, described, form, sizes, outer, [sizes], backend
                     )
                 else:
-                    grids[name] = _grids(column, sizes, _widths(name, form, outer.longest))
+                    own_grids = _grids(column, sizes, _widths(name, form, outer.longest))
+                    _, is_left, value = described.padding or Padding(None)
+                    grids[name] = own_grids._replace(is_left=is_left, value=value)
             padded = backend.pad(list(grids.values()), borders) if grids else []
-            for (name, (_, widths, starts)), array in zip(grids.items(), padded, strict=True):
+            for (name, (_, widths, starts, *_)), array in zip(grids.items(), padded, strict=True):
                 columns[name] = _padded(array, starts, [sizes, widths.tolist()])
         if self.keys:
             columns[self.keys.name] = self.keys.lay_out(table, sizes, gatherer.device.backend)
@@ -128,6 +141,6 @@ def _padded_alone(
             cells, described, form, np.diff(grids.starts).tolist(), inner, axes, backend
         )
     if described.is_text:
-        blank = np.array(["" if described.kind == "string" else b""], object)
+        blank = np.array([{"string": "", "binary": b""}.get(described.kind)], object)
         array = np.concatenate([blank, items])[array]
     return _padded(array, grids.starts, axes)

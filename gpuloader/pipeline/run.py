@@ -13,16 +13,21 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpuloader.pipeline.block import Block
+from gpuloader.pipeline.bucketing import Bucketing
 from gpuloader.pipeline.budget import Budget
 from gpuloader.pipeline.gatherer import Gatherer
 from gpuloader.pipeline.layout import Layout
 from gpuloader.pipeline.stats import Stats
+from gpuloader.pipeline.transforming import Transforms
 from gpuloader.plan import Batches, Permutation, Plan, Segment, Window
+from gpuloader.readers.base import cuts_of
 from gpuloader.table import TensorTable
 from gpuloader.workers import FETCH_THREADS, Background, Task, Workers
 
@@ -43,6 +48,8 @@ class Run:
         budget: Budget,
         gatherer: Gatherer,
         layout: Layout,
+        transforms: Transforms,
+        bucketing: Bucketing | None,
         threads: int,
     ) -> None:
         self.stats = Stats()
@@ -52,6 +59,8 @@ class Run:
         self.device = gatherer.device
         self._gatherer = gatherer
         self._layout = layout
+        self._transforms = transforms
+        self._bucketing = bucketing
         self._threads = threads
         self._workers = Workers(threads)
         self._fetchers = Workers(FETCH_THREADS)  # none starts unless a source is remote
@@ -114,10 +123,9 @@ class Run:
         for segment in self._plan.segments():
             size = self._budget.piece_rows(segment.partition)
             decode = partial(self._decode, self._read(segment, size, self._fetchers.submit))
-            cuts = range(segment.start - segment.start % size + size, segment.stop, size)
             # Parquet cannot seek inside a row group, so each piece of one waits for the one before.
             previous: list[Task] = []
-            for start, stop in pairwise([segment.start, *cuts, segment.stop]):
+            for start, stop in cuts_of(segment, size):
                 previous = [self._workers.submit(decode, previous)]
                 yield _Piece(position, position + stop - start, previous[0])
                 position += stop - start
@@ -128,43 +136,65 @@ class Run:
             for batches in window.blocks:
                 yield submit(partial(self._copy, batches, skip), pieces)
         else:
-            joined = submit(partial(self._join, skip), pieces)
+            joined = submit(partial(self._join, skip, window.order, window.first_sizes), pieces)
             for batches in window.blocks:
                 if not batches.sizes:
-                    self._fragments.append(
-                        submit(partial(self._fragment, batches, window.order), [joined])
-                    )
+                    self._fragments.append(submit(partial(self._fragment, batches), [joined]))
                     continue
                 inputs, self._fragments = [joined, *self._fragments], []
-                yield submit(partial(self._gather, batches, window.order), inputs)
+                yield submit(partial(self._gather, batches), inputs)
 
     # The rest runs on the workers.
 
     def _decode(self, tables: Iterator[TensorTable], *_previous: Any) -> Any:
         with self._timing("decode"), self.device.reading():
-            piece = self._gatherer.upload(next(tables))
+            table = next(tables)
+            lengths = self._bucketing.lengths(table) if self._bucketing else None
+            piece = self._gatherer.upload(table)
         with self._timing("gather"):
-            return self._gatherer.stage(piece) if self._plan.shuffle else piece
+            return (self._gatherer.stage(piece), lengths) if self._plan.shuffle else piece
 
-    def _join(self, skip: int, *staged: Any) -> Any:
+    def _join(self, skip: int, order: Permutation, sizes: list[int], *decoded: Any) -> Any:
         with self._timing("gather"), self.device.filling():
-            return self._gatherer.join(staged, skip)
+            staged, lengths = zip(*decoded, strict=True)
+            window = self._gatherer.join(staged, skip)
+            if self._bucketing:
+                return window, self._bucketing.order(np.concatenate(lengths)[skip:], order, sizes)
+            return window, order
 
     def _copy(self, batches: Batches, skip: int, *pieces: Any) -> Block:
-        with self._timing("gather"), self.device.filling():
-            rows = self._gatherer.concatenate(pieces, skip + batches.start, batches.rows)
-            return self._layout.cut(self._gatherer.whole(rows), batches.sizes, self._gatherer)
+        with self.device.filling():
+            with self._timing("gather"):
+                rows = self._gatherer.concatenate(pieces, skip + batches.start, batches.rows)
+            return self._finished(rows, batches)
 
-    def _fragment(self, batches: Batches, order: Permutation, window: Any) -> Any:
+    def _fragment(self, batches: Batches, joined: Any) -> Any:
         with self._timing("gather"), self.device.filling():
+            window, order = joined
             return self._gatherer.gather(window, order, batches.start, batches.rows)
 
-    def _gather(self, batches: Batches, order: Permutation, window: Any, *fragments: Any) -> Block:
-        with self._timing("gather"), self.device.filling():
-            rows = self._gatherer.gather(window, order, batches.start, batches.rows)
-            if fragments:
-                rows = self._gatherer.concatenate([*fragments, rows], 0, sum(batches.sizes))
-            return self._layout.cut(self._gatherer.whole(rows), batches.sizes, self._gatherer)
+    def _gather(self, batches: Batches, joined: Any, *fragments: Any) -> Block:
+        with self.device.filling():
+            with self._timing("gather"):
+                window, order = joined
+                rows = self._gatherer.gather(window, order, batches.start, batches.rows)
+                if fragments:
+                    rows = self._gatherer.concatenate([*fragments, rows], 0, sum(batches.sizes))
+            return self._finished(rows, batches)
+
+    def _finished(self, rows: list[TensorTable], batches: Batches) -> Block:
+        plan, gatherer, sizes = self._plan, self._gatherer, batches.sizes
+        table = gatherer.whole(rows)
+        if self._transforms.steps:
+            with self._timing("transform"):
+                # A resumed block is transformed whole, to come out as in the unbroken run.
+                done = max(plan.legs[-1].steps - batches.step, 0)
+                position = plan.seed, plan.epoch, "block", len(plan.legs), plan.rank, batches.step
+                place = self.device.backend, gatherer.ordinal
+                table = self._transforms.apply(table, position, sum(sizes[:done]), *place)
+                sizes = sizes[done:]
+        with self._timing("gather"):
+            return self._layout.cut(table, self._transforms.schema, sizes, gatherer)
 
     @contextmanager
     def _timing(self, stage: str) -> Iterator[None]:

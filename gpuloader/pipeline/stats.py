@@ -9,8 +9,8 @@ from dataclasses import dataclass
 class Stats:
     """Totals for a pass so far, counted a block at a time.
 
-    `decode` (reading and converting) and `gather` (shuffling and cutting into batches) are
-    seconds summed over the background threads. `wait` is the seconds for which the loop stood
+    `decode` (reading and converting), `gather` (shuffling and cutting into batches) and `transform`
+    are seconds summed over the background threads. `wait` is the seconds for which the loop stood
     waiting on them; near zero, it means that the loader keeps up.
     """
 
@@ -18,4 +18,5 @@ class Stats:
     bytes: int = 0
     decode: float = 0.0
     gather: float = 0.0
+    transform: float = 0.0
     wait: float = 0.0

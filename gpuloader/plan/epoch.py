@@ -35,21 +35,27 @@ class Segment(NamedTuple):
 class Batches(NamedTuple):
     """`rows` rows from `start` in a window's order, which complete a block of batches of `sizes`.
 
-    With no `sizes`, they are a fragment, and go in front of the next rows.
+    With no `sizes`, they are a fragment, and go in front of the next rows. `step` is that of the
+    block's first batch.
     """
 
     start: int
     rows: int
     sizes: list[int]
+    step: int
 
 
 class Window(NamedTuple):
-    """Rows `start` to `stop` of the segments, emitted in `order` (None: as they lie)."""
+    """Rows `start` to `stop` of the segments, emitted in `order` (None: as they lie).
+
+    `first_sizes` are those of the batches that the epoch's first leg would make of it.
+    """
 
     start: int
     stop: int
     order: Permutation | None
     blocks: Iterator[Batches]
+    first_sizes: list[int]
 
 
 class _Part(NamedTuple):
@@ -64,7 +70,8 @@ class _Part(NamedTuple):
 class Plan:
     """`segments`, end to end, are what the rank reads; `windows` says how to emit it.
 
-    The last of the `legs` is the one to go on with. `window_steps` are of the first.
+    The last of the `legs` is the one to go on with. `window_steps` are of the first. With
+    `whole_blocks`, the block that the leg stopped in is planned from its start.
     """
 
     partition_rows: Sequence[int]
@@ -76,6 +83,7 @@ class Plan:
     rank: int
     window_steps: int
     block_steps: int
+    whole_blocks: bool = False
 
     @cached_property
     def share(self) -> Share:
@@ -95,7 +103,8 @@ class Plan:
         if self.shuffle:
             stretches = _merged([parts[0].window for parts in self._parts_by_window])
         else:
-            stretches = list(self._positions(self.legs[-1].steps))
+            first_step, _ = next(self._block_cuts(0, self.share.steps), (self.share.steps, 0))
+            stretches = list(self._positions(first_step))
         for stretch in stretches:
             for index in range(
                 bisect_right(starts, stretch.start) - 1, bisect_right(starts, stretch[-1])
@@ -109,16 +118,16 @@ class Plan:
             # Nothing is gained by waiting for more rows than a block needs.
             for steps in self._block_cuts(0, self.share.steps):
                 sizes = self.share.batch_sizes(*steps)
-                yield Window(
-                    start, start := start + sum(sizes), None, iter([Batches(0, sum(sizes), sizes)])
-                )
+                block = Batches(0, sum(sizes), sizes, steps[0])
+                yield Window(start, start := start + block.rows, None, iter([block]), sizes)
             return
         for parts in self._parts_by_window:
             window = parts[0].window
             order = Permutation(
                 len(window), derive_keys(self.seed, self.epoch, "window", window.start)
             )
-            yield Window(start, start := start + len(window), order, self._blocks(parts))
+            blocks, sizes = self._blocks(parts), self._first_sizes(window)
+            yield Window(start, start := start + len(window), order, blocks, sizes)
 
     @cached_property
     def _owed(self) -> Line:
@@ -136,10 +145,21 @@ class Plan:
         )
 
     @cached_property
+    def _first_shares(self) -> list[Share]:
+        first, rows = self.legs[0], sum(self.partition_rows)
+        return [self._share_in(first, rows, rank) for rank in range(first.world_size)]
+
+    def _first_sizes(self, window: range) -> list[int]:
+        shares = self._first_shares
+        share = shares[bisect_right(shares, window.start, key=lambda each: each.start) - 1]
+        return share.batch_sizes(
+            *(share.step_of(end - share.start) for end in (window.start, window.stop))
+        )
+
+    @cached_property
     def _parts_by_window(self) -> list[list[_Part]]:
         """Those that have rows still to emit."""
-        first, rows = self.legs[0], sum(self.partition_rows)
-        shares = [self._share_in(first, rows, rank) for rank in range(first.world_size)]
+        shares = self._first_shares
         parts, before, done = [], 0, self.share.rows_before(self.legs[-1].steps)
         for positions in self._positions(0):
             rank = bisect_right(shares, positions.start, key=lambda share: share.start) - 1
@@ -153,7 +173,7 @@ class Plan:
         return [list(group) for _, group in groupby(parts, lambda part: part.window)]
 
     def _windows_of(self, share: Share) -> Iterator[range]:
-        for first_step, stop_step in _even_cuts(0, share.steps, self.window_steps):
+        for first_step, stop_step in even_cuts(0, share.steps, self.window_steps):
             # Rows to be dropped take part in the last window's draw.
             stop = share.rows if stop_step == share.steps else share.rows_before(stop_step)
             yield range(share.start + share.rows_before(first_step), share.start + stop)
@@ -166,20 +186,21 @@ class Plan:
             whole_start, whole_stop = share.rows_before(first_step), share.rows_before(stop_step)
             if start < whole_start and first_step > done:
                 sizes = share.batch_sizes(first_step - 1, first_step) if whole_start <= stop else []
-                yield Batches(start + shift, min(whole_start, stop) - start, sizes)
+                yield Batches(start + shift, min(whole_start, stop) - start, sizes, first_step - 1)
             for steps in self._block_cuts(first_step, stop_step):
                 sizes = share.batch_sizes(*steps)
-                yield Batches(share.rows_before(steps[0]) + shift, sum(sizes), sizes)
+                yield Batches(share.rows_before(steps[0]) + shift, sum(sizes), sizes, steps[0])
             if whole_start <= whole_stop < stop:
-                yield Batches(whole_stop + shift, stop - whole_stop, [])
+                yield Batches(whole_stop + shift, stop - whole_stop, [], stop_step)
 
     def _block_cuts(self, first_step: int, stop_step: int) -> Iterator[tuple[int, int]]:
         """The borders are those of the unbroken run, wherever it is resumed."""
-        done, cuts = self.legs[-1].steps, _even_cuts(first_step, stop_step, self.block_steps)
-        return ((max(first, done), stop) for first, stop in cuts if stop > done)
+        done, cuts = self.legs[-1].steps, even_cuts(first_step, stop_step, self.block_steps)
+        earliest = 0 if self.whole_blocks else done
+        return ((max(first, earliest), stop) for first, stop in cuts if stop > done)
 
 
-def _even_cuts(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+def even_cuts(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
     """Stretches of equal length, within one: a small last window would mix poorly."""
     count = -(-(stop - start) // most)
     return pairwise(start + (stop - start) * index // max(count, 1) for index in range(count + 1))

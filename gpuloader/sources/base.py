@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from gpuloader.table import Field, Path
+from gpuloader.table import Array, Field, Path
 from gpuloader.workers import Background
 
 _ASSUMED_LENGTH = 64  # items in a list, and bytes in a string
@@ -49,6 +49,7 @@ class Source(ABC):
     partition_rows: Sequence[int]
     _device: int | None = None  # the GPU that holds the data, if one does
     _is_remote = False
+    _is_seekable = False  # whether any row can be had without reading those around it
     _notes: Mapping[str, Note] = {}
     _optional: Collection[str] = ()  # columns that are loaded only if they are named
 
@@ -95,6 +96,18 @@ class Source(ABC):
     def _marks(self) -> Iterable[bytes]:
         """What tells this data from other data of the same size. Stored states depend on it."""
         return ()
+
+    def _fingerprint(self) -> Iterable[Any] | None:
+        """Bytes that change whenever the rows could, if there are such. Caches depend on it."""
+        return None
+
+    def _take(self, rows: Array, columns: list[str]) -> pa.Table | None:
+        """These rows, if that is cheaper than reading through their partitions."""
+        return None
+
+    def _with_files(self, replace: Callable[[Any], Any]) -> Source | None:
+        """The same data, read through `replace(file)`, if it is in remote Parquet files."""
+        return None
 
     def _sample(self) -> Iterable[Any]:
         """A few rows that do the same, where those are cheap to get."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property, partial
-from itertools import accumulate, count
+from itertools import accumulate, chain, count
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import pyarrow as pa
 from gpuloader.errors import DataError, naming, one_line
 from gpuloader.progress import map_with_progress
 from gpuloader.sources.base import Sizes, Source
-from gpuloader.sources.pieces import in_pieces
+from gpuloader.sources.pieces import in_pieces, taken
 from gpuloader.sources.row_filter import RowFilter
 from gpuloader.table import Field, Path
 from gpuloader.table.device_table import with_columns
@@ -76,7 +76,7 @@ class FilteredSource(Source):
         def kept(table: pa.Table, first_row: int) -> pa.Table:
             positions = self._rows_kept(table)
             numbers = {ROW_NUMBER: pa.array(positions + first_row)} if ROW_NUMBER in columns else {}
-            return with_columns(_taken(table.select(stored), positions), numbers)
+            return with_columns(taken(table.select(stored), positions), numbers)
 
         needed = list(dict.fromkeys([*stored, *self._inputs]))
         tables = self._source._pieces(partition, needed, rows, background)
@@ -114,6 +114,17 @@ class FilteredSource(Source):
     def _marks(self) -> Iterable[bytes]:
         return [*self._source._marks(), repr(sorted(self._checksums.items())).encode()]
 
+    def _fingerprint(self) -> Iterable[Any] | None:
+        exact = self._source._fingerprint()
+        return None if exact is None else chain(exact, self._marks(), [str(self._filter)])
+
+    def _with_files(self, replace: Callable[[Any], Any]) -> Source | None:
+        if (inner := self._source._with_files(replace)) is None:
+            return None
+        source = copy.copy(self)
+        source._source = source._unfiltered = inner
+        return source
+
     def _sample(self) -> Iterable[Any]:
         return self._source._sample()
 
@@ -127,7 +138,9 @@ class FilteredSource(Source):
         return filter(self._is_whole, self._source._with_nulls(path, field))
 
     def _narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
-        self._source._narrow([path for path in leaves if path[0] not in self._inputs], microseconds)
+        # The filter may look at any field of its inputs.
+        whole = [path[:1] if path[0] in self._inputs else path for path in leaves]
+        self._source._narrow(whole, microseconds)
 
     def _decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> Source:
         source = copy.copy(self)
@@ -143,14 +156,6 @@ class FilteredSource(Source):
 
 def _numbered(table: Any, first_row: int) -> Any:
     return with_columns(table, {ROW_NUMBER: pa.array(np.arange(table.num_rows) + first_row)})
-
-
-def _taken(table: pa.Table, positions: Any) -> pa.Table:
-    try:
-        return table.take(positions)
-    except pa.ArrowNotImplementedError:  # for string views, among others
-        runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
-        return pa.concat_tables(table.slice(run[0] if len(run) else 0, len(run)) for run in runs)
 
 
 def _as_type(column: pa.ChunkedArray, arrow_type: pa.DataType) -> Any:

@@ -5,18 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from gpuloader.sources.base import Sizes, Source
-from gpuloader.table import Field, Path
+from gpuloader.sources.pieces import serialised, taken
+from gpuloader.table import Array, Field, Path
 from gpuloader.table.device_table import DeviceColumn, DeviceTable
 from gpuloader.table.leaves import LISTS
 from gpuloader.table.nesting import descend
 
 _SAMPLES, _SAMPLE_ROWS = 16, 64
+_SPARSE = 8  # among fewer rows than this for each that is taken, our kernels beat Arrow's
+_HASHED = 1 << 14  # rows at a time
 
 
 class TableSource(Source):
+    _is_seekable = True
+
     def __init__(self, table: pa.Table | DeviceTable, rows_each: int | None = None) -> None:
         self._table = table
         self._rows_each = rows_each or max(table.num_rows, 1)
@@ -34,6 +40,23 @@ class TableSource(Source):
         column, starts = self._table[path[0]], range(0, self._table.num_rows, self._rows_each)
         sizes = [measure(column.slice(start, self._rows_each), path) for start in starts]
         return Sizes([values for values, _ in sizes], [text_bytes for _, text_bytes in sizes])
+
+    def _take(self, rows: Array, columns: list[str]) -> pa.Table | None:
+        if isinstance(self._table, DeviceTable) or np.ptp(rows) < _SPARSE * len(rows):
+            return None
+        # Batch by batch, since Arrow would join a column's chunks first.
+        batches = self._table.select(columns).to_batches()
+        starts = np.cumsum([0, *map(len, batches)])
+        order = np.argsort(rows, kind="stable")
+        cuts = np.split(rows[order], np.searchsorted(rows[order], starts[1:-1]))
+        parts = zip(batches, cuts, starts, strict=False)
+        tables = [taken(pa.table(batch), own - start) for batch, own, start in parts if len(own)]
+        return taken(pa.concat_tables(tables), np.argsort(order))
+
+    def _fingerprint(self) -> Iterable[Any] | None:
+        if isinstance(self._table, DeviceTable):
+            return None
+        return map(serialised, self._table.to_batches(_HASHED))
 
     def _sample(self) -> Iterable[Any]:
         rows = self._table.num_rows

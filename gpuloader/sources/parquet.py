@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -20,7 +21,7 @@ from gpuloader.workers import Background, never
 class ParquetSource(Source):
     def __init__(self, files: list[File], notes: Mapping[str, Note], optional: set[str]) -> None:
         self.files = files
-        self.row_groups = [(file, index) for file in files for index in range(len(file.rows))]
+        self.row_groups = _row_groups(files)
         self.partition_rows = [file.rows[index] for file, index in self.row_groups]
         self._distinct = _distinct_schemas(files)
         self.schema = next(iter(self._distinct.values()))
@@ -50,6 +51,8 @@ class ParquetSource(Source):
         if len(leaves) == 1 or name not in self._needed:
             return list(leaves)
         needed = self._needed[name]
+        if (name,) in needed:  # all of it
+            return list(leaves)
         here = [index for index, leaf in leaves.items() if leaf.path in needed and leaf.separable]
         # If this file lacks a field, the others still give the lengths of the lists around it.
         return here if len(here) == len(needed) else list(leaves)
@@ -75,10 +78,20 @@ class ParquetSource(Source):
         return compress(range(len(self.row_groups)), counts)
 
     def _marks(self) -> Iterable[bytes]:
-        # Only loaded keys, since the others may be of folders that the data has been moved out of.
+        # Only keys in use, since the others may be of folders that the data has been moved out of.
         for file in self.files:
             keys = [(name, key.as_py()) for name, key in file.keys.items() if name in self._needed]
             yield file.digest + repr(keys).encode()
+
+    def _fingerprint(self) -> Iterable[Any] | None:
+        # A footer can stay the same while values change.
+        return [*self._marks(), *(repr(sorted(f.version.items())).encode() for f in self.files)]
+
+    def _with_files(self, replace: Callable[[Any], Any]) -> Source | None:
+        source = copy.copy(self)
+        source.files = [replace(file) if file.store.is_remote else file for file in self.files]
+        source.row_groups = _row_groups(source.files)
+        return source if self._is_remote else None
 
     def _verdicts(self) -> Sequence[bool | None]:
         return [verdict for file in self.files for verdict in file.verdicts]
@@ -90,6 +103,10 @@ class ParquetSource(Source):
 
     def _schemas(self) -> Mapping[str, pa.Schema]:
         return self._distinct
+
+
+def _row_groups(files: list[File]) -> list[tuple[File, int]]:
+    return [(file, index) for file in files for index in range(len(file.rows))]
 
 
 def _null_counts(file: File, path: Path, field: Field) -> list[int]:

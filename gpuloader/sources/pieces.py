@@ -1,9 +1,11 @@
-"""Cutting a stream of Arrow tables anew."""
+"""Cutting Arrow tables anew."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 
@@ -28,3 +30,18 @@ def in_pieces(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
             yield next_piece()
     if count:
         yield next_piece()
+
+
+def taken(table: pa.Table, positions: Any) -> pa.Table:
+    try:
+        return table.take(positions)
+    except pa.ArrowNotImplementedError:  # for string views, among others
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
+        return pa.concat_tables(table.slice(run[0] if len(run) else 0, len(run)) for run in runs)
+
+
+def serialised(table: pa.Table | pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write(table)
+    return sink.getvalue()

@@ -34,6 +34,9 @@ class RowFilter:
         if "FieldPath(" in self._text:
             raise ValueError("filter: refer to columns by name, not by position")
 
+    def __str__(self) -> str:
+        return self._text
+
     def may_need(self, name: str) -> bool:
         # An expression does not list its columns.
         return name in self._text and bool(

@@ -108,7 +108,7 @@ def _text(array: pa.Array, field: Field, fill: Any) -> pa.Array:
         raise _mismatch(array.type, field)
     try:
         array = array.cast(pa.large_binary())
-        if field.kind == "string":
+        if field.kind != "binary":
             array = array.cast(pa.large_string())  # checks the UTF-8, which no reader has
     except pa.ArrowInvalid:
         raise DataError(

@@ -34,16 +34,18 @@ def as_item(wanted: Any, column: str) -> Item:
             dtype = np.dtype(spelling)
             if dtype.kind in "biufmM" and dtype.itemsize <= 8:
                 return as_item(pa.from_numpy_dtype(dtype.newbyteorder("=")), column)
-            if dtype.kind in "SU":
-                return Item(TEXT, "string" if dtype.kind == "U" else "binary")
+            if dtype.kind in "SUO" and (dtype.kind != "O" or spelling in (object, "object", TEXT)):
+                return Item(TEXT, {"U": "string", "S": "binary", "O": "object"}[dtype.kind])
     raise ValueError(
         f"dtypes: cannot cast {column!r} to {wanted!r}; use a bool, integer, float or time "
-        "type of NumPy, or str or bytes"
+        "type of NumPy, or str, bytes or object"
     )
 
 
 def suits(field: Field, fill: Any) -> bool:
     """Whether `fill` can stand for a null in the column."""
+    if field.kind == "object":
+        return False  # its null is None
     if field.is_text:
         return isinstance(fill, str if field.kind == "string" else str | bytes)
     return holds(field.dtype, fill)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -17,6 +17,7 @@ from gpuloader.table.arrow import column_to_arrow
 from gpuloader.table.device_table import DeviceColumn, DeviceTable, with_columns
 from gpuloader.table.devices import is_on_gpu, moved, require_cuda
 from gpuloader.table.ragged import Ragged, checked_array, nested, unnested
+from gpuloader.table.text import to_json
 
 
 def named_columns(data: Any) -> dict[str, Any] | None:
@@ -58,8 +59,15 @@ def require_equal_lengths(columns: Mapping[str, Any]) -> int:
     return len(columns[first]) if columns else 0
 
 
-def to_table(columns: Mapping[str, Any]) -> pa.Table | DeviceTable:
-    """Columns of any common kind as one table, sharing their memory where that is possible."""
+def to_table(columns: Mapping[str, Any], objects: Collection[str] = ()) -> pa.Table | DeviceTable:
+    """Columns of any common kind as one table, sharing their memory where that is possible.
+
+    Those named in `objects` hold any Python values, or JSON if they are Arrow's already.
+    """
+    columns = {
+        name: _as_json(column, name) if name in objects else column
+        for name, column in columns.items()
+    }
     on_gpu = [column for column in columns.values() if _is_on_gpu(column)]
     with _quiet(on_gpu[0]) if on_gpu else nullcontext():
         converted = {name: _converted(name, column) for name, column in columns.items()}
@@ -75,8 +83,15 @@ def _converted(name: str, column: Any) -> Any:
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise DataError(
             f"column {name!r} cannot be read as an array ({error}); "
-            "convert it, or leave it out with columns="
+            f"convert it, keep its values with dtypes={{{name!r}: object}}, or leave it out with "
+            "columns="
         ) from None
+
+
+def _as_json(column: Any, name: str) -> Any:
+    if isinstance(column, pa.Array | pa.ChunkedArray) or is_a(column, "polars", "Series"):
+        return column
+    return to_json(column.tolist() if hasattr(column, "tolist") else column, name)
 
 
 def _values(column: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -90,6 +91,18 @@ def moved(array: Any, device: int | None) -> Any:
     cupy = require_cuda(device)
     with cupy.cuda.Device(device):
         return cupy.asarray(array, blocking=True)
+
+
+def kept_on(array: Any, device: int) -> Any:
+    """As `moved`, but not in memory from a pass's own pool, since it outlives the pass."""
+    cupy = require_cuda(device)
+    with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+        return moved(array, device)
+
+
+def using(device: int | None) -> AbstractContextManager[Any]:
+    """Makes `device` the current one."""
+    return nullcontext() if device is None else require_cuda(device).cuda.Device(device)
 
 
 def to_dlpack(array: Any) -> Any:

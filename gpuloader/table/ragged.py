@@ -90,6 +90,14 @@ def is_text(array: Array) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.hasobject
 
 
+def text_kind(array: Array) -> str:
+    kinds = set(map(type, array.flat)) - {type(None)}
+    for name, text in (("string", str), ("binary", bytes)):
+        if all(issubclass(kind, text) for kind in kinds):
+            return name
+    return "object"
+
+
 def checked_array(data: Any, what: str) -> Array:
     """`data` as an array of numbers, bools, or text as objects, with at least one axis."""
     if np.ma.is_masked(data):
@@ -100,8 +108,9 @@ def checked_array(data: Any, what: str) -> Array:
         raise ValueError(f"{what} has rows of uneven length; pass a Ragged") from None
     if array.dtype.kind in "OSUT":
         array = np.asarray(data, object)
-        kinds = {type(item) for item in array.flat} - {type(None)}
-        if not any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes)):
+        # Other Python values must be meant: they have to come as an array of objects already.
+        if array is not data and text_kind(array) == "object":
+            kinds = {type(item) for item in array.flat} - {type(None)}
             found = " and ".join(sorted(kind.__name__ for kind in kinds))
             raise TypeError(f"{what} must hold numbers, bools, strings or bytes, not {found}")
     elif array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:

@@ -32,18 +32,27 @@ class Item(NamedTuple):
     unit: str | None = None
 
 
+class Padding(NamedTuple):
+    """What `Pad` has left to do when batches are cut. With no `width`, it is their longest list."""
+
+    width: int | None
+    is_left: bool = False
+    value: int | float = 0
+
+
 @dataclass(frozen=True)
 class Field:
     """One column. Two are equal if their arrays look the same.
 
     Attributes:
-        dtype: Of the values; `object` for strings and binary.
+        dtype: Of the values; `object` for strings, binary and Python values.
         shape: Of a row, or of the innermost list's item; `()` for a single value.
         depth: How many lists lie one inside the other.
-        kind: "number", "string", "binary", "timestamp", "duration", "date" or "time".
+        kind: "number", "string", "binary", "object", "timestamp", "duration", "date" or "time".
         unit: What a time's integers count: "D", "s", "ms", "us" or "ns".
         tags: From an NVTabular schema.
-        cardinality: From an NVTabular schema: one more than a categorical column's largest id.
+        cardinality: From an NVTabular schema or a transform: one more than the largest id.
+        padding: For a list that `Pad` has seen, how batches will be padded.
     """
 
     name: str
@@ -54,6 +63,7 @@ class Field:
     unit: str | None = field(default=None, compare=False)
     tags: frozenset[str] = field(default=frozenset(), compare=False)
     cardinality: int | None = field(default=None, compare=False)
+    padding: Padding | None = None
 
     @property
     def is_list(self) -> bool:
@@ -61,7 +71,7 @@ class Field:
 
     @property
     def is_text(self) -> bool:
-        """Strings or binary, which stay on the host as Python objects."""
+        """Strings, binary or Python values, which stay on the host as objects."""
         return self.dtype.hasobject
 
     @property
@@ -70,7 +80,8 @@ class Field:
         item = f"{self.kind if self.is_text else self.dtype}{list(self.shape) or ''}"
         if self.unit:
             item += f" {self.kind}({self.unit})"
-        return "list<" * self.depth + item + ">" * self.depth
+        padded = f" padded to {self.padding.width or 'the longest'}" if self.padding else ""
+        return "list<" * self.depth + item + ">" * self.depth + padded
 
 
 class Schema(Mapping[str, Field]):

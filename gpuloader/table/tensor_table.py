@@ -16,14 +16,23 @@ from gpuloader.table.dataframes import (
 )
 from gpuloader.table.devices import common_device, device_name, moved, parse_device, require_cuda
 from gpuloader.table.leaves import leaves_of
-from gpuloader.table.ragged import Array, Column, Ragged, checked_array, is_text, nested, unnested
+from gpuloader.table.ragged import (
+    Array,
+    Column,
+    Ragged,
+    checked_array,
+    is_text,
+    nested,
+    text_kind,
+    unnested,
+)
 from gpuloader.table.schema import Field, Schema, flat_names
 
 
 class TensorTable(Mapping[str, Any]):
     """A mapping of name to array or `Ragged`, all equally long and on one device.
 
-    Strings and binary are arrays of Python objects, and always on the host.
+    Strings, binary and other Python values are arrays of objects, and always on the host.
 
     >>> table = TensorTable({"age": [31, 47], "items": Ragged([5, 6, 7], [0, 1, 3])})
     >>> table.num_rows, list(table.to_dict())
@@ -91,10 +100,7 @@ class TensorTable(Mapping[str, Any]):
         fields = []
         for name, column in self._columns.items():
             values, offsets = unnested(column)
-            kind = "number"
-            if is_text(values):
-                sample = next((item for item in values.flat if item is not None), "")
-                kind = "string" if isinstance(sample, str) else "binary"
+            kind = text_kind(values) if is_text(values) else "number"
             fields.append(Field(name, values.dtype, values.shape[1:], len(offsets), kind))
         return Schema(fields)
 
@@ -110,14 +116,20 @@ class TensorTable(Mapping[str, Any]):
         ordinal = require_cuda().cuda.runtime.getDevice() if parsed == "current" else parsed
         if device_name(ordinal) == self.device:
             return self
+        return self._on(ordinal)
+
+    def _on(self, ordinal: int | None) -> TensorTable:
         return self._with_arrays(lambda array: moved(array, ordinal))
+
+    def _on_host(self) -> TensorTable:
+        return self._on(None)
 
     def _with_arrays(self, replace: Callable[[Array], Array]) -> TensorTable:
         """Text and its offsets are left as they are."""
         columns = dict(self._columns)
         for name, column in self._columns.items():
             values, offsets = unnested(column)
-            if not is_text(values):
+            if not (is_text(values) or isinstance(values, pa.Array)):
                 columns[name] = nested(replace(values), list(map(replace, offsets)))
         return TensorTable._trusted(columns, self._num_rows)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 import weakref
 
 import numpy as np
@@ -47,7 +48,9 @@ class ndarray:
 
     def __getitem__(self, key):
         if isinstance(key, ndarray):
-            return asarray(self.get()[key.get()])
+            if key.dtype == bool:
+                return asarray(self.get()[key.get()])
+            return _computed(lambda raw, rows: raw.take(rows, 0, mode="wrap"), self, key)
         return self._view(self._raw[key, ...] if isinstance(key, int) else self._raw[key])
 
     def __setitem__(self, key, value):
@@ -91,11 +94,8 @@ class ndarray:
     def any(self):
         return _computed(np.any, self)
 
-    def __sub__(self, other):
-        return _computed(np.subtract, self, other)
-
-    def __ne__(self, other):
-        return _computed(np.not_equal, self, other)
+    def view(self, dtype=None):
+        return self._view(self._raw.view(dtype))
 
     def __dlpack_device__(self):
         return self._raw.__dlpack_device__()
@@ -110,6 +110,17 @@ class ndarray:
         exported = self._raw[...]
         weakref.finalize(exported, lambda memory: None, self._mem)
         return exported.__dlpack__()
+
+
+def _operator(function, is_reflected=False):
+    if is_reflected:
+        return lambda self, other: _computed(function, other, self)
+    return lambda self, other: _computed(function, self, other)
+
+
+for _name in "add sub mul truediv mod and or xor rshift eq ne lt le gt ge".split():  # noqa: SIM905
+    setattr(ndarray, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+ndarray.__rsub__ = _operator(operator.sub, is_reflected=True)
 
 
 def _raw(operand):
@@ -177,6 +188,42 @@ def where(condition, x=None, y=None):
 
 def cumsum(a):
     return _computed(np.cumsum, a)
+
+
+def arange(start):
+    return asarray(np.arange(start))
+
+
+def full(shape, fill_value, dtype=None):
+    return asarray(np.full(shape, fill_value, dtype))
+
+
+def concatenate(tup):
+    return _computed(lambda *raws: np.concatenate(raws), *tup)
+
+
+def stack(tup, axis=0):
+    return _computed(lambda *raws: np.stack(raws, axis), *tup)
+
+
+def searchsorted(a, v, side="left"):
+    return _computed(lambda rising, values: np.searchsorted(rising, values, side), a, v)
+
+
+def minimum(x, y, /):
+    return _computed(np.minimum, x, y)
+
+
+def maximum(x, y, /):
+    return _computed(np.maximum, x, y)
+
+
+def log1p(x, /):
+    return _computed(np.log1p, x)
+
+
+def get_default_memory_pool():
+    return cuda._default_pool
 
 
 def trunc(x, /):

@@ -9,18 +9,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader.backends.base import Grids, Restarted
+from gpuloader.backends.base import Grids, Order, Restarted
 from gpuloader.backends.cpu import kernels
+from gpuloader.backends.cpu.records import (
+    address,
+    addresses,
+    deinterleaved,
+    gathered,
+    grouped,
+    interleaved,
+)
 from gpuloader.errors import DataError
 from gpuloader.plan import Permutation
 from gpuloader.table import Array, Column, Field, Ragged, Schema, TensorTable
 from gpuloader.table.memory import empty
+from gpuloader.table.stored import records_of
 
 
 class _Piece(NamedTuple):
     rows: int
+    groups: list[list[Field]]
     arrays: list[Array]  # each group's records, each dense column, each list's values
-    addresses: list[int]
+    addresses: Array
 
 
 class _Window(NamedTuple):
@@ -41,17 +51,7 @@ class CpuBackend:
         self._schema = schema
         self._lists = [field for field in schema.values() if field.is_list]
         self._dense = [field for field in schema.values() if field.shape and not field.is_list]
-        by_width = defaultdict(list)
-        for field in schema.values():
-            if field.is_list:
-                by_width[8].append(Field(field.name, np.dtype(np.int64)))
-            elif not field.shape:
-                by_width[field.dtype.itemsize].append(field)
-        self._groups = [
-            fields[first : first + kernels.MAX_RECORD_BYTES // width]
-            for width, fields in by_width.items()
-            for first in range(0, len(fields), kernels.MAX_RECORD_BYTES // width)
-        ]
+        self._groupings: dict[Any, list[list[Field]]] = {}
 
     def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
         runs, stop = [], start + rows
@@ -59,8 +59,13 @@ class CpuBackend:
             if max(start, 0) < min(stop, piece.num_rows):
                 runs.append((piece, max(start, 0), min(stop, piece.num_rows)))
             start, stop = start - piece.num_rows, stop - piece.num_rows
-        columns: dict[str, Column] = {}
+        columns: dict[str, Column] = dict.fromkeys(self._schema)
+        for names in records_of(pieces[0]):
+            records = [records_of(piece)[names][a:b] for piece, a, b in runs]
+            columns.update(zip(names, deinterleaved(records), strict=True))
         for name, field in self._schema.items():
+            if columns[name] is not None:
+                continue
             if not field.is_list:
                 columns[name] = _joined([piece[name][a:b] for piece, a, b in runs], field)
                 continue
@@ -74,38 +79,41 @@ class CpuBackend:
         return TensorTable._trusted(columns, rows)
 
     def stage(self, piece: TensorTable) -> _Piece:
-        arrays = [_records(piece, group) for group in self._groups]
+        groups = self._groups(tuple(records_of(piece)))
+        arrays = [_records(piece, group) for group in groups]
         arrays += [piece[field.name] for field in self._dense]
         arrays += [piece[field.name].values for field in self._lists]
-        return _Piece(piece.num_rows, arrays, [_address(array) for array in arrays])
+        return _Piece(piece.num_rows, groups, arrays, addresses(arrays))
 
     def join(self, staged: Sequence[_Piece], skip: int) -> _Window:
-        addresses = np.array([piece.addresses for piece in staged], np.int64).T.copy()
+        table = np.array([piece.addresses for piece in staged], np.int64).T.copy()
         starts = np.cumsum([-skip, *(piece.rows for piece in staged)], dtype=np.int64)
         # A coarse table finds nearly every row's piece in one step, where a search takes several.
         shift = (int(starts[-1]) // (64 * len(staged))).bit_length()
         guesses = np.searchsorted(starts, np.arange(0, starts[-1], 1 << shift), "right") - 1
-        return _Window(staged, addresses, starts, guesses, shift)
+        return _Window(staged, table, starts, guesses, shift)
 
-    def gather(self, window: _Window, order: Permutation, start: int, rows: int) -> TensorTable:
+    def gather(self, window: _Window, order: Order, start: int, rows: int) -> TensorTable:
         pieces, places = chosen = empty((2, rows), np.uint32)
-        kernels.permute(order.size, np.array(order.keys, np.uint32), *order.grid, start, places)
+        if isinstance(order, Permutation):
+            permuted(order, start, places)
+        else:
+            places[:] = order[start : start + rows]
         kernels.locate(window.starts, window.guesses, window.shift, places, pieces)
 
         columns: dict[str, Column] = dict.fromkeys(self._schema)
         bases = iter(window.addresses)
-        for group in self._groups:
-            outs = [_tiled((rows,), field.dtype) for field in group]
-            kernels.gather_records(next(bases), *chosen, _word(outs[0]), _addresses(outs))
+        for group in window.pieces[0].groups:
+            outs = gathered(next(bases), pieces, places, [field.dtype for field in group])
             columns.update((field.name, out) for field, out in zip(group, outs, strict=True))
         for field in self._dense:
             out = columns[field.name] = empty((rows, *field.shape), field.dtype)
-            kernels.gather_dense(next(bases), *chosen, _item_bytes(field), _address(out))
+            kernels.gather_dense(next(bases), *chosen, _item_bytes(field), address(out))
         for field in self._lists:
             spans, offsets = columns[field.name], empty((rows + 1,), np.int64)
             values = empty((kernels.count_items(spans), *field.shape), field.dtype)
             size = _item_bytes(field)
-            kernels.gather_lists(next(bases), pieces, spans, size, _address(values), offsets)
+            kernels.gather_lists(next(bases), pieces, spans, size, address(values), offsets)
             columns[field.name] = Ragged._trusted(values, offsets)
         return TensorTable._trusted(columns, rows)
 
@@ -124,15 +132,35 @@ class CpuBackend:
         return restarted
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
-        return [_padded(*column, borders) for column in columns]
+        return [padded_grids(column, borders) for column in columns]
+
+    def _groups(self, kept: tuple[tuple[str, ...], ...]) -> list[list[Field]]:
+        """The records that pieces come with, which are the same all pass, and those to make."""
+        if kept not in self._groupings:
+            by_width, taken = defaultdict(list), {name for names in kept for name in names}
+            for field in self._schema.values():
+                if field.is_list:
+                    by_width[np.dtype("u8")].append(Field(field.name, np.dtype(np.int64)))
+                elif not field.shape and field.name not in taken:
+                    by_width[np.dtype(f"u{field.dtype.itemsize}")].append(field)
+            given = [[self._schema[name] for name in names] for names in kept]
+            self._groupings[kept] = given + grouped(by_width)
+        return self._groupings[kept]
 
 
-def _padded(lists: Ragged, widths: Array, starts: Array, borders: Array) -> Array:
-    values = lists.values
+def permuted(order: Permutation, start: int, out: Array) -> Array:
+    """Fill a uint32 array with what `order` has from position `start` on."""
+    kernels.permute(order.size, np.array(order.keys, np.uint32), *order.grid, start, out)
+    return out
+
+
+def padded_grids(grids: Grids, borders: Array) -> Array:
+    (values, offsets), widths, starts = (grids.lists.values, grids.lists.offsets), *grids[1:3]
     out = empty((int(starts[-1]), *values.shape[1:]), values.dtype)
-    out.view(np.uint8).fill(0)
+    out.fill(grids.value)
     size = math.prod(values.shape[1:]) * values.itemsize
-    kernels.pad(_address(values), lists.offsets, size, borders, widths, starts, _address(out))
+    where = borders, widths, starts, grids.is_left
+    kernels.pad(address(values), offsets, size, *where, address(out))
     return out
 
 
@@ -152,34 +180,14 @@ def _spans(name: str, lists: Ragged) -> Array:
 
 
 def _records(piece: TensorTable, group: list[Field]) -> Array:
+    if (kept := records_of(piece).get(tuple(field.name for field in group))) is not None:
+        return kept
     columns = [
         _spans(name, piece[name]) if isinstance(piece[name], Ragged) else piece[name]
         for name in (field.name for field in group)
     ]
-    if len(columns) == 1:
-        return columns[0]
-    rows = len(columns[0])
-    records = _tiled((rows, len(columns)), columns[0].dtype)
-    kernels.interleave(_addresses(columns), rows, _word(records), _address(records))
-    return records
-
-
-def _tiled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An array with room behind it for the rest of its last tile."""
-    return empty((shape[0] + -shape[0] % kernels.TILE, *shape[1:]), dtype)[: shape[0]]
-
-
-def _word(array: Array) -> Any:
-    return np.dtype(f"u{array.itemsize}").type(0)
+    return columns[0] if len(columns) == 1 else interleaved(columns)
 
 
 def _item_bytes(field: Field) -> int:
     return math.prod(field.shape) * field.dtype.itemsize
-
-
-def _address(array: Array) -> int:
-    return array.ctypes.data
-
-
-def _addresses(arrays: list[Array]) -> Array:
-    return np.array([_address(array) for array in arrays], np.int64)

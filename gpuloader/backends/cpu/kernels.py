@@ -162,11 +162,32 @@ def _prefetch_run(source: int, size: int) -> None:
 
 
 @kernel
+def _copy(target: int, source: int, size: int) -> None:
+    """A short run as two moves that may overlap, which is cheaper than a call to memcpy."""
+    if size > 64 or size < 4:
+        copy_bytes(target, source, size)
+    elif size >= 32:
+        _copy_ends(target, source, size, 32)
+    elif size >= 16:
+        _copy_ends(target, source, size, 16)
+    elif size >= 8:
+        _copy_ends(target, source, size, 8)
+    else:
+        _copy_ends(target, source, size, 4)
+
+
+@kernel
+def _copy_ends(target: int, source: int, size: int, each: int) -> None:
+    copy_bytes(target, source, each)
+    copy_bytes(target + size - each, source + size - each, each)
+
+
+@kernel
 def gather_dense(bases: Array, pieces: Array, rows: Array, row_bytes: int, out: int) -> None:
     for i in range(len(rows)):
         ahead = uint64(min(i + AHEAD, len(rows) - 1))
         _prefetch_run(bases[pieces[ahead]] + rows[ahead] * row_bytes, row_bytes)
-        copy_bytes(out + i * row_bytes, bases[pieces[i]] + rows[i] * row_bytes, row_bytes)
+        _copy(out + i * row_bytes, bases[pieces[i]] + rows[i] * row_bytes, row_bytes)
 
 
 @kernel
@@ -175,6 +196,27 @@ def offsets_to_spans(offsets: Array, spans: Array) -> None:
     stops = offsets[1:]
     for i in range(len(spans)):
         spans[i] = offsets[i] << 32 | stops[i] - offsets[i]
+
+
+@kernel
+def find_spans(bases: Array, pieces: Array, rows: Array, spans: Array) -> None:
+    """The spans of the chosen rows, from the offsets that begin at `bases`."""
+    for i in range(len(rows)):
+        ahead = uint64(min(i + AHEAD, len(rows) - 1))
+        prefetch(bases[pieces[ahead]] + rows[ahead] * 8)
+        place = bases[pieces[i]] + rows[i] * 8
+        start = load(place, place)
+        spans[i] = start << 32 | load(place + 8, place) - start
+
+
+@kernel
+def hash_text(data: Array, offsets: Array, out: Array) -> None:
+    """FNV-1a, of 64 bits."""
+    for i in range(len(out)):
+        state = uint64(0xCBF29CE484222325)
+        for at in range(offsets[i], offsets[i + 1]):
+            state = (state ^ uint64(data[uint64(at)])) * uint64(0x100000001B3)
+        out[i] = state
 
 
 @kernel
@@ -198,7 +240,7 @@ def gather_lists(
         _prefetch_run(bases[pieces[ahead]] + start * item_bytes, length * item_bytes)
         start, length = spans[i] >> 32, spans[i] & 0xFFFFFFFF
         source = bases[pieces[i]] + start * item_bytes
-        copy_bytes(out + total * item_bytes, source, length * item_bytes)
+        _copy(out + total * item_bytes, source, length * item_bytes)
         total += length
         stops[i] = total
 
@@ -228,12 +270,14 @@ def pad(
     borders: Array,
     widths: Array,
     starts: Array,
+    is_left: bool,
     out: int,
 ) -> None:
-    """Copy each list to its row in its batch's grid, which already holds zeros."""
+    """Copy each list to its row in its batch's grid, which already holds the padding."""
     for batch in range(len(widths)):
         target = out + starts[batch] * item_bytes
         for row in range(borders[batch], borders[batch + 1]):
             size = (offsets[row + 1] - offsets[row]) * item_bytes
-            copy_bytes(target, values + offsets[row] * item_bytes, size)
+            gap = widths[batch] * item_bytes - size if is_left else 0
+            _copy(target + gap, values + offsets[row] * item_bytes, size)
             target += widths[batch] * item_bytes

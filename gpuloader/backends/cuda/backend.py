@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpuloader.backends.base import Grids, Restarted
+from gpuloader.backends.base import Grids, Order, Restarted
 from gpuloader.plan import Permutation
 from gpuloader.table import Array, Column, Field, Ragged, Schema, TensorTable
 
@@ -49,11 +49,14 @@ class CudaBackend:
         starts = np.cumsum([-skip, *(piece.num_rows for piece in staged[:-1])])
         return _Window(staged, _integers(addresses), _integers(starts))
 
-    def gather(
-        self, window: _Window, order: Permutation | None, start: int, rows: int
-    ) -> TensorTable:
+    def gather(self, window: _Window, order: Order | None, start: int, rows: int) -> TensorTable:
         pieces, chosen = len(window.pieces), cupy.empty((rows, 2), np.uint32)
-        described = _integers([order.size, *order.grid, *order.keys] if order else [0])
+        if isinstance(order, Permutation):
+            described = _integers([order.size, *order.grid, *order.keys])
+        else:
+            described = _integers(
+                [0] if order is None else np.append(-1, order[start : start + rows])
+            )
         _launch("choose_rows", rows, 1, described, window.starts, pieces, start, rows, chosen)
         choice = window.addresses, pieces, chosen, rows
 
@@ -102,10 +105,12 @@ class CudaBackend:
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
         outs, jobs = [], []
-        for lists, _, starts in columns:
+        for lists, _, starts, is_left, value in columns:
             out = self._empty((int(starts[-1]), *lists.values.shape[1:]), lists.values.dtype)
             outs.append(out)
-            jobs.append((lists.values.data.ptr, lists.offsets.data.ptr, *_item(out), out.data.ptr))
+            blank = np.array(value, out.dtype).view(f"i{out.dtype.itemsize}").item()
+            inputs = lists.values.data.ptr, lists.offsets.data.ptr
+            jobs.append((*inputs, *_item(out), out.data.ptr, is_left, blank))
         _launch(
             "pad_lists",
             max(out.size for out in outs),

@@ -43,9 +43,10 @@ def _exercise(backend: Backend, piece: TensorTable) -> list[Any]:
     lists = [column for column in table.values() if isinstance(column, Ragged)]
     borders, starts = np.array([0, 1, 200, 500]), np.array([0, 64, 2560, 6400])
     restarted = backend.restart_offsets([column.offsets for column in lists], borders)
-    grids = [Grids(column, np.array([12, 12, 12]), starts) for column in lists]
+    grids = [Grids(each, np.full(3, 12), starts, i % 2 == 1, i) for i, each in enumerate(lists)]
     arrays = [
         *table.to_dict().values(),
+        *backend.gather(window, np.array([7, 590, 0], np.uint32), 1, 2).to_dict().values(),
         *backend.concatenate([piece, piece], 290, 20).to_dict().values(),
         *(column.offsets for column in restarted),
         *backend.pad(grids, borders),

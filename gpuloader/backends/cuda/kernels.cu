@@ -17,15 +17,15 @@ typedef unsigned int u32;
 struct DenseJob { i64 array, width, words, out; };
 struct ListJob { i64 array, width, words, team, out, out_offsets; };
 struct RestartJob { i64 offsets, out; };
-struct PadJob { i64 values, offsets, width, words, out; };
+struct PadJob { i64 values, offsets, width, words, out, is_left, blank; };
 struct Choice { u32 piece, row; };
 
 template <typename T>
 __device__ void move_as(i64 out, i64 to, i64 source, i64 from) {
-  ((T*)out)[to] = source ? ((const T*)source)[from] : 0;
+  ((T*)out)[to] = source ? ((const T*)source)[from] : (T)from;
 }
 
-// Copy one number, or write a zero where `source` is null.
+// Copy one number, or write the bits of `from` where `source` is null.
 __device__ void move(i64 width, i64 out, i64 to, i64 source, i64 from) {
   if (width == 8) move_as<u64>(out, to, source, from);
   else if (width == 4) move_as<u32>(out, to, source, from);
@@ -66,11 +66,13 @@ __device__ u32 permute(const Order* order, u32 item) {
   return item;
 }
 
-// An order of size 0 leaves the rows as they lie.
+// An order of size 0 leaves the rows as they lie. One of size -1 is followed by the rows to take.
 KERNEL choose_rows(const Order* order, const i64* starts, i64 pieces, i64 first, i64 rows,
                    Choice* chosen) {
   FOR_EACH(i, rows) {
-    i64 row = order->size ? (i64)permute(order, first + i) : first + i;
+    i64 row = first + i;
+    if (order->size > 0) row = permute(order, row);
+    if (order->size < 0) row = ((const i64*)order)[1 + i];
     i64 piece = stretch_of(starts, pieces, row);
     chosen[i].piece = piece;
     chosen[i].row = row - starts[piece];
@@ -159,10 +161,10 @@ KERNEL pad_lists(const PadJob* jobs, i64 count, const i64* borders, i64 batches,
       i64 row = width ? borders[batch] + place / width : borders[batch + 1];
       i64 source = 0, item = 0;
       if (row < borders[batch + 1]) {
-        item = offsets[row] + place % width;
-        if (item < offsets[row + 1]) source = job.values;
+        item = (job.is_left ? offsets[row + 1] - width : offsets[row]) + place % width;
+        if (item >= offsets[row] && item < offsets[row + 1]) source = job.values;
       }
-      move(job.width, job.out, i, source, (item - cell) * job.words + i);
+      move(job.width, job.out, i, source, source ? (item - cell) * job.words + i : job.blank);
     }
   }
 }

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import cached_property, partial
-from itertools import accumulate, chain
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,20 +14,21 @@ from numpy.typing import NDArray
 
 from gpuloader.errors import DataError, naming
 from gpuloader.plan import Segment
+from gpuloader.readers.base import Reader, Reading, Unknown, digest, types_of
 from gpuloader.selection import Selected
 from gpuloader.sources import ROW_NUMBER, FilteredSource, Source
-from gpuloader.table import Column, Field, Schema, TensorTable, unnested
+from gpuloader.table import Array, Column, Field, Schema, TensorTable, unnested
 from gpuloader.table.arrow import settled_column
-from gpuloader.table.casting import dtype_in_32_bits, in_32_bits, unfilled_nulls
+from gpuloader.table.casting import unfilled_nulls
 from gpuloader.table.devices import moved
 from gpuloader.table.weights import require_loadable_rows, require_row_size
 from gpuloader.workers import Background
 
-_PYTHON_OBJECT_BYTES = 64  # what a string costs in a batch, beyond its text
+PYTHON_OBJECT_BYTES = 64  # what a string costs in a batch, beyond its text
 _INNER_OFFSET_BYTES = 2  # for each value: metadata does not count inner lists, so say they hold 4
 
 
-class Reader:
+class SourceReader(Reader):
     def __init__(self, source: Source, selected: list[Selected], row_index: str | None) -> None:
         self.source, self._selected, self._row_index = source, selected, row_index
         fields = [field for column in selected for field in column.batch_fields()]
@@ -37,46 +36,61 @@ class Reader:
         if row_index is not None:
             fields.append(Field(row_index, np.dtype(np.int64)))
             self._columns += [ROW_NUMBER] * isinstance(source, FilteredSource)
-        self.schema = Schema(fields)
-        self.partition_rows = [int(rows) for rows in source.partition_rows]
-        self._first_rows = list(accumulate(self.partition_rows, initial=0))
-        self.rows = self._first_rows[-1]
-        self.partition_bytes = self._weigh()
-        self._why_32_bits: str | None = None
+        super().__init__(Schema(fields))
+        self.device, self.is_seekable = source._device, source._is_seekable
+        self._set_partitions(source.partition_rows, self._weigh())
 
-    def repartitioned(self, rows: int) -> Reader:
+    def over(self, source: Source) -> SourceReader:
+        """The same columns of the same partitions, got in another way."""
+        reader = copy.copy(self)
+        reader.source = source
+        return reader
+
+    def describe(self, partition: int) -> str:
+        return self.source.describe(partition)
+
+    def arranged(self, rows: int, any_order: bool = False) -> Reader:
         source = self.source._repartitioned(rows)
-        return self if source is self.source else Reader(source, self._selected, self._row_index)
+        is_same = source is self.source
+        return self if is_same else SourceReader(source, self._selected, self._row_index)
 
-    def decoding_with_cudf(self, piece_bytes: int) -> Reader:
+    def only(self, names: Collection[str]) -> Reader:
+        wanted = [
+            each for each in self._selected if any(f.name in names for f in each.batch_fields())
+        ]
+        row_index = self._row_index if self._row_index in names else None
+        return SourceReader(self.source, wanted or self._selected[:1], row_index)
+
+    def for_pass(self, reading: Reading) -> Reader:
+        if reading.cudf_piece_bytes is None:
+            return self
         fields = {
             each.path[0]: each.field for each in self._selected if each.field.kind == "number"
         }
-        reader = copy.copy(self)
-        reader.source = self.source._decoding_with_cudf(fields, piece_bytes)
-        return reader
+        return self.over(self.source._decoding_with_cudf(fields, reading.cudf_piece_bytes))
 
-    def in_32_bits(self, why: str) -> Reader:
-        """The partitions keep their weights, so the rows come in the same order."""
-        reader = copy.copy(self)
-        reader._why_32_bits = why
-        reader.schema = Schema(
-            replace(f, dtype=dtype_in_32_bits(f.dtype)) for f in self.schema.values()
-        )
-        return reader
+    def take(self, rows: Array) -> TensorTable:
+        with naming(self.source.describe()):
+            if len(rows) and (table := self.source._take(rows, self._columns)) is not None:
+                return self._convert(table, rows)
+        return super().take(rows)
 
     def digest_of_columns(self) -> str:
         fills = [
             each.fill.item() if isinstance(each.fill, np.generic) else each.fill
             for each in self._selected
         ]
-        types = [(f.name, f.dtype.name, f.shape, f.depth, f.unit) for f in self.schema.values()]
-        return _digest([repr((types, [each.path for each in self._selected], fills)).encode()])
+        paths = [each.path for each in self._selected]
+        return digest([repr((types_of(self.schema), paths, fills)).encode()])
 
-    def digest_of_data(self) -> str:
-        """The same for the same rows, wherever they are kept."""
+    def marks(self) -> Iterable[bytes]:
         sample = (array for table in self.source._sample() for array in self._arrays_of(table))
-        return _digest(chain([repr(self.partition_rows).encode()], self.source._marks(), sample))
+        return chain([repr(self.partition_rows).encode()], self.source._marks(), sample)
+
+    def makings(self) -> Iterator[Any]:
+        yield self.partition_rows, self.digest_of_columns(), self._row_index
+        exact = self.source._fingerprint()
+        yield from [Unknown(self.source.describe()), *self.marks()] if exact is None else exact
 
     def _arrays_of(self, table: Any) -> Iterator[bytes]:
         for each in self._selected:
@@ -93,7 +107,6 @@ class Reader:
             yield from (moved(array, None).tobytes() for array in offsets)
 
     def require_fills(self) -> None:
-        """Fail now on nulls that metadata shows, and not an hour into training."""
         if self._first_unfilled:
             partition, field = self._first_unfilled
             with naming(self.source.describe(partition)):
@@ -102,7 +115,6 @@ class Reader:
     def read(
         self, segment: Segment, piece_rows: int, background: Background
     ) -> Iterator[TensorTable]:
-        """A segment's rows, cut wherever its partition has a multiple of `piece_rows`."""
         tables = self.source._pieces(segment.partition, self._columns, piece_rows, background)
         return self._converted(tables, segment, piece_rows)
 
@@ -127,10 +139,11 @@ class Reader:
                 # One expression, so that this suspended frame keeps no piece alive.
                 yield self._convert(
                     next_piece(first_row).slice(start - first_row, segment.stop - start),
-                    self._first_rows[partition] + start,
+                    int(self.first_rows[partition]) + start,
                 )
 
-    def _convert(self, table: Any, first_row: int) -> TensorTable:
+    def _convert(self, table: Any, rows: int | Array) -> TensorTable:
+        """`rows` has the number of the table's first row, or of each."""
         columns: list[Column] = []
         for each in self._selected:
             data = table[each.path[0]]
@@ -139,16 +152,15 @@ class Reader:
         if ROW_NUMBER in self._columns[-1:]:
             columns.append(table[ROW_NUMBER].to_numpy())
         elif self._row_index is not None:
-            columns.append(np.arange(table.num_rows, dtype=np.int64) + first_row)
-        if why := self._why_32_bits:
-            columns = list(map(partial(in_32_bits, why=why), columns, self.schema.values()))
+            numbers = np.arange(table.num_rows) + rows if isinstance(rows, int) else rows
+            columns.append(numbers.astype(np.int64))
         piece = TensorTable._trusted(dict(zip(self.schema, columns, strict=True)), table.num_rows)
         require_loadable_rows(piece)
-        return piece
+        return piece if self.device is None else piece._on(self.device)
 
     def _weigh(self) -> NDArray[np.int64]:
         """The decoded size of each partition, from metadata."""
-        rows = np.array(self.partition_rows, np.int64)
+        rows = np.array(self.source.partition_rows, np.int64)
         row_bytes, total = 0.0 if self._row_index is None else 8.0, np.zeros(len(rows))
         for column in self._selected:
             field = column.field
@@ -157,7 +169,7 @@ class Reader:
                 row_bytes += math.prod(field.shape) * value_bytes
                 continue
             values, text_bytes = self.source._sizes(column.path, field)
-            value_bytes += _PYTHON_OBJECT_BYTES * field.is_text
+            value_bytes += PYTHON_OBJECT_BYTES * field.is_text
             value_bytes += _INNER_OFFSET_BYTES * max(field.depth - 1, 0)
             total += (
                 np.array(values, float) * value_bytes + np.array(text_bytes, float) * field.is_text
@@ -179,10 +191,3 @@ class Reader:
                     if self.partition_rows[partition]:
                         return partition, field
         return None
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:16]
