@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from gpuloader import cache
 from gpuloader.errors import unknown_column, whole_number
-from gpuloader.names import by_name, name_list
+from gpuloader.names import name_list
 from gpuloader.readers import Reader, SourceReader
 from gpuloader.selection import Selection
 from gpuloader.sources import FilteredSource, RowFilter, is_stream, open_source
-from gpuloader.table.casting import as_item
 from gpuloader.table.devices import parse_device, require_cuda
 
 
@@ -108,17 +107,13 @@ class Recipe:
         selection, row_filter = self._selection, None
         if self.filter is not None:
             row_filter = RowFilter(self.filter)
-        casts = {
-            selection.old_name(name): as_item(dtype, name)
-            for name, dtype in by_name("dtypes", self.dtypes).items()
-        }
         source, names = open_source(
             self.source,
             selection.may_need,
             row_filter,
             self.storage_options or {},
             self.row_index is not None,
-            casts,
+            selection.casts(self.dtypes),
             scratch,
         )
         selected, targets = selection.resolve(

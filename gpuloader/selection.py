@@ -76,8 +76,12 @@ class Selection:
     def may_need(self, name: str) -> bool:
         return self._columns is None or name in self._asked
 
-    def old_name(self, name: str) -> str:
-        return name if name in self._rename else self._old_names.get(name, name)
+    def casts(self, dtypes: Any) -> dict[str, Item]:
+        """By the source's names, for formats that must know them before they parse."""
+        return {
+            name if name in self._rename else self._old_names.get(name, name): as_item(dtype, name)
+            for name, dtype in by_name("dtypes", dtypes).items()
+        }
 
     def resolve(
         self, source: Source, names: list[str], dtypes: Any, fill_null: Any, null_masks: Any

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from gpuloader import __version__
 from gpuloader.cli.cache import cache
+from gpuloader.cli.convert import convert
 from gpuloader.cli.doctor import doctor
 from gpuloader.cli.inspect import inspect
 from gpuloader.cli.profile import profile
@@ -17,12 +18,12 @@ from gpuloader.cli.shared import printable
 
 
 @click.group(
-    commands=[cache, doctor, inspect, profile],
+    commands=[cache, convert, doctor, inspect, profile],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gpuloader")
 def _commands() -> None:
-    """Look at Parquet data, and measure how fast it loads."""
+    """Look at data, convert it to Parquet, and measure how fast it loads."""
 
 
 def main() -> NoReturn:

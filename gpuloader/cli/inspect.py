@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sized
 from typing import Any
 
 import click
 
 from gpuloader.cli.shared import data_options, open_dataset, print_pairs
 from gpuloader.readers import SourceReader
+from gpuloader.sources.files import FileSource
 from gpuloader.sources.parquet import ParquetSource
 from gpuloader.table import Field, flat_names
 
@@ -20,15 +22,17 @@ def inspect(
 ) -> None:
     """Print the rows, row groups and schema of PATH, as batches will have it."""
     dataset = open_dataset(paths, columns, storage_options=storage_options)
-    assert isinstance(dataset._reader, SourceReader)
-    source = dataset._reader.source
-    assert isinstance(source, ParquetSource)
-    sizes = source.partition_rows
+    reader = dataset._reader
+    source = reader.source if isinstance(reader, SourceReader) else None
+    sizes = reader.partition_rows
+    files: Sized = sizes  # a cache has one for each partition
+    if isinstance(source, ParquetSource | FileSource):
+        files = source.files if isinstance(source, ParquetSource) else source._files
     report = {
-        "files": len(source.files),
+        "files": len(files),
         "row_groups": len(sizes),
         "rows": len(dataset),
-        "decoded_bytes": int(dataset._reader.partition_bytes.sum()),
+        "decoded_bytes": int(reader.partition_bytes.sum()),
         "columns": {name: field.type for name, field in dataset.schema.items()},
     }
     if as_json:
@@ -37,10 +41,13 @@ def inspect(
     spread = f" of {min(sizes):,} to {max(sizes):,} rows" if sizes else ""
     print_pairs(
         [
-            ("files", f"{len(source.files):,}"),
-            ("row groups", f"{len(sizes):,}{spread}"),
+            ("files", f"{len(files):,}"),
+            (
+                "row groups" if isinstance(source, ParquetSource) else "partitions",
+                f"{len(sizes):,}{spread}",
+            ),
             ("rows", f"{len(dataset):,}"),
-            ("decoded size", f"about {dataset._reader.partition_bytes.sum() / 1e6:,.1f} MB"),
+            ("decoded size", f"about {reader.partition_bytes.sum() / 1e6:,.1f} MB"),
         ]
     )
     click.echo()

@@ -9,9 +9,10 @@ from typing import Any
 
 from gpuloader.sources.base import Note, Source
 from gpuloader.sources.container import ContainerSource
+from gpuloader.sources.dispatch import open_files
+from gpuloader.sources.files import FileSource
 from gpuloader.sources.filtered import ROW_NUMBER, FilteredSource
 from gpuloader.sources.memory import TableSource
-from gpuloader.sources.opening import open_parquet
 from gpuloader.sources.row_filter import RowFilter
 from gpuloader.sources.spooled import SpooledSource
 from gpuloader.table import Item
@@ -69,7 +70,9 @@ def open_source(
         return DaskSource(data[labels]), list(map(str, data.columns))
     paths = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in paths):
-        data = open_parquet(data, storage_options, is_wanted, row_filter, counts_every_row)
+        data = open_files(data, storage_options, is_wanted, row_filter, counts_every_row)
+    if isinstance(data, FileSource):
+        data = data._opened(is_wanted, casts)
     if is_stream(data):
         data = SpooledSource(data, objects, scratch)
     elif _is_container(data):

@@ -20,7 +20,7 @@ from gpuloader.table.dataframes import require_unique
 
 _TAIL_BYTES = 1 << 16  # holds most footers, which saves a remote store a request
 _LFS_POINTER = b"version https://git-lfs"
-_PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd?))?$", re.IGNORECASE)
+PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd?))?$", re.IGNORECASE)
 
 
 ENCRYPTED = "it is encrypted; decrypt it first, or leave it out"
@@ -121,7 +121,7 @@ class File:
             cause = "it is a Git LFS pointer; fetch the data with `git lfs pull`"
         elif head.startswith((b"PAR1", b"PARE")):
             cause = "it is truncated or still being written; restore it or leave it out"
-        elif was_named or _PARQUET_NAME.search(os.path.basename(self.path)):
+        elif was_named or PARQUET_NAME.search(os.path.basename(self.path)):
             what = "it neither begins nor ends as one" if head else "it is empty"
             cause = f"{what}; rewrite it or leave it out"
         else:

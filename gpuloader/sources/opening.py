@@ -1,9 +1,8 @@
-"""From paths to a `ParquetSource`: find the files, and read the footers of those that matter."""
+"""From files to a `ParquetSource`: read the footers of those that matter."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +11,7 @@ from gpuloader.sources.footers import File, Layout
 from gpuloader.sources.hive import Keys, keys_of
 from gpuloader.sources.nvtabular import read_notes
 from gpuloader.sources.parquet import ParquetSource, with_keys
-from gpuloader.sources.paths import Found, find_files
+from gpuloader.sources.paths import Found
 from gpuloader.sources.row_filter import RowFilter
 
 # A parsed footer takes about 1 kB for each column of each row group. Beyond this many of those, a
@@ -23,15 +22,13 @@ _FILES_WORTH_THREADS = 64
 
 
 def open_parquet(
-    paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
-    options: Mapping[str, Any],
+    searches: list[list[Found]],
+    is_one_path: bool,
     is_wanted: Callable[[str], bool],
     row_filter: RowFilter | None,
     counts_every_row: bool,
 ) -> ParquetSource:
     """Unless it `counts_every_row`, files in folders that the filter rules out are not opened."""
-    is_one_path = isinstance(paths, str | os.PathLike)
-    searches = find_files([paths] if isinstance(paths, str | os.PathLike) else paths, options)
     found = [file for files in searches for file in files]
     store, keys = found[0].store, keys_of(found)
     # The URL of one file on the web implies no folder to look in.

@@ -1,0 +1,8 @@
+"""Sources for files other than Parquet. `Dataset` picks one by suffix; these take options too."""
+
+from gpuloader.sources.arrow_ipc import ArrowIpc
+from gpuloader.sources.csv import Csv
+from gpuloader.sources.json_lines import JsonLines
+from gpuloader.sources.text import TextLines
+
+__all__ = ["ArrowIpc", "Csv", "JsonLines", "TextLines"]
