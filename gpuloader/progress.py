@@ -20,10 +20,11 @@ Result = TypeVar("Result")
 
 
 def map_with_progress(
-    function: Callable[[Item], Result], items: Sequence[Item], threads: int, doing: str
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int, doing: str | None
 ) -> list[Result]:
     """The results in order. The error that is raised is that of the earliest item."""
-    return list(with_progress(on_threads(function, items, threads), len(items), doing))
+    results = on_threads(function, items, threads)
+    return list(with_progress(results, len(items), doing) if doing else results)
 
 
 def on_threads(

@@ -1,5 +1,7 @@
 """Random tables, and batches as plain Python rows for comparison with `to_pylist`."""
 
+import itertools
+import json
 import os
 import socket
 import subprocess
@@ -11,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from gpuloader import Loader, Source
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -135,3 +139,49 @@ def torchrun(processes, folder, script, *arguments):
     ]
     loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
     return run_python("-m", "torch.distributed.run", *flags, script, *arguments, **loopback)
+
+
+def check_ranks_and_resume(dataset, expected, name="id", batch_size=7, **settings):
+    """Every position once on equal steps; and a resume, exact or on other sizes, loses none."""
+
+    def loader_of(rank, world_size, state=None, size=batch_size):
+        loader = Loader(dataset, size, rank=rank, world_size=world_size, **settings)
+        if state:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        return loader
+
+    whole = [list(loader_of(rank, 3)) for rank in range(3)]
+    assert {len(batches) for batches in whole} == {len(loader_of(0, 3))}
+    found = [value for batches in whole for value in column_of(batches, name)]
+    assert sorted(found) == sorted(expected)
+    assert found == expected or settings.get("shuffle")
+
+    steps, loader = len(whole[0]) // 2, loader_of(1, 3)
+    list(itertools.islice(loader, steps))
+    state = loader.state_dict()
+    assert repr(rows_of(loader_of(1, 3, state))) == repr(rows_of(whole[1][steps:]))
+    rest = [list(loader_of(rank, 2, state, batch_size + 2)) for rank in range(2)]
+    assert len(rest[0]) == len(rest[1])
+    parts = [*(batches[:steps] for batches in whole), *rest]
+    assert sorted(value for part in parts for value in column_of(part, name)) == sorted(expected)
+
+
+class Counting(Source):
+    """`id` counts the rows. It notes what is read."""
+
+    schema = pa.schema({"id": pa.int64(), "twice": pa.int64()})
+
+    def __init__(self, partitions=10, rows=100):
+        self.partition_rows, self.reads = [rows] * partitions, []
+
+    def read(self, partition, columns):
+        self.reads.append((partition, columns))
+        ids = np.arange(self.partition_rows[0]) + partition * self.partition_rows[0]
+        return pa.table({"id": ids, "twice": 2 * ids})
+
+
+def local_cluster():
+    from distributed import Client
+
+    options = {"host": "127.0.0.1", "dashboard_address": None}
+    return Client(n_workers=2, threads_per_worker=1, **options)

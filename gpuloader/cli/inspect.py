@@ -11,6 +11,7 @@ import click
 from gpuloader.cli.shared import data_options, open_dataset, print_pairs
 from gpuloader.readers import SourceReader
 from gpuloader.sources.files import FileSource
+from gpuloader.sources.image_folder import ImageFolder
 from gpuloader.sources.parquet import ParquetSource
 from gpuloader.table import Field, flat_names
 
@@ -26,7 +27,9 @@ def inspect(
     source = reader.source if isinstance(reader, SourceReader) else None
     sizes = reader.partition_rows
     files: Sized = sizes  # a cache has one for each partition
-    if isinstance(source, ParquetSource | FileSource):
+    if isinstance(source, ImageFolder):
+        files = range(reader.rows)
+    elif isinstance(source, ParquetSource | FileSource):
         files = source.files if isinstance(source, ParquetSource) else source._files
     report = {
         "files": len(files),

@@ -10,6 +10,7 @@ from gpuloader.errors import DataError
 from gpuloader.sources.base import Source
 from gpuloader.sources.files import FileSource, IsWanted, Paths, is_data, name_of
 from gpuloader.sources.footers import PARQUET_NAME, File
+from gpuloader.sources.image_folder import ImageFolder, is_mostly_images
 from gpuloader.sources.opening import open_parquet
 from gpuloader.sources.paths import Found, find_files
 from gpuloader.sources.row_filter import RowFilter
@@ -24,6 +25,9 @@ def open_files(
 ) -> Source:
     is_one_path = isinstance(paths, str | os.PathLike)
     searches = find_files([paths] if isinstance(paths, str | os.PathLike) else paths, options)
+    has_parquet = any(PARQUET_NAME.search(name_of(file)) for file in searches[0])
+    if isinstance(paths, str | os.PathLike) and not has_parquet and is_mostly_images(searches[0]):
+        return ImageFolder(paths, storage_options=options)
     examples: dict[Any, Found] = {}
     for search in searches:
         examples |= _formats_in(search)

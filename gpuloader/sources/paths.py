@@ -44,7 +44,7 @@ def find_files(
         root = start.path.rstrip("/") or start.path
         entries = sorted(_walk(store, root, pattern), key=_natural_order)
         if not entries:
-            raise FileNotFoundError(f"{store.describe(path)}: no Parquet files found")
+            raise FileNotFoundError(f"{store.describe(path)}: no data files found")
         found.append([Found(store, entry, root, False) for entry in entries])
     return found
 
