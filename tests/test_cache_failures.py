@@ -135,7 +135,7 @@ def test_files_of_others_are_left_alone(tmp_path):
 
 @pytest.mark.skipif(not os.environ.get("GPULOADER_BIG"), reason="set GPULOADER_BIG=1 to run it")
 def test_ten_times_the_memory_allowed(tmp_path):
-    """Linux counts private memory against RLIMIT_DATA, and not the page cache, which it can drop."""
+    """RLIMIT_DATA counts private memory, and not the page cache, which Linux can drop."""
     for part in range(80):
         ids = np.arange(part << 20, (part + 1) << 20)
         columns = {f"c{shift}": ids + shift for shift in range(16)}

@@ -56,7 +56,7 @@ def test_forms_of_a_row():
 @pytest.mark.parametrize(
     ("odd", "message"),
     [
-        ({"x": 0.5}, "'x' is int64 in some rows and double"),
+        ({"x": 0.5}, "'x' holds 0.5"),
         ({"x": "a"}, "'x'"),
         ({"x": 1, "y": 1}, "a row has 'y'"),
         ({}, "'x'.*fill_null"),

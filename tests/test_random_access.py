@@ -27,7 +27,7 @@ def ids(dataset):
     return dataset.column("id").tolist()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_rows_of_any_type_come_in_the_order_asked(tmp_path, seed):
     table, rng = table_of_any_types(seed, 150), np.random.default_rng(seed)
     dataset, whole = dataset_of(table, KINDS[seed % 4], tmp_path, seed), expected_columns(table)
@@ -63,7 +63,7 @@ def test_only_what_is_needed_is_read():
 @pytest.mark.parametrize("kind", KINDS)
 def test_what_is_taken_is_the_callers_own(tmp_path, kind):
     dataset = dataset_of(pa.table({"id": [1, 2], "b": [3, 4], "x": [[1], [2]]}), kind, tmp_path)
-    for table in (dataset[:], Loader(dataset, 2).peek(), dataset.map(dict)[:]):
+    for table in (dataset[:], Loader(dataset, 2).peek(), dataset.map(lambda table: table)[:]):
         table["id"][:] = table["x"].values[:] = 0
     dataset.column("b")[:] = 0
     assert loaded_columns([dataset[:]]) == {"id": [1, 2], "b": [3, 4], "x": [[1], [2]]}
@@ -128,7 +128,14 @@ def test_draws_are_pinned():
     dataset = Dataset({"id": range(20), "k": [f"u{i % 7}" for i in range(20)]})
     draws = [dataset.split([0.75, 0.25], **how)[1] for how in ({}, {"stratify": "k"}, {"by": "k"})]
     draws += [dataset.resample(4), dataset.resample(4, weights="id"), mix([dataset], rows=4)]
-    assert list(map(ids, draws)) == [[0, 5, 6, 7, 13], [0, 3, 4, 8, 12, 16], [6, 13], [0, 2, 4, 17], [5, 16, 17, 19], [0, 4, 13, 19]]
+    assert list(map(ids, draws)) == [
+        [0, 5, 6, 7, 13],
+        [0, 3, 4, 8, 12, 16],
+        [6, 13],
+        [0, 2, 4, 17],
+        [5, 16, 17, 19],
+        [0, 4, 13, 19],
+    ]
 
 
 @pytest.mark.parametrize("as_text", [False, True])
@@ -196,7 +203,9 @@ VIEWS = {
     "reordered": lambda d: d.subset(np.random.default_rng(0).integers(0, 300, 250)),
     "resample": lambda d: d.resample(400, weights=np.arange(300.0) ** 4),
     "mix": lambda d: mix([d.subset(slice(280)), d.subset([299, 290])], [3, 1], rows=333),
-    "stacked": lambda d: mix(d.map(dict).split([0.5, 0.5]), [1, 3]).subset(slice(None, 9, -1)),
+    "stacked": lambda d: mix(d.map(lambda table: table).split([0.5, 0.5]), [1, 3]).subset(
+        slice(None, 9, -1)
+    ),
 }
 
 

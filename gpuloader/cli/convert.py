@@ -60,6 +60,7 @@ def convert(
             storage_options or {},
             True,
             casts,
+            None,
         )
         for argument, listed in (("--columns", wanted), ("--text", texts)):
             for name in set(listed).difference(names):

@@ -124,7 +124,7 @@ def _take_apart(column: Column, field: Field) -> list[Column]:
     for offsets in levels[1:]:
         by_row.append(offsets[by_row[-1]])
     parts = [Ragged._trusted(values, by_row[-1])]
-    parts += map(Ragged._trusted, map(np.diff, levels[1:]), by_row)
+    parts += map(Ragged._trusted, (each[1:] - each[:-1] for each in levels[1:]), by_row)
     if field.is_text:
         return [*parts, nested(nulls, by_row[-2:-1])]
     return list(parts)

@@ -41,7 +41,7 @@ def open_parquet(
     for search, stop in zip(searches, accumulate(map(len, searches)), strict=True):
         if not any(files.get(index, True) for index in range(stop - len(search), stop)):
             raise FileNotFoundError(
-                f"{search[0].store.describe(search[0].root)}: no Parquet files found"
+                f"{search[0].store.describe(search[0].root)}: no data files found"
             )
 
     # Whoever lists `day=1` and `day=2` wants to be told the day; whoever passes `day=1` knows it.

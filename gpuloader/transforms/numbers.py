@@ -20,6 +20,8 @@ from gpuloader.table.devices import device_of, moved, namespace_of
 from gpuloader.table.memory import empty
 from gpuloader.transforms.columnwise import Columnwise
 
+_ROUNDING = 1e-13  # of its mean: what a constant column can seem to deviate by
+
 
 class Hash(Columnwise):
     """Integers or text as one of `buckets` int64 ids, the same in any process and on any device.
@@ -105,7 +107,9 @@ class Normalize(Columnwise):
                 raise DataError(
                     f"Normalize: column {name!r} has no numbers, or infinite ones; filter or map it"
                 )
-            statistics[name] = np.asarray(mean).tolist(), np.sqrt(squares / rows).tolist()
+            deviation = np.sqrt(squares / rows)
+            deviation = deviation * (deviation > _ROUNDING * abs(mean))
+            statistics[name] = np.asarray(mean).tolist(), deviation.tolist()
         return cls(statistics, log1p=log1p)
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -12,6 +13,8 @@ import numpy as np
 from gpuloader.errors import needs_extra, whole_number
 from gpuloader.table import Column, Field, Ragged, Schema, TensorTable
 from gpuloader.transforms.columnwise import Columnwise
+
+_FROM_THE_RIGHT = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
 
 
 class Tokenize(Columnwise):
@@ -41,18 +44,24 @@ class Tokenize(Columnwise):
             opener = Tokenizer.from_file if os.path.isfile(tokenizer) else Tokenizer.from_pretrained
             tokenizer = opener(os.fspath(tokenizer))
         tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        if not hasattr(tokenizer, "to_str"):
+        if hasattr(tokenizer, "to_str"):
+            settings = json.loads(tokenizer.to_str())
+        elif type(tokenizer).__name__ == "CompiledTokenizer":
+            settings = json.loads(tokenizer.__reduce__()[1][0])
+        else:
             raise TypeError(f"Tokenize needs a fast tokenizer, not a {type(tokenizer).__name__}")
-        # A copy, so that the user's keeps its settings.
-        self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        # Through its JSON, which is the same before and after version 1.0 changed the methods.
+        settings["padding"] = settings["truncation"] = None
         if max_length is not None:
-            self._tokenizer.enable_truncation(whole_number("max_length", max_length, 1))
+            most = whole_number("max_length", max_length, 1)
+            settings["truncation"] = {"max_length": most, **_FROM_THE_RIGHT}
+        self._json = json.dumps(settings)
+        own = Tokenizer.from_str(self._json)
+        self._tokenizer = own.compile() if hasattr(own, "compile") else own
         self._special_tokens = bool(special_tokens)
 
     def _makings(self) -> Any:
-        return self.columns, self._tokenizer.to_str(), self._special_tokens
+        return self.columns, self._json, self._special_tokens
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields, size = {}, self._tokenizer.get_vocab_size()
@@ -67,7 +76,7 @@ class Tokenize(Columnwise):
         return self._valuewise(table, self._tokens)
 
     def _tokens(self, text: Any, _: str) -> Ragged:
-        encoded = self._tokenizer.encode_batch_fast(
+        encoded = self._tokenizer.encode_batch(
             text.fill_null("").to_pylist(), add_special_tokens=self._special_tokens
         )
         lists = [each.ids for each in encoded]

@@ -101,7 +101,7 @@ class Vocabulary(Columnwise):
         counted = merged(over_partitions(reader, given.columns, counts_in, "Counting", client))
         if counted is None:
             return given
-        known = given._index.keys.cast(kind)
+        known = given._index.keys if len(given._index.keys) else pa.array([], kind)
         places = pc.index_in(counted["value"], known).fill_null(-1).to_numpy()
         counts = counted["count"].to_numpy()
         given._counts[places[places >= 0]] = counts[places >= 0]

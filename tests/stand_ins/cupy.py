@@ -50,7 +50,7 @@ class ndarray:
         if isinstance(key, ndarray):
             if key.dtype == bool:
                 return asarray(self.get()[key.get()])
-            return _computed(lambda raw, rows: raw.take(rows, 0, mode="wrap"), self, key)
+            return _computed(operator.getitem, self, key)
         return self._view(self._raw[key, ...] if isinstance(key, int) else self._raw[key])
 
     def __setitem__(self, key, value):
@@ -142,7 +142,8 @@ def _queue(work):
 def _computed(function, *operands):
     raws = [_raw(operand) for operand in operands]
     with np.errstate(all="ignore"):
-        like = np.asarray(function(*raws))  # of whatever is there now, for its shape and type
+        blanks = (np.zeros_like(raw) if isinstance(raw, np.ndarray) else raw for raw in raws)
+        like = np.asarray(function(*blanks))  # for its shape and type
     result = ndarray(like.shape, like.dtype)
     target = result._raw
     _queue(lambda: np.copyto(target, function(*raws)))
