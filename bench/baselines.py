@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,12 @@ def decode(files: list[Path]) -> Iterator[pa.Table]:
         with pq.ParquetFile(path) as file:
             for index in range(file.num_row_groups):
                 yield file.read_row_group(index)
+
+
+def plain_copy(size: int) -> Callable[[], list[None]]:
+    """One thread copies that many bytes to memory that it has used before."""
+    source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
+    return lambda: [np.copyto(target, source)]
 
 
 def hand_loop(

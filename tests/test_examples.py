@@ -26,3 +26,9 @@ def test_trainer(name, tmp_path, monkeypatch):
 
 def test_ddp(tmp_path):
     assert last_loss(torchrun(2, tmp_path, FOLDER / "with_ddp.py", tmp_path / "saved.pt")) < 0.6
+
+
+def test_text_classifier(shared_data):
+    result = run_python(ROOT / "examples" / "text_classifier.py", "--epochs=2")
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.rpartition("accuracy ")[2]) > 0.7  # guessing gets 1 in 77

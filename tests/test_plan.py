@@ -22,7 +22,7 @@ def batches_of(partitions, batch, rank=0, world=1, shuffle=False, drop_last=Fals
         assert len(rows) <= most * (plan.legs[0].batch_size if shuffle else batch)
         if window.order:
             rows = [rows[index] for index in window.order.at(np.arange(len(rows)))]
-        for start, count, sizes in window.blocks:
+        for start, count, sizes, _ in window.blocks:
             assert count > 0 and len(sizes) <= plan.block_steps
             held += rows[start : start + count]
             if sizes:

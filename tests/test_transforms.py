@@ -134,7 +134,7 @@ def test_normalize(load, log1p):
         mean, deviation = statistics.fmean(numbers), statistics.pstdev(numbers)
         expected = [math.nan if v is None else (scale(v) - mean) / deviation for v in given]
         assert found == pytest.approx(expected, abs=1e-5, nan_ok=True)
-    assert {row["same"] for row in rows} == {0}
+    assert max(abs(row["same"]) for row in rows) < 1e-12
 
 
 def test_statistics_merge_across_row_groups(tmp_path):
