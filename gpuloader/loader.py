@@ -238,7 +238,7 @@ class BaseLoader(Generic[Batch]):
         advice = self._consumer.memory_advice
         gatherer = Gatherer(reader.schema, device, self._planner.buffer_bytes, advice)
         finishing = self._layout, transforms, self._planner.bucketing
-        run = Run(plan, reader.read, budget, gatherer, *finishing, self._threads or own_cores())
+        run = Run(plan, reader, budget, gatherer, *finishing, self._threads or own_cores())
         self._cursor.runs.add(run)
         return run
 

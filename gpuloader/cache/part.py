@@ -18,7 +18,7 @@ from gpuloader.table.text import bytes_of
 
 MAX_BYTES = 1 << 31
 _BLOCK_BYTES = 1 << 20  # under one checksum
-_PAGE_BYTES = 1 << 12
+_FAULT_BYTES = 1 << 16  # the least that Linux brings in around a fault
 
 
 class DamagedError(DataError):
@@ -101,7 +101,9 @@ class FilePart(Part):
                 level.require(first, last + 1)
                 first, last = int(level.array[first]), int(level.array[last])
             values.require(first, last)
-        self.is_checked = all(not each.unchecked for entry in self._entries for each in entry)
+        self.is_checked = self.is_checked or not any(
+            each.unchecked for entry in self._entries for each in entry
+        )
 
 
 class _Checked:
@@ -114,13 +116,13 @@ class _Checked:
 
     def require(self, first: int, last: int) -> None:
         start, stop = first * self._row_bytes, min(last * self._row_bytes, len(self._bytes))
-        for block in range(start // _BLOCK_BYTES, -(-stop // _BLOCK_BYTES)):
+        for block in range(start // _BLOCK_BYTES, -(-stop // _BLOCK_BYTES) * bool(self.unchecked)):
             if (expected := self.unchecked.get(block)) is not None:
                 if _checksums(self._bytes[block * _BLOCK_BYTES :][:_BLOCK_BYTES]) != [expected]:
                     raise DamagedError("a checksum does not match")
                 self.unchecked.pop(block, None)
-        if stop - start > _PAGE_BYTES:
-            self._bytes[start:stop:_PAGE_BYTES].max()
+        if stop - start > _FAULT_BYTES:
+            self._bytes[start:stop:_FAULT_BYTES].max()
 
 
 class _Runs:

@@ -31,6 +31,7 @@ class Cached(Reader):
         self.shelf, self.is_seekable = shelf, is_whole
         self.device = shelf.store._device
         self.is_stored = self.device is None
+        self.fills_blocks = self.is_stored and is_whole
         self._borders = np.array(shelf.manifest.borders, np.int64)
         if is_whole or shelf.parent is None:
             self._set_partitions(np.diff(self._borders), np.array(shelf.manifest.part_bytes))
@@ -57,25 +58,31 @@ class Cached(Reader):
             yield joined(tables)
 
     def take(self, rows: Array) -> TensorTable:
-        if not len(rows):
+        return self._take(rows, False) if self.is_seekable else super().take(rows)
+
+    def take_block(self, rows: Array) -> TensorTable:
+        return self._take(rows, True)
+
+    def _take(self, numbers: Array, as_plain: bool) -> TensorTable:
+        if not len(numbers):
             return no_rows(self.schema)
-        if not self.is_seekable:
-            return super().take(rows)
-        indices = np.searchsorted(self._borders, rows, "right") - 1
-        is_needed = np.bincount(indices) > 0
+        which = self.shelf.locator.locate(rows := numbers.astype(np.int64))
+        is_needed = np.zeros(len(self._borders), bool)
+        is_needed[which] = True
         wanted = np.flatnonzero(is_needed).tolist()
         if (parts := self.shelf.fetch(wanted)) is None:
             assert self.shelf.parent
-            return self._like_ours(self.shelf.parent.take(rows))
-        which = (np.cumsum(is_needed, dtype=np.uint32) - 1)[indices]
-        rows = rows - self._borders[indices]
+            table = self._like_ours(self.shelf.parent.take(numbers.astype(np.int64)))
+            return taken_from([table], which * 0, np.arange(len(rows)), as_plain)
+        if len(wanted) <= wanted[-1]:
+            which = (np.cumsum(is_needed, dtype=np.uint32) - 1)[which]
         tables = [part.table for part in parts]
         if not all(part.is_checked for part in parts):
             lows, highs = np.full(len(parts), rows.max()), np.zeros(len(parts), np.int64)
             np.minimum.at(lows, which, rows)
             np.maximum.at(highs, which, rows + 1)
             tables = list(map(self.shelf.checked, wanted, parts, lows.tolist(), highs.tolist()))
-        return selected(taken_from(self._narrowed(tables), which, rows), self.schema)
+        return selected(taken_from(self._narrowed(tables), which, rows, as_plain), self.schema)
 
     def arranged(self, rows: int, any_order: bool = False) -> Reader:
         if not self.is_seekable:

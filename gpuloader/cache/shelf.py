@@ -7,6 +7,7 @@ import threading
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -57,6 +58,12 @@ class Shelf:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shelf, (self.store, self.folder, self.manifest, self.parent)
+
+    @cached_property
+    def locator(self) -> Any:
+        from gpuloader.backends.cpu.records import Locator
+
+        return Locator.of(np.array(self.manifest.borders, np.int64))
 
     def name_of(self, part: int) -> str:
         return f"{self.folder}/{self.manifest.name_of(part)}"

@@ -6,9 +6,11 @@ import errno
 import os
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ import pyarrow as pa
 from gpuloader.cache.part import FilePart, Part, encode
 from gpuloader.table import Schema, TensorTable
 from gpuloader.table.devices import kept_on
+from gpuloader.table.memory import with_huge_pages
+
+_RUNS_AT_ONCE = 1024  # the most that `writev` takes
 
 
 class CacheStore(ABC):
@@ -114,7 +119,7 @@ class DiskStore(CacheStore):
         try:
             # The mapping outlives the descriptor, so thousands of parts can be open at once.
             with pa.memory_map(os.fsencode(self.root / name)) as file:
-                return file.read_buffer()
+                return with_huge_pages(file.read_buffer())
         except FileNotFoundError:
             return None
 
@@ -148,8 +153,7 @@ class DiskStore(CacheStore):
             assert descriptor is not None
             try:
                 os.ftruncate(descriptor, 0)
-                with open(descriptor, "wb", closefd=False) as file:
-                    file.writelines(runs)
+                _write_all(descriptor, runs)
             except BaseException as error:
                 unfinished.unlink()
                 if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -165,6 +169,17 @@ class DiskStore(CacheStore):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.with_name(f".{path.name}.{suffix}")
+
+
+def _write_all(descriptor: int, runs: Sequence[Any]) -> None:
+    """In few calls, so that the page cache takes huge pages."""
+    left = deque(memoryview(run).cast("B") for run in runs if len(run))
+    while left:
+        written = os.writev(descriptor, list(islice(left, _RUNS_AT_ONCE)))
+        while left and written >= len(left[0]):
+            written -= len(left.popleft())
+        if written:
+            left[0] = left[0][written:]
 
 
 @contextmanager

@@ -26,10 +26,12 @@ from gpuloader.pipeline.gatherer import Gatherer
 from gpuloader.pipeline.layout import Layout
 from gpuloader.pipeline.stats import Stats
 from gpuloader.pipeline.transforming import Transforms
-from gpuloader.plan import Batches, Permutation, Plan, Segment, Window
+from gpuloader.plan import Batches, Permutation, Plan, Window
+from gpuloader.plan.legs import Line
+from gpuloader.readers import Permuted, Reader
 from gpuloader.readers.base import cuts_of
 from gpuloader.table import TensorTable
-from gpuloader.workers import FETCH_THREADS, Background, Task, Workers
+from gpuloader.workers import FETCH_THREADS, Task, Workers
 
 
 class _Piece(NamedTuple):
@@ -44,7 +46,7 @@ class Run:
     def __init__(
         self,
         plan: Plan,
-        read: Callable[[Segment, int, Background], Iterator[TensorTable]],
+        reader: Reader,
         budget: Budget,
         gatherer: Gatherer,
         layout: Layout,
@@ -54,7 +56,7 @@ class Run:
     ) -> None:
         self.stats = Stats()
         self._plan = plan
-        self._read = read
+        self._reader = reader
         self._budget = budget
         self.device = gatherer.device
         self._gatherer = gatherer
@@ -95,6 +97,24 @@ class Run:
         return block
 
     def _block_tasks(self, read_ahead: bool) -> Iterator[Task]:
+        reader, is_on_host = self._reader, self._gatherer.ordinal is None
+        if (
+            isinstance(reader, Permuted)
+            and reader.fills_blocks
+            and is_on_host
+            and not self._bucketing
+        ):
+            return self._taking_tasks(reader)
+        return self._reading_tasks(read_ahead)
+
+    def _taking_tasks(self, reader: Permuted) -> Iterator[Task]:
+        firsts = reader.first_rows.tolist()
+        line = Line(range(firsts[at] + a, firsts[at] + b) for at, a, b in self._plan.segments())
+        for window in self._plan.windows():
+            take = partial(reader.block, list(line.cut(window.start, window.stop)))
+            yield self._workers.submit(partial(self._take, take, *window.blocks))
+
+    def _reading_tasks(self, read_ahead: bool) -> Iterator[Task]:
         unread, pieces, read_to = self._pieces(), deque[_Piece](), 0
         for window in self._plan.windows():
             while pieces and pieces[0].stop <= window.start:
@@ -122,7 +142,7 @@ class Run:
         position = 0
         for segment in self._plan.segments():
             size = self._budget.piece_rows(segment.partition)
-            decode = partial(self._decode, self._read(segment, size, self._fetchers.submit))
+            decode = partial(self._decode, self._reader.read(segment, size, self._fetchers.submit))
             # Parquet cannot seek inside a row group, so each piece of one waits for the one before.
             previous: list[Task] = []
             for start, stop in cuts_of(segment, size):
@@ -166,7 +186,12 @@ class Run:
         with self.device.filling():
             with self._timing("gather"):
                 rows = self._gatherer.concatenate(pieces, skip + batches.start, batches.rows)
-            return self._finished(rows, batches)
+            return self._finished(self._gatherer.whole(rows), batches)
+
+    def _take(self, take: Callable[[], TensorTable], batches: Batches) -> Block:
+        with self._timing("gather"):
+            table = take()
+        return self._finished(table, batches)
 
     def _fragment(self, batches: Batches, joined: Any) -> Any:
         with self._timing("gather"), self.device.filling():
@@ -180,11 +205,10 @@ class Run:
                 rows = self._gatherer.gather(window, order, batches.start, batches.rows)
                 if fragments:
                     rows = self._gatherer.concatenate([*fragments, rows], 0, sum(batches.sizes))
-            return self._finished(rows, batches)
+            return self._finished(self._gatherer.whole(rows), batches)
 
-    def _finished(self, rows: list[TensorTable], batches: Batches) -> Block:
+    def _finished(self, table: TensorTable, batches: Batches) -> Block:
         plan, gatherer, sizes = self._plan, self._gatherer, batches.sizes
-        table = gatherer.whole(rows)
         if self._transforms.steps:
             with self._timing("transform"):
                 # A resumed block is transformed whole, to come out as in the unbroken run.

@@ -46,12 +46,13 @@ class Reader(ABC):
         is_seekable: Whether any row can be had without reading those around it.
         is_random: Whether a row's values depend on the pass, and on the rows read with it.
         is_stored: Whether the tables are `Stored`.
+        fills_blocks: Whether it has `take_block`.
     """
 
     partition_rows: list[int]
     first_rows: Array
     partition_bytes: Array
-    is_stored = False
+    is_stored = fills_blocks = False
 
     def __init__(self, schema: Schema, *parents: Reader) -> None:
         self.schema, self.parents = schema, parents
@@ -97,6 +98,10 @@ class Reader(ABC):
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
         return taken(joined(tables), places)
+
+    def take_block(self, rows: Array) -> TensorTable:
+        """As `take`, but on the host, plain and aligned: fit to be handed over as it is."""
+        raise NotImplementedError
 
     def span(self, start: int, stop: int, background: Background = never) -> Iterator[TensorTable]:
         """Rows `start` to `stop`, in pieces."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,17 @@ class Picks:
         return len(self._places)
 
     def __getitem__(self, ranks: Array) -> Array:
-        return (np.searchsorted(self._before, ranks, "right") - 1) * STRETCH + self._places[ranks]
+        if len(ranks) < STRETCH // 16:
+            stretches = np.searchsorted(self._before, ranks, "right") - 1
+        else:
+            stretches = self._locator.locate(ranks.astype(np.int64)).astype(np.int64)
+        return stretches * STRETCH + self._places[ranks]
+
+    @cached_property
+    def _locator(self) -> Any:
+        from gpuloader.backends.cpu.records import Locator
+
+        return Locator.of(self._before)
 
     def count_below(self, rows: Array) -> Array:
         stretches = np.minimum(rows // STRETCH, len(self._before) - 1)

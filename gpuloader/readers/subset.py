@@ -45,6 +45,7 @@ class Subset(Reader):
     def __init__(self, parent: Reader, picks: Picks, any_order: bool = False) -> None:
         super().__init__(parent.schema, parent)
         self.is_stored, self._picks = parent.is_stored, picks
+        self.fills_blocks = parent.fills_blocks
         below = picks.count_below(parent.first_rows)
         counts, sizes = np.diff(below), np.maximum(parent.partition_rows, 1)
         hands = np.maximum((counts + sizes // 2) // sizes * any_order, 1)
@@ -70,6 +71,9 @@ class Subset(Reader):
 
     def take(self, rows: Array) -> TensorTable:
         return self.parents[0].take(self._picks[rows])
+
+    def take_block(self, rows: Array) -> TensorTable:
+        return self.parents[0].take_block(self._picks[rows])
 
     def describe(self, partition: int) -> str:
         return self.parents[0].describe(int(self._sources[partition]))
@@ -112,7 +116,7 @@ class Permuted(Virtual):
 
     def __init__(self, parent: Reader) -> None:
         super().__init__(parent.schema, parent.rows, parent.row_bytes, parent)
-        self.is_stored = parent.is_stored
+        self.is_stored, self.fills_blocks = parent.is_stored, parent.fills_blocks
 
     def for_pass(self, reading: Reading) -> Reader:
         reader = self._over([self.parents[0].for_pass(reading)])
@@ -121,10 +125,16 @@ class Permuted(Virtual):
 
     def take(self, rows: Array) -> TensorTable:
         """Only `read` calls it, and so the rows are consecutive."""
+        return self.parents[0].take(self._at(range(rows[0], rows[-1] + 1)).astype(np.int64))
+
+    def block(self, stretches: Iterable[range]) -> TensorTable:
+        """If it `fills_blocks`: those positions, in one copy where reading pieces takes two."""
+        return self.parents[0].take_block(np.concatenate(list(map(self._at, stretches))))
+
+    def _at(self, positions: range) -> Array:
         from gpuloader.backends.cpu.backend import permuted
 
-        chosen = permuted(self._order, int(rows[0]), np.empty(len(rows), np.uint32))
-        return self.parents[0].take(chosen.astype(np.int64))
+        return permuted(self._order, positions.start, np.empty(len(positions), np.uint32))
 
     def marks(self) -> Iterable[bytes]:
         return [b"permuted"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,6 @@ import pyarrow as pa
 from gpuloader.rows.slicing import joined
 from gpuloader.table import Array, Column, Ragged, TensorTable, unnested
 from gpuloader.table.devices import is_on_gpu, moved, namespace_of
-from gpuloader.table.memory import empty
 from gpuloader.table.nesting import nulls_of
 from gpuloader.table.stored import like, records_of
 from gpuloader.table.text import bytes_of, text_from
@@ -23,22 +21,32 @@ def taken(table: TensorTable, rows: Array) -> TensorTable:
     return taken_from([table], np.zeros(len(rows), np.uint32), rows)
 
 
-def taken_from(tables: Sequence[TensorTable], which: Array, rows: Array) -> TensorTable:
+def taken_from(
+    tables: Sequence[TensorTable], which: Array, rows: Array, as_plain: bool = False
+) -> TensorTable:
     """Row `rows[i]` of `tables[which[i]]`, for each `i`. The tables are of one form."""
-    first, which, rows = tables[0], which.astype(np.uint32, copy=False), rows.astype(np.uint32)
+    from gpuloader.backends.cpu.records import addresses, gathered
+
+    first, (which, rows) = tables[0], (a.astype(np.uint32, copy=False) for a in (which, rows))
     if len(tables) > 1 and any(is_on_gpu(unnested(column)[0]) for column in first.values()):
         order = np.argsort(which, kind="stable")
         cuts = np.split(rows[order], np.searchsorted(which[order], range(1, len(tables))))
         return taken(joined(list(map(taken, tables, cuts))), np.argsort(order))
-    records = {
-        names: _taken([records_of(table)[names] for table in tables], which, rows)
-        for names in records_of(first)
-    }
-    in_records = {name for names in records for name in names}
-    columns = {
-        name: None if name in in_records else _taken([each[name] for each in tables], which, rows)
-        for name in first
-    }
+    columns: dict[str, Column] = dict.fromkeys(first)
+    records: dict[tuple[str, ...], Array] = {}
+    for names, array in records_of(first).items():
+        own = [records_of(table)[names] for table in tables]
+        if as_plain:
+            outs = gathered(addresses(own), which, rows, [array.dtype] * len(names))
+        else:
+            records[names] = _taken(own, which, rows)
+            outs = list(records[names].T)
+        columns.update(zip(names, outs, strict=True))
+    for name, column in columns.items():
+        if column is None:
+            columns[name] = _taken([table[name] for table in tables], which, rows)
+    if as_plain:
+        return TensorTable._trusted(columns, len(rows))
     return like(first, columns, records, len(rows))
 
 
@@ -79,15 +87,14 @@ def _indexed(column: Column, rows: Array) -> Column:
 
 def _taken(columns: list[Column], which: Array, rows: Array) -> Column:
     from gpuloader.backends.cpu import kernels
-    from gpuloader.backends.cpu.records import address, addresses
+    from gpuloader.backends.cpu.records import addresses, gathered_dense
 
     first = columns[0]
     if is_on_gpu(values := unnested(first)[0]):
         return _indexed(first, moved(rows.astype(np.int64), values.device.id))
     if isinstance(first, np.ndarray):
-        out = empty((len(rows), *first.shape[1:]), first.dtype)
-        kernels.gather_dense(addresses(columns), which, rows, _item_bytes(first), address(out))
-        return out
+        likes = [(first.shape[1:], first.dtype)]
+        return gathered_dense(addresses(columns)[None], which, rows, likes)[0]
     if isinstance(first, pa.Array):
         return _text(columns, which, rows)
     items, spans = [column.values for column in columns], np.empty(len(rows), np.int64)
@@ -106,14 +113,9 @@ def _taken(columns: list[Column], which: Array, rows: Array) -> Column:
 
 
 def _lists(items: list[Array], which: Array, spans: Array) -> Ragged:
-    from gpuloader.backends.cpu import kernels
-    from gpuloader.backends.cpu.records import address, addresses
+    from gpuloader.backends.cpu.records import addresses, gathered_lists
 
-    first, offsets = items[0], empty((len(spans) + 1,), np.int64)
-    values = empty((kernels.count_items(spans), *first.shape[1:]), first.dtype)
-    size = _item_bytes(first)
-    kernels.gather_lists(addresses(items), which, spans, size, address(values), offsets)
-    return Ragged._trusted(values, offsets)
+    return gathered_lists(addresses(items), which, spans, items[0].shape[1:], items[0].dtype)
 
 
 def _text(arrays: list[pa.Array], which: Array, rows: Array) -> pa.Array:
@@ -125,7 +127,3 @@ def _text(arrays: list[pa.Array], which: Array, rows: Array) -> pa.Array:
         if array.null_count and (own := nulls_of(array.take(rows[which == index]))) is not None:
             nulls[which == index] = own
     return text_from(arrays[0].type, lists.values, lists.offsets, nulls)
-
-
-def _item_bytes(array: Array) -> int:
-    return math.prod(array.shape[1:]) * array.itemsize

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuloader.errors import DataError, RemovedError, UnreadableError, naming, one_line
+from gpuloader.sources.pages.shapes import Shape
 from gpuloader.sources.paths import Found
 from gpuloader.table import Array, Leaf, Path, leaves_of
 from gpuloader.table.dataframes import require_unique
@@ -43,7 +44,7 @@ class Layout:
     """A schema, which many files may share.
 
     For each wanted column, `leaves` has its leaves by slot: their place in `Chunks`, and in
-    `indices`, which has their physical numbers.
+    `indices`, which has their physical numbers. `shapes` has those that our own decoder takes.
     """
 
     def __init__(self, schema: pa.Schema, footer: Any, is_wanted: Callable[[str], bool]) -> None:
@@ -52,6 +53,7 @@ class Layout:
         self.leaves: dict[str, dict[int, Leaf]] = {}
         self.slots: dict[Path, int] = {}
         self.int96: set[str] = set()
+        self.shapes: dict[str, Shape] = {}
         indices: list[int] = []
         physical = pq.ParquetSchema(footer)  # `footer.schema` would make a cycle
         columns = zip(schema.names, schema.types, strict=True)
@@ -60,11 +62,11 @@ class Layout:
                 self.slots[leaf.path] = len(indices)
                 self.leaves.setdefault(name, {})[len(indices)] = leaf
                 indices.append(index)
-                if (
-                    pa.types.is_timestamp(leaf.type)
-                    and physical.column(index).physical_type == "INT96"
-                ):
+                stored = physical.column(index)
+                if pa.types.is_timestamp(leaf.type) and stored.physical_type == "INT96":
                     self.int96.add(name)
+                if shape := Shape.of(self.slots[leaf.path], schema.field(name), stored):
+                    self.shapes[name] = shape
         self.indices = np.array(indices, np.int64)
         self.is_flat = np.array(
             [not leaf.levels for each in self.leaves.values() for leaf in each.values()], bool
@@ -72,10 +74,9 @@ class Layout:
 
     @staticmethod
     def key(schema: pa.Schema, footer: Any) -> Any:
-        """Equal for files that can share a layout. Only the physical schema shows INT96."""
-        return schema.remove_metadata().serialize().to_pybytes(), " int96 " in repr(
-            pq.ParquetSchema(footer)
-        )
+        """Equal for files that can share a layout. Arrow's types do not tell how they lie."""
+        physical = repr(pq.ParquetSchema(footer)).partition("\n")[2]
+        return schema.remove_metadata().serialize().to_pybytes(), physical
 
 
 class File:

@@ -85,6 +85,11 @@ class RangeReader:
             self._is_verified = False
         return b"".join(pieces)
 
+    def readinto(self, target: memoryview) -> int:
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position

@@ -1,12 +1,13 @@
-"""Decoding one row group of a Parquet file with Arrow."""
+"""Decoding one row group of a Parquet file: with our own decoder where it can, or with Arrow."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import closing
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 
 from gpuloader.errors import DataError, UnreadableError, one_line
 from gpuloader.sources.footers import File
+from gpuloader.sources.pages.shapes import CODECS, Shape, UnusualError
 from gpuloader.sources.pieces import in_pieces
 from gpuloader.sources.ranges import RangeReader
 from gpuloader.table.device_table import with_columns
@@ -43,7 +45,7 @@ class RowGroup:
 
     def tables(self, columns: list[str], microseconds: Collection[str]) -> Iterator[pa.Table]:
         """What the file lacks comes from its folders' names, or else is null."""
-        tables = self._decoding(list(self._stored))
+        tables = self._decoding_quickly()
         if times := [name for name in self._stored if name in self._file.layout.int96]:
             tables = map(_checked_int96, tables, self._decoding(times, "us"), repeat(microseconds))
         absent = [name for name in columns if name not in self._stored]
@@ -77,17 +79,56 @@ class RowGroup:
                 return f"column {name!r} of "
         return ""
 
-    def _decoding(self, columns: list[str], int96_unit: str = "ns") -> Iterator[pa.Table]:
-        slots = [slot for name in columns for slot in self._stored[name]]
-        if not slots:
+    def _decoding_quickly(self) -> Iterator[pa.Table]:
+        file, columns = self._file, list(self._stored)
+        codecs, known = file.chunks.codec[self._index].tolist(), file.layout.shapes
+        shapes = {n: s for n in columns if (s := known.get(n)) and codecs[s.slot] in CODECS}
+        # In pieces, our decoder reads some bytes twice.
+        is_costly = file.store.is_remote and self._is_streamed
+        if not shapes or is_costly or os.environ.get("GPULOADER_DECODER") == "arrow":
+            return self._decoding(columns)
+        return self._with_own_decoder(shapes, self._remote(columns))
+
+    def _with_own_decoder(
+        self, shapes: dict[str, Shape], remote: RangeReader | None
+    ) -> Iterator[pa.Table]:
+        from gpuloader.sources.pages.reader import pieces  # numba is slow to load
+
+        def read(start: int, target: memoryview) -> None:
+            source.seek(start)
+            if source.readinto(target) != len(target):
+                raise UnusualError
+
+        def table_of(columns: dict[str, Any]) -> pa.Table:
+            (remote.verify if remote else self._file.require_unchanged)()
+            return with_columns(next(others), columns) if rest else pa.table(columns)
+
+        rest = [name for name in self._stored if name not in shapes]
+        others, given = self._decoding(rest, remote=remote), 0
+        try:
+            with closing(remote or open(self._file.path, "rb", 0)) as source:
+                own = map(table_of, pieces(self._file, self._index, shapes, self._rows, read))
+                for _ in range(0, self._file.rows[self._index], self._rows):
+                    yield next(own)
+                    given += 1
+        except UnusualError:
+            others = islice(self._decoding(list(self._stored)), given, None)
+        yield from others
+
+    def _remote(self, columns: list[str]) -> RangeReader | None:
+        """It starts the downloads."""
+        file, slots = self._file, [slot for name in columns for slot in self._stored[name]]
+        if not file.store.is_remote:
+            return None
+        ends = (each[self._index, slots].tolist() for each in (file.chunks.start, file.chunks.stop))
+        return RangeReader(file, list(zip(*ends, strict=True)), self._is_streamed, self._background)
+
+    def _decoding(
+        self, columns: list[str], int96_unit: str = "ns", remote: RangeReader | None = None
+    ) -> Iterator[pa.Table]:
+        if not any(self._stored[name] for name in columns):
             return iter(())
-        file, remote = self._file, None
-        if file.store.is_remote:
-            starts, stops = (
-                each[self._index, slots].tolist() for each in (file.chunks.start, file.chunks.stop)
-            )
-            spans = list(zip(starts, stops, strict=True))
-            remote = RangeReader(file, spans, self._is_streamed, self._background)
+        file, remote = self._file, remote or self._remote(columns)
         groups = [
             file.layout.indices[[slot for name in group for slot in self._stored[name]]].tolist()
             for group in (

@@ -6,7 +6,9 @@ Parquet included. Fresh pages from the system would cost as much as filling them
 
 from __future__ import annotations
 
+import ctypes
 import math
+import mmap
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +30,14 @@ def aligned(array: Array) -> Array:
     copy = empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def with_huge_pages(mapped: pa.Buffer) -> pa.Buffer:
+    """Ask for them where a file is mapped. Random reads then spend less on page tables."""
+    if mapped.size and hasattr(mmap, "MADV_HUGEPAGE"):
+        where = ctypes.c_void_p(mapped.address), ctypes.c_size_t(mapped.size)
+        ctypes.CDLL(None).madvise(*where, mmap.MADV_HUGEPAGE)
+    return mapped
 
 
 def release_unused() -> None:

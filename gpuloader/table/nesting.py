@@ -57,6 +57,10 @@ def descend(array: pa.Array, path: Path) -> tuple[pa.Array, Path]:
 
 def split_lists(array: pa.Array) -> tuple[Array, pa.Array]:
     """Offsets from 0, and the items that they span. A null list is an empty one."""
+    if isinstance(array.type, pa.LargeListType) and len(array) and not array.null_count:
+        stored = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
+        if not stored[0]:
+            return stored, array.values.slice(0, stored[-1])
     offsets = empty((len(array) + 1,), np.int64)
     if pa.types.is_null(array.type):
         offsets[:] = 0

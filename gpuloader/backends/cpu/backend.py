@@ -12,39 +12,46 @@ import numpy as np
 from gpuloader.backends.base import Grids, Order, Restarted
 from gpuloader.backends.cpu import kernels
 from gpuloader.backends.cpu.records import (
+    Locator,
     address,
     addresses,
     deinterleaved,
     gathered,
+    gathered_dense,
+    gathered_lists,
     grouped,
     interleaved,
 )
 from gpuloader.errors import DataError
 from gpuloader.plan import Permutation
-from gpuloader.table import Array, Column, Field, Ragged, Schema, TensorTable
+from gpuloader.table import Array, Column, Field, Ragged, Schema, TensorTable, nested
 from gpuloader.table.memory import empty
 from gpuloader.table.stored import records_of
 
 
 class _Piece(NamedTuple):
+    """`lengths` has, for each list column, the length of all its lists, or -1 if they differ."""
+
     rows: int
+    lengths: tuple[int, ...]
     groups: list[list[Field]]
-    arrays: list[Array]  # each group's records, each dense column, each list's values
+    scalars: list[Array]  # records
+    spans: list[Array]  # records, for the lists of uneven length
+    others: list[Array]  # each dense column, then each list's values
     addresses: Array
 
 
 class _Window(NamedTuple):
     pieces: Sequence[_Piece]  # keeps what `addresses` points at alive
     addresses: Array  # [array, piece]
-    starts: Array  # each piece's first row, then the end
-    guesses: Array
-    shift: int
+    locator: Locator
 
 
 class CpuBackend:
     """Scalar columns of one width, and the spans of lists, are staged row by row, as records.
 
-    A shuffled row then costs a few cache misses, not one for each column.
+    A shuffled row then costs a few cache misses, not one for each column. Lists that are all
+    equally long, as embeddings are, need no spans.
     """
 
     def __init__(self, schema: Schema) -> None:
@@ -79,73 +86,107 @@ class CpuBackend:
         return TensorTable._trusted(columns, rows)
 
     def stage(self, piece: TensorTable) -> _Piece:
-        groups = self._groups(tuple(records_of(piece)))
-        arrays = [_records(piece, group) for group in groups]
-        arrays += [piece[field.name] for field in self._dense]
-        arrays += [piece[field.name].values for field in self._lists]
-        return _Piece(piece.num_rows, groups, arrays, addresses(arrays))
+        groups, lists = self._groups(tuple(records_of(piece))), [piece[f.name] for f in self._lists]
+        lengths = np.full(len(lists), -1)
+        if lists and piece.num_rows:
+            kernels.even_lengths(addresses(own.offsets for own in lists), piece.num_rows, lengths)
+        others, spans = [piece[field.name] for field in self._dense], []
+        for field, own, length in zip(self._lists, lists, lengths.tolist(), strict=True):
+            others.append(own.values if length < 0 else own.values[own.offsets[0] :])
+            spans += [_spans(field.name, own)] if length < 0 else []
+        scalars = [_records(piece, group) for group in groups]
+        return _staged(piece.num_rows, tuple(lengths.tolist()), groups, scalars, spans, others)
 
     def join(self, staged: Sequence[_Piece], skip: int) -> _Window:
+        by_column = zip(*(piece.lengths for piece in staged), strict=True)
+        lengths = tuple(each[0] if len(set(each)) == 1 else -1 for each in by_column)
+        staged = [self._with_lengths(piece, lengths) for piece in staged]
         table = np.array([piece.addresses for piece in staged], np.int64).T.copy()
         starts = np.cumsum([-skip, *(piece.rows for piece in staged)], dtype=np.int64)
-        # A coarse table finds nearly every row's piece in one step, where a search takes several.
-        shift = (int(starts[-1]) // (64 * len(staged))).bit_length()
-        guesses = np.searchsorted(starts, np.arange(0, starts[-1], 1 << shift), "right") - 1
-        return _Window(staged, table, starts, guesses, shift)
+        return _Window(staged, table, Locator.of(starts))
 
     def gather(self, window: _Window, order: Order, start: int, rows: int) -> TensorTable:
-        pieces, places = chosen = empty((2, rows), np.uint32)
+        places, first = empty((rows,), np.uint32), window.pieces[0]
         if isinstance(order, Permutation):
             permuted(order, start, places)
         else:
             places[:] = order[start : start + rows]
-        kernels.locate(window.starts, window.guesses, window.shift, places, pieces)
+        pieces = window.locator.locate(places)
 
         columns: dict[str, Column] = dict.fromkeys(self._schema)
-        bases = iter(window.addresses)
-        for group in window.pieces[0].groups:
+        bases, spans = iter(window.addresses), list[Array]()
+        for group in first.groups:
             outs = gathered(next(bases), pieces, places, [field.dtype for field in group])
             columns.update((field.name, out) for field, out in zip(group, outs, strict=True))
-        for field in self._dense:
-            out = columns[field.name] = empty((rows, *field.shape), field.dtype)
-            kernels.gather_dense(next(bases), *chosen, _item_bytes(field), address(out))
-        for field in self._lists:
-            spans, offsets = columns[field.name], empty((rows + 1,), np.int64)
-            values = empty((kernels.count_items(spans), *field.shape), field.dtype)
-            size = _item_bytes(field)
-            kernels.gather_lists(next(bases), pieces, spans, size, address(values), offsets)
-            columns[field.name] = Ragged._trusted(values, offsets)
+        for records in first.spans:
+            spans += gathered(next(bases), pieces, places, [np.int64] * records[0].size)
+
+        lengths = dict(zip((field.name for field in self._lists), first.lengths, strict=True))
+        even = {}
+        for field, own in zip(self._dense + self._lists, bases, strict=True):
+            if lengths.get(field.name, 1) >= 0:
+                even[field] = own
+                continue
+            columns[field.name] = gathered_lists(
+                own, pieces, spans.pop(0), field.shape, field.dtype
+            )
+        likes = [((lengths.get(field.name, 1), *field.shape), field.dtype) for field in even]
+        outs = gathered_dense(np.array(list(even.values())), pieces, places, likes)
+        offsets = {length: np.arange(rows + 1) * length for length in set(first.lengths) - {-1}}
+        for field, out in zip(even, outs, strict=True):
+            values = out.reshape(rows * out.shape[1], *field.shape)
+            columns[field.name] = nested(values, [offsets[out.shape[1]]] if field.is_list else [])
         return TensorTable._trusted(columns, rows)
 
     def end_to_end(self, arrays: Sequence[Array]) -> Array:
         return _joined(list(arrays), Field("", arrays[0].dtype))
 
     def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
-        restarted, batches = [], len(borders) - 1
-        for each in offsets:
-            out, summary = (
-                empty((len(each) - 1 + batches,), np.int64),
-                np.empty((3, batches), np.int64),
-            )
-            kernels.restart_offsets(each, borders, out, summary)
-            restarted.append(Restarted(out, *summary.tolist()))
-        return restarted
+        batches = len(borders) - 1
+        outs = [empty((len(each) - 1 + batches,), np.int64) for each in offsets]
+        summary = np.empty((len(outs), 3, batches), np.int64)
+        kernels.restart_offsets(addresses(offsets), borders, addresses(outs), summary)
+        return [Restarted(out, *own) for out, own in zip(outs, summary.tolist(), strict=True)]
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
         return [padded_grids(column, borders) for column in columns]
+
+    def _with_lengths(self, piece: _Piece, lengths: tuple[int, ...]) -> _Piece:
+        """With spans for the lists that are even here, but not in the whole window."""
+        if piece.lengths == lengths:
+            return piece
+        known = (column for each in piece.spans for column in each.reshape(piece.rows, -1).T)
+        spans = [
+            next(known).copy() if own < 0 else _even_spans(field.name, piece.rows, own)
+            for field, own, length in zip(self._lists, piece.lengths, lengths, strict=True)
+            if length < 0
+        ]
+        return _staged(piece.rows, lengths, piece.groups, piece.scalars, spans, piece.others)
 
     def _groups(self, kept: tuple[tuple[str, ...], ...]) -> list[list[Field]]:
         """The records that pieces come with, which are the same all pass, and those to make."""
         if kept not in self._groupings:
             by_width, taken = defaultdict(list), {name for names in kept for name in names}
             for field in self._schema.values():
-                if field.is_list:
-                    by_width[np.dtype("u8")].append(Field(field.name, np.dtype(np.int64)))
-                elif not field.shape and field.name not in taken:
+                if not (field.is_list or field.shape or field.name in taken):
                     by_width[np.dtype(f"u{field.dtype.itemsize}")].append(field)
             given = [[self._schema[name] for name in names] for names in kept]
             self._groupings[kept] = given + grouped(by_width)
         return self._groupings[kept]
+
+
+def _staged(
+    rows: int,
+    lengths: tuple[int, ...],
+    groups: list[list[Field]],
+    scalars: list[Array],
+    spans: list[Array],
+    others: list[Array],
+) -> _Piece:
+    spans = list(map(_as_records, grouped({np.dtype(np.int64): spans})))
+    return _Piece(
+        rows, lengths, groups, scalars, spans, others, addresses(scalars + spans + others)
+    )
 
 
 def permuted(order: Permutation, start: int, out: Array) -> Array:
@@ -179,15 +220,14 @@ def _spans(name: str, lists: Ragged) -> Array:
     return spans
 
 
+def _even_spans(name: str, rows: int, length: int) -> Array:
+    return _spans(name, Ragged._trusted(range(rows * length), np.arange(rows + 1) * length))
+
+
 def _records(piece: TensorTable, group: list[Field]) -> Array:
-    if (kept := records_of(piece).get(tuple(field.name for field in group))) is not None:
-        return kept
-    columns = [
-        _spans(name, piece[name]) if isinstance(piece[name], Ragged) else piece[name]
-        for name in (field.name for field in group)
-    ]
+    kept = records_of(piece).get(tuple(field.name for field in group))
+    return _as_records([piece[field.name] for field in group]) if kept is None else kept
+
+
+def _as_records(columns: list[Array]) -> Array:
     return columns[0] if len(columns) == 1 else interleaved(columns)
-
-
-def _item_bytes(field: Field) -> int:
-    return math.prod(field.shape) * field.dtype.itemsize

@@ -6,6 +6,7 @@ With addresses, one compiled kernel serves any number of pieces and columns of a
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -22,12 +23,18 @@ LINE = 64  # bytes in a cache line
 SCRATCH_BYTES = 1 << 14
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], inline: str = "never") -> Callable[..., Any]:
     """Compile on first use, run without the GIL, and cache on disk where that is possible."""
+    compiled = partial(numba.njit, function, nogil=True, error_model="numpy", inline=inline)
     try:
-        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+        return compiled(cache=True)
     except RuntimeError:  # neither the install nor the user's cache folder is writable
-        return numba.njit(function, nogil=True, error_model="numpy")
+        return compiled()
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of kernels, compiled anew at each call so that constant arguments are folded."""
+    return kernel(function, "always")
 
 
 def _operation(declare: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,6 +66,47 @@ def load(_: Any, address: Any, like: Any) -> Any:
         return builder.load(builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
 
     return like(types.int64, like), emit
+
+
+@_operation
+def _pointer(_: Any, address: Any, like: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], args[1].type.as_pointer())
+
+    return types.CPointer(like)(types.int64, like), emit
+
+
+@inlined
+def array_at(address: int, count: int, like: Any) -> Any:
+    """Loops over this vectorise well, where `load` and `store` become gathers and scatters."""
+    return numba.carray(_pointer(address, like), count)
+
+
+@_operation
+def byte_at(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.load(builder.inttoptr(args[0], _BYTE_POINTER)), _INT64)
+
+    return types.int64(types.int64), emit
+
+
+@_operation
+def trailing_zeros(_: Any, number: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.false_bit)
+
+    return types.int64(types.int64), emit
+
+
+@_operation
+def move_16(_: Any, target: Any, source: Any) -> Any:
+    """Read 16 bytes, and then write them. The two may overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(each, ir.VectorType(_INT64, 2).as_pointer()) for each in args)
+        builder.store(builder.load(start, align=1), to, align=1)
+
+    return types.void(types.int64, types.int64), emit
 
 
 @_operation

@@ -15,6 +15,7 @@ from numpy import uint32, uint64
 from gpuloader.backends.cpu.compiler import (
     LINE,
     SCRATCH_BYTES,
+    array_at,
     copy_bytes,
     finish_streaming,
     kernel,
@@ -31,6 +32,7 @@ from gpuloader.table import Array
 
 AHEAD = 48  # rows between asking for memory and using it
 TILE = 64  # rows transposed at a time; they must stay in the nearest cache
+_AT_ONCE = 512  # numbers, in loops that make several passes
 RING = 4 * TILE
 MAX_RECORD_BYTES = SCRATCH_BYTES // TILE
 
@@ -42,27 +44,35 @@ def _hash16(counter: Any, key: Any) -> Any:
 
 
 @kernel
-def _scramble(items: Array, keys: Array, low_bits: int, height: int) -> None:
+def _scramble(highs: Array, lows: Array, keys: Array, low_bits: int, height: int) -> None:
     # Every step is cut to 32 bits, and the rounds are the outer loop, so that it vectorises.
-    shift, mask, limit = uint32(low_bits & 31), uint32((1 << low_bits) - 1), uint32(height)
+    mask, limit = uint32((1 << low_bits) - 1), uint32(height)
     for index in range(0, ROUNDS, 2):
         high_key, low_key = keys[index], keys[index + 1]
-        for i in range(len(items)):
-            high, low = uint32(items[i] >> shift), uint32(items[i] & mask)
-            high = uint32(high + (uint32(_hash16(low, high_key) * limit) >> 16))
-            high = min(high, uint32(high - limit))
-            items[i] = uint32(high << shift) | uint32(low + _hash16(high, low_key)) & mask
+        for i in range(len(lows)):
+            high = uint32(highs[i] + (uint32(_hash16(lows[i], high_key) * limit) >> 16))
+            highs[i] = high = min(high, uint32(high - limit))
+            lows[i] = uint32(lows[i] + _hash16(high, low_key)) & mask
 
 
 @kernel
 def permute(size: int, keys: Array, low_bits: int, height: int, start: int, out: Array) -> None:
     """`Permutation.at` for the positions from `start` on."""
-    for i in range(len(out)):
-        out[i] = start + i
-    _scramble(out, keys, low_bits, height)
-    for i in range(len(out)):
-        while out[i] >= size:
-            _scramble(out[i : i + 1], keys, low_bits, height)
+    highs, mask = np.empty(_AT_ONCE, uint32), (1 << low_bits) - 1
+    for first in range(0, len(out), _AT_ONCE):
+        lows = out[first : first + _AT_ONCE]
+        for i in range(len(lows)):
+            highs[i], lows[i] = start + first + i >> low_bits, start + first + i & mask
+        _scramble(highs[: len(lows)], lows, keys, low_bits, height)
+        highest = 0
+        for i in range(len(lows)):
+            lows[i] += highs[i] << low_bits
+            highest = max(highest, lows[i])
+        for i in range(len(lows) if highest >= size else 0):
+            while lows[i] >= size:
+                lows[i] &= mask
+                _scramble(highs[i : i + 1], lows[i : i + 1], keys, low_bits, height)
+                lows[i] += highs[i] << low_bits
 
 
 @kernel
@@ -183,11 +193,29 @@ def _copy_ends(target: int, source: int, size: int, each: int) -> None:
 
 
 @kernel
-def gather_dense(bases: Array, pieces: Array, rows: Array, row_bytes: int, out: int) -> None:
-    for i in range(len(rows)):
-        ahead = uint64(min(i + AHEAD, len(rows) - 1))
-        _prefetch_run(bases[pieces[ahead]] + rows[ahead] * row_bytes, row_bytes)
-        _copy(out + i * row_bytes, bases[pieces[i]] + rows[i] * row_bytes, row_bytes)
+def gather_dense(bases: Array, pieces: Array, rows: Array, sizes: Array, outs: Array) -> None:
+    """For each column: its `bases` by piece, the bytes in a row, and where the rows go."""
+    for c in range(len(outs)):
+        own, size, out = bases[c], sizes[c], outs[c]
+        for i in range(len(rows)):
+            ahead = uint64(min(i + AHEAD, len(rows) - 1))
+            _prefetch_run(own[pieces[ahead]] + rows[ahead] * size, size)
+            _copy(out + i * size, own[pieces[i]] + rows[i] * size, size)
+
+
+@kernel
+def even_lengths(offsets: Array, rows: int, lengths: Array) -> None:
+    """For each column's offsets, the one length that all its lists have, or -1."""
+    for c in range(len(offsets)):
+        own, differs = array_at(offsets[c], rows + 1, rows), 0
+        length = own[1] - own[0]
+        for first in range(0, rows, _AT_ONCE):
+            starts, stops = own[first : min(first + _AT_ONCE, rows)], own[first + 1 :]
+            for i in range(len(starts)):
+                differs |= (stops[i] - starts[i]) ^ length
+            if differs:
+                break
+        lengths[c] = -1 if differs else length
 
 
 @kernel
@@ -246,20 +274,23 @@ def gather_lists(
 
 
 @kernel
-def restart_offsets(offsets: Array, borders: Array, out: Array, summary: Array) -> None:
-    """`summary` gets each batch's number of items, shortest list and longest list."""
-    for batch in range(len(borders) - 1):
-        starts = offsets[borders[batch] : borders[batch + 1]]
-        stops, target = offsets[borders[batch] + 1 :], out[borders[batch] + batch + 1 :]
-        first = offsets[borders[batch]]
-        shortest = longest = stops[0] - first if len(starts) else 0
-        out[borders[batch] + batch] = 0
-        for i in range(len(starts)):
-            target[i] = stops[i] - first
-            shortest = min(shortest, stops[i] - starts[i])
-            longest = max(longest, stops[i] - starts[i])
-        summary[0, batch] = offsets[borders[batch + 1]] - first
-        summary[1, batch], summary[2, batch] = shortest, longest
+def restart_offsets(offsets: Array, borders: Array, outs: Array, summary: Array) -> None:
+    """For each column, `summary` gets each batch's items, shortest list and longest list."""
+    for c in range(len(offsets)):
+        own = array_at(offsets[c], borders[-1] + 1, c)
+        out = array_at(outs[c], borders[-1] + len(borders) - 1, c)
+        for batch in range(len(borders) - 1):
+            starts = own[borders[batch] : borders[batch + 1]]
+            stops, target = own[borders[batch] + 1 :], out[borders[batch] + batch + 1 :]
+            first = own[borders[batch]]
+            shortest = longest = stops[0] - first if len(starts) else 0
+            out[borders[batch] + batch] = 0
+            for i in range(len(starts)):
+                target[i] = stops[i] - first
+                shortest = min(shortest, stops[i] - starts[i])
+                longest = max(longest, stops[i] - starts[i])
+            summary[c, 0, batch] = own[borders[batch + 1]] - first
+            summary[c, 1, batch], summary[c, 2, batch] = shortest, longest
 
 
 @kernel

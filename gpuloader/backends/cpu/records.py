@@ -1,17 +1,40 @@
-"""Scalar columns of one width, row by row: a random row then costs a few cache misses in all."""
+"""The gather kernels, with their results allocated.
+
+**Records** are scalar columns of one width, row by row: a random row then costs few cache misses.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpuloader.backends.cpu import kernels
-from gpuloader.table import Array
+from gpuloader.table import Array, Ragged
 from gpuloader.table.memory import empty
 
 Member = TypeVar("Member")
+
+
+class Locator(NamedTuple):
+    """A coarse table finds nearly every row's piece in one step, where a search takes several."""
+
+    starts: Array  # each piece's first row, then the end
+    guesses: Array
+    shift: int
+
+    @classmethod
+    def of(cls, starts: Array) -> Locator:
+        shift = (int(starts[-1]) // (64 * len(starts))).bit_length()
+        guesses = np.searchsorted(starts, np.arange(0, starts[-1], 1 << shift), "right") - 1
+        return cls(starts, guesses, shift)
+
+    def locate(self, rows: Array) -> Array:
+        """The piece of each of `rows`, which become rows of their pieces."""
+        kernels.locate(*self, rows, pieces := empty(rows.shape, np.uint32))
+        return pieces
 
 
 def grouped(by_dtype: Mapping[np.dtype[Any], list[Member]]) -> list[list[Member]]:
@@ -36,6 +59,28 @@ def gathered(bases: Array, pieces: Array, rows: Array, dtypes: Sequence[Any]) ->
     if len(rows):
         kernels.gather_records(bases, pieces, rows, _word(columns[0]), addresses(columns))
     return columns
+
+
+def gathered_dense(
+    bases: Array, pieces: Array, rows: Array, likes: Sequence[tuple[tuple[int, ...], Any]]
+) -> list[Array]:
+    """The chosen rows of several arrays, each with that shape of row and dtype."""
+    outs = [empty((len(rows), *shape), dtype) for shape, dtype in likes]
+    if outs and len(rows):
+        sizes = np.array([out.nbytes // len(rows) for out in outs], np.int64)
+        kernels.gather_dense(bases, pieces, rows, sizes, addresses(outs))
+    return outs
+
+
+def gathered_lists(
+    bases: Array, pieces: Array, spans: Array, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Ragged:
+    """The lists that `spans` mark, whose items have that shape and dtype."""
+    offsets = empty((len(spans) + 1,), np.int64)
+    values = empty((kernels.count_items(spans), *shape), dtype)
+    size = math.prod(shape) * dtype.itemsize
+    kernels.gather_lists(bases, pieces, spans, size, address(values), offsets)
+    return Ragged._trusted(values, offsets)
 
 
 def deinterleaved(runs: Sequence[Array]) -> list[Array]:

@@ -1,0 +1,130 @@
+"""Parquet's mix of repeated and bit-packed runs, in which levels and dictionary indices come.
+
+Each function reads `count` numbers from the bytes between `at` and `stop`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy import int64, uint8, uint64
+
+from gpuloader.backends.cpu.compiler import (
+    array_at,
+    inlined,
+    kernel,
+    load,
+    size_of,
+    store,
+    trailing_zeros,
+)
+from gpuloader.sources.pages.headers import varint
+
+_MAX_BITS = 28  # two of them, at any place in a byte, fit in a word
+
+
+@kernel
+def _word(at: int) -> int:
+    return load(at, int64(0))
+
+
+@kernel
+def _run(at: int, stop: int, bits: int, count: int) -> tuple[int, int, int, int]:
+    """Its length up to `count` (0 if bad), its value (-1 if packed), and where its bytes lie."""
+    header, at = varint(at, stop)
+    is_packed = header & 1
+    length = min(header >> 1 << 3 * is_packed, count)
+    end = at + ((length * bits if is_packed else bits) + 7 >> 3)
+    if end > stop:
+        return 0, 0, at, end
+    return length, -1 if is_packed else _word(at) & (1 << 8 * (end - at)) - 1, at, end
+
+
+@kernel
+def are_all(at: int, stop: int, bits: int, count: int, wanted: int) -> bool:
+    length, value, _, _ = _run(at, stop, bits, count)
+    return length == count and value == wanted
+
+
+@kernel
+def look_up(
+    at: int, stop: int, bits: int, count: int, table: int, entries: int, word: Any, out: int
+) -> bool:
+    """Write the entries of `table` that the numbers name. Gives whether all was in order."""
+    width, mask, last, highest = size_of(word), (1 << bits) - 1, entries - 1, 0
+    if count and (bits > _MAX_BITS or not entries):
+        return False
+    while count:
+        length, value, start, at = _run(at, stop, bits, count)
+        if not length or value > last:
+            return False
+        if value >= 0:
+            array_at(out, length, word)[:] = load(table + value * width, word)
+        elif bits <= _MAX_BITS // 2:
+            highest = max(highest, _unpack(start, bits, mask, length, 4, table, last, word, out))
+        else:
+            highest = max(highest, _unpack(start, bits, mask, length, 2, table, last, word, out))
+        out, count = out + length * width, count - length
+    return highest <= max(last, 0)
+
+
+@inlined
+def _unpack(
+    at: int, bits: int, mask: int, count: int, each: int, table: int, last: int, word: Any, out: int
+) -> int:
+    """`each` numbers from one load. Gives the highest."""
+    entries, values = array_at(table, last + 1, word), array_at(out, count, word)
+    highest, whole = 0, count - count % each
+    for first in range(0, whole, each):
+        packed = _word(at + (first * bits >> 3)) >> (first * bits & 7)
+        for i in range(each):
+            index, packed = packed & mask, packed >> (bits & 63)
+            values[uint64(first + i)] = entries[uint64(min(index, last))]
+            highest = max(highest, index)
+    for i in range(whole, count):
+        index = _word(at + (i * bits >> 3)) >> (i * bits & 7) & mask
+        values[i], highest = entries[min(index, last)], max(highest, index)
+    return highest
+
+
+@kernel
+def levels(at: int, stop: int, bits: int, count: int, out: int) -> bool:
+    """Write them as bytes."""
+    while count:
+        length, value, start, at = _run(at, stop, bits, count)
+        if not length or value >> bits > 0:
+            return False
+        if value >= 0:
+            array_at(out, length, uint8(0))[:] = value
+        else:
+            for first in range(0, length, 8):
+                packed = _word(start + (first >> 3) * bits)
+                for i in range(8):
+                    store(out + first + i, uint8(packed >> i * bits & (1 << bits) - 1))
+        out, count = out + length, count - length
+    return True
+
+
+@kernel
+def zeros(at: int, stop: int, count: int, place: int, room: int, out: int) -> int:
+    """Of one-bit numbers, write the places of the zeros, counted from `place`. Gives how many."""
+    found = 0
+    while count:
+        length, value, start, at = _run(at, stop, 1, count)
+        if not length or value > 1 or (not value and found + length > room):
+            return -1
+        if not value:
+            places = array_at(out + found * 8, length, place)
+            for i in range(length):
+                places[i] = place + i
+            found += length
+        elif value < 0:
+            for first in range(0, length, 56):
+                marks = ~_word(start + (first >> 3)) & (1 << min(length - first, 56)) - 1
+                while marks:
+                    if found == room:
+                        return -1
+                    store(out + found * 8, place + first + trailing_zeros(marks))
+                    marks, found = marks & marks - 1, found + 1
+        place, count = place + length, count - length
+    return found
