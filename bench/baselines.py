@@ -33,19 +33,23 @@ def hand_loop(
     for table in [source] if isinstance(source, pa.Table) else map(pq.read_table, source):
         if shuffle:
             table = table.take(rng.permutation(table.num_rows))
-        scalars, lists = {}, {}
-        for name in table.column_names:
-            column = table[name]
-            column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-            if pa.types.is_list(column.type):
-                lists[name] = column.values.to_numpy(), column.offsets.to_numpy()
-            else:
-                scalars[name] = column.to_numpy()
-        for start in range(0, table.num_rows, batch_size):
-            stop = start + batch_size
-            batch = {name: torch.from_numpy(array[start:stop]) for name, array in scalars.items()}
-            for name, (values, offsets) in lists.items():
-                own = offsets[start : stop + 1]
-                batch[f"{name}__values"] = torch.from_numpy(values[own[0] : own[-1]])
-                batch[f"{name}__offsets"] = torch.from_numpy(own - own[0])
-            yield batch
+        yield from sliced_batches(table, batch_size)
+
+
+def sliced_batches(table: pa.Table, batch_size: int) -> Iterator[dict[str, torch.Tensor]]:
+    scalars, lists = {}, {}
+    for name in table.column_names:
+        column = table[name]
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+            lists[name] = column.values.to_numpy(), column.offsets.to_numpy()
+        else:
+            scalars[name] = column.to_numpy()
+    for start in range(0, table.num_rows, batch_size):
+        stop = start + batch_size
+        batch = {name: torch.from_numpy(array[start:stop]) for name, array in scalars.items()}
+        for name, (values, offsets) in lists.items():
+            own = offsets[start : stop + 1]
+            batch[f"{name}__values"] = torch.from_numpy(values[own[0] : own[-1]])
+            batch[f"{name}__offsets"] = torch.from_numpy(own - own[0])
+        yield batch

@@ -8,8 +8,9 @@ from itertools import compress, repeat
 from operator import length_hint
 from typing import Any, TypeVar
 
-from gpuloader.pipeline import Run, Stats
+from gpuloader.pipeline import Run
 from gpuloader.state import Position
+from gpuloader.stats import Stats
 
 Batch = TypeVar("Batch")
 

@@ -21,7 +21,6 @@ from gpuloader.pipeline import (
     Lists,
     Padded,
     Run,
-    Stats,
     Transforms,
 )
 from gpuloader.placement import Consumer, choose_device, why_no_cudf
@@ -29,6 +28,7 @@ from gpuloader.planner import Planned, Planner, ShuffleArgument
 from gpuloader.ranks import Ranks, found_ranks, given_ranks
 from gpuloader.readers import Reading
 from gpuloader.state import Position, from_state, to_state
+from gpuloader.stats import Stats
 from gpuloader.table import Column, Ragged, Schema, TensorTable
 from gpuloader.table.devices import device_name
 from gpuloader.table.memory import release_unused

@@ -101,3 +101,25 @@ def test_reference_uses_only_the_array_api():
     assert (plain(offsets).tolist(), numbers) == ([0, 2, 2, 0, 1, 1], [[2, 1], [0, 0], [2, 1]])
     (padded,) = backend.pad([Grids(lists, np.array([2, 1]), np.array([0, 4, 6]))], borders)
     assert plain(padded).tolist() == [1, 2, 0, 0, 3, 0]
+
+
+@pytest.mark.parametrize("lengths", [[2, 2, 2], [0, 0, 0], [2, 3, 2], [2, None, 0]])
+def test_lists_that_are_even_in_all_pieces_or_in_some(lengths):
+    def rows(piece, length):
+        sizes = [row % 3 if length is None else length for row in range(600)]
+        return [
+            {"a": [[piece, row]] * size, "b": [row] * (row // 599), "c": [piece, row]}
+            for row, size in enumerate(sizes)
+        ]
+
+    types = {
+        "a": pa.list_(pa.list_(pa.int16(), 2)),
+        "b": pa.list_(pa.int64()),
+        "c": pa.list_(pa.int32()),
+    }
+    parts = [rows(*each) for each in enumerate(lengths)]
+    pieces = [TensorTable.from_arrow(pa.Table.from_pylist(p, pa.schema(types))) for p in parts]
+    backend, order = CpuBackend(pieces[0].schema), Permutation(1795, derive_keys(0))
+    gathered = backend.gather(backend.join(list(map(backend.stage, pieces)), 5), order, 0, 1795)
+    expected = [row for part in parts for row in part][5:]
+    assert rows_of([gathered]) == [expected[i] for i in order.at(np.arange(1795))]

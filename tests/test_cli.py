@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -71,8 +72,24 @@ def test_profile_as_json(data, framework):
     assert report["megabytes_per_second"] * report["seconds"] == pytest.approx(0.012)
     assert 0 < report["first_batch_seconds"] < report["seconds"]
     assert report["peak_memory_bytes"] > 10**7
-    assert list(report["stage_shares"]) == ["open", "decode", "gather", "handover"]
+    assert list(report["stage_shares"]) == ["open", "read", "decode", "gather", "handover"]
     assert min(report["stage_shares"].values()) > 0
+
+
+def test_advice_is_drawn_from_the_files(tmp_path):
+    def advised(path, *flags):
+        report = json.loads(gpuloader("profile", path, "--json", *flags).stdout)
+        return report["column_shares"], " ".join(report["advice"])
+
+    numbers = np.random.default_rng(0).random(2_000_000)
+    columns = {name: range(2000) for name in "abc"} | {"heavy": list(numbers.reshape(2000, -1))}
+    shares, text = advised(write(tmp_path / "1", columns, compression="gzip"), "--buffer-bytes=64M")
+    assert next(iter(shares)) == "heavy" and sum(shares.values()) == pytest.approx(1)
+    for phrase in ("Decoding 'heavy'", "are large, 16.1 MB", "use gzip", "16.1 MB"):
+        assert phrase in text
+    _, text = advised(write(tmp_path / "2", {"a": range(2000)}, row_group_size=10))
+    assert "Row groups are small" in text and "cache" in text
+    assert "large" not in text and "gzip" not in text and "Decoding" not in text
 
 
 def test_profile_for_people(data, tmp_path):

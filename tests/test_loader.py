@@ -1,7 +1,10 @@
 import itertools
 import pickle
 import random
+import threading
+import time
 import warnings
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -142,6 +145,39 @@ def test_stats_count_the_pass():
     stats = loader.stats
     assert (stats.rows, stats.bytes) == (100, 800)
     assert min(stats.decode, stats.gather, stats.wait) > 0
+
+
+def test_each_stage_is_counted_once(device, tmp_path, monkeypatch):
+    """By a clock that only the transforms move."""
+    clock = threading.local()
+    monkeypatch.setattr("gpuloader.stats.perf_counter", lambda: getattr(clock, "now", 0))
+
+    def slow(table):
+        clock.now = getattr(clock, "now", 0) + table.num_rows
+        return table
+
+    dataset = Dataset(write(tmp_path / "x.parquet", IDS, row_group_size=30)).map(slow)
+    list(loader := Loader(dataset, 7, shuffle=True, transforms=slow))
+    stats = loader.stats
+    assert (stats.transform, stats.read, stats.decode, stats.gather, stats.transfer) == (
+        200,
+        0,
+        0,
+        0,
+        0,
+    )
+    monkeypatch.setattr("gpuloader.stats.perf_counter", time.perf_counter)
+    list(loader)
+    assert loader.stats.read > 0 and (loader.stats.transfer > 0) == (device != "cpu")
+
+
+def test_stages_are_nvtx_ranges(simulated):
+    list(Loader(IDS, 7, shuffle=True))
+    counts = Counter()
+    for (name, _), count in simulated.counts.items():
+        counts[name] += count
+    starts = [counts[f"gpuloader {stage}"] for stage in ("decode", "transfer", "gather", "wait")]
+    assert all(starts) and sum(starts) == counts["range ends"]
 
 
 def test_nothing_to_peek_at():

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import time
 import uuid
@@ -122,7 +123,7 @@ def test_failures_that_pass_cost_no_row(remote, table, fault):
 
 
 def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(remote, table):
-    remote.server.fault = lambda _, path: 503 if "10" in path.rpartition("day")[2][:6] else None
+    remote.server.fault = lambda _, path: 503 if re.search("day(=|%3D)10", path) else None
     with pytest.raises(DataError, match=r"day(=|%3D)10 could not be read"):
         opened(remote)
 

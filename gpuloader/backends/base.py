@@ -67,6 +67,8 @@ class Backend(Protocol):
 class Device(Protocol):
     """One pass's hold on a device. Every task runs within `reading` or `filling`."""
 
+    nvtx: Any  # CuPy's module, or None
+
     @property
     def backend(self) -> Backend: ...
 

@@ -18,6 +18,7 @@ from gpuloader.cache.part import DamagedError, Part
 from gpuloader.cache.stores import CacheStore
 from gpuloader.readers import Reader
 from gpuloader.rows import copied, joined, plain, sliced, stored
+from gpuloader.stats import timing
 from gpuloader.table import TensorTable
 from gpuloader.table.devices import using
 from gpuloader.table.stored import records_of
@@ -82,7 +83,8 @@ class Shelf:
     def checked(self, index: int, part: Part, start: int, stop: int) -> TensorTable:
         """The part's table, in which those rows are sound."""
         try:
-            part.prepare(start, stop)
+            with timing("read"):
+                part.prepare(start, stop)
         except DamagedError as error:
             with self._lock_of(index):
                 part = self._mended(index, error)

@@ -6,23 +6,38 @@ import importlib
 import json
 import re
 import sys
+import tempfile
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import click
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from tqdm import tqdm
 
-from gpuloader import Schema
-from gpuloader.cli.shared import LOADER_MODULES, data_options, number, open_dataset, print_pairs
+from gpuloader import Dataset, Schema
+from gpuloader.cli.advice import advice, column_shares
+from gpuloader.cli.shared import (
+    LOADER_MODULES,
+    data_options,
+    number,
+    open_dataset,
+    print_pairs,
+    printable,
+)
 from gpuloader.errors import needs_extra
 from gpuloader.loader import DEFAULT_BUFFER_BYTES
+from gpuloader.stats import STAGES
 from gpuloader.table import nested
 
+_SHOWN_COLUMNS = 5
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
@@ -43,6 +58,7 @@ def size(text: str) -> int:
 @click.option("--buffer-bytes", type=size, default=DEFAULT_BUFFER_BYTES, help="Or 512M, 2G, ...")
 @click.option("--threads", type=click.IntRange(min=1), help="Background threads.")
 @click.option("--html", type=click.Path(dir_okay=False), help="Write a pyinstrument report here.")
+@click.option("--advice/--no-advice", "with_advice", default=True, help="Try remedies on a sample.")
 def profile(
     paths: tuple[str, ...],
     columns: tuple[str, ...],
@@ -51,11 +67,12 @@ def profile(
     framework: str,
     fill_null: float | None,
     html: str | None,
+    with_advice: bool,
     **settings: Any,
 ) -> None:
     """Load one epoch of PATH as fast as possible, and report where the time goes."""
     started = perf_counter()
-    _load_footer_kernel()
+    _load_parquet_kernels()
     began = perf_counter()
     dataset = open_dataset(paths, columns, fill_null=fill_null, storage_options=storage_options)
     opened = perf_counter()
@@ -66,24 +83,27 @@ def profile(
     with _html_report(html) if html else nullcontext():
         report = _measure(partial(make_loader, dataset), opened - began, quiet=as_json)
     report = {**settings, "framework": framework, **report, "startup_seconds": startup}
+    if with_advice:
+        shares = report["column_shares"] = column_shares(dataset)
+        report["advice"] = list(advice(dataset, shares, make_loader, settings["buffer_bytes"]))
     if as_json:
         click.echo(json.dumps(report))
     else:
         _print(report)
 
 
-def _load_footer_kernel() -> None:
-    from gpuloader.sources.thrift import read_chunks
-
-    read_chunks(bytes(2), 0, 0, np.zeros(0, np.int64))
+def _load_parquet_kernels() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        pq.write_table(pa.table({"x": [1]}), Path(folder, "x.parquet"))
+        Dataset(folder).column("x")
 
 
 def _sample(schema: Schema) -> dict[str, Any]:
-    """One row of zeros."""
+    """Two rows of zeros, in lists of uneven length."""
     columns = {}
     for name, field in schema.items():
-        zeros = np.zeros((1, *field.shape), str if field.is_text else field.dtype)
-        columns[name] = nested(zeros, [np.arange(2)] * field.depth)
+        zeros = np.zeros((2, *field.shape), str if field.is_text else field.dtype)
+        columns[name] = nested(zeros, [np.array([0, 0, 2])] * field.depth)
     return columns
 
 
@@ -103,8 +123,7 @@ def _measure(make_loader: Callable[[], Any], open_seconds: float, quiet: bool) -
     stats, seconds = loader.stats, open_seconds + loop_seconds
     stages = {
         "open": open_seconds,
-        "decode": stats.decode,
-        "gather": stats.gather,
+        **{stage: getattr(stats, stage) for stage in STAGES if getattr(stats, stage)},
         "handover": loop_seconds - stats.wait,  # the loop does nothing else
     }
     return {
@@ -148,6 +167,7 @@ def _html_report(path: str) -> Iterator[None]:
 
 def _print(report: dict[str, Any]) -> None:
     first, peak = report["first_batch_seconds"], report["peak_memory_bytes"]
+    columns = dict(islice(report.get("column_shares", {}).items(), _SHOWN_COLUMNS))
     print_pairs(
         [
             ("device", report["device"]),
@@ -159,9 +179,14 @@ def _print(report: dict[str, Any]) -> None:
             ("start-up", f"{report['startup_seconds']:.1f} s for imports and kernels, not counted"),
             ("", ""),
             ("stage", "share of the work"),
-            *(
-                (stage, f"{share:4.0%} {'#' * round(share * 40)}")
-                for stage, share in report["stage_shares"].items()
-            ),
+            *_bars(report["stage_shares"]),
+            *([("", ""), ("column", "share of decoding")] if columns else []),
+            *_bars(columns),
         ]
     )
+    for sentence in report.get("advice", ()):
+        click.echo("\n" + textwrap.fill(printable(sentence), 100))
+
+
+def _bars(shares: dict[str, float]) -> list[tuple[str, str]]:
+    return [(name, f"{share:4.0%} {'#' * round(share * 40)}") for name, share in shares.items()]

@@ -7,7 +7,6 @@ from gpuloader.pipeline.gatherer import Gatherer
 from gpuloader.pipeline.keyed import Keys
 from gpuloader.pipeline.layout import Layout
 from gpuloader.pipeline.run import Run
-from gpuloader.pipeline.stats import Stats
 from gpuloader.pipeline.transforming import Transforms
 
 __all__ = [
@@ -23,6 +22,5 @@ __all__ = [
     "Lists",
     "Padded",
     "Run",
-    "Stats",
     "Transforms",
 ]

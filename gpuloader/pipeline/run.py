@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import math
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +21,12 @@ from gpuloader.pipeline.bucketing import Bucketing
 from gpuloader.pipeline.budget import Budget
 from gpuloader.pipeline.gatherer import Gatherer
 from gpuloader.pipeline.layout import Layout
-from gpuloader.pipeline.stats import Stats
 from gpuloader.pipeline.transforming import Transforms
 from gpuloader.plan import Batches, Permutation, Plan, Window
 from gpuloader.plan.legs import Line
 from gpuloader.readers import Permuted, Reader
 from gpuloader.readers.base import cuts_of
+from gpuloader.stats import Clock
 from gpuloader.table import TensorTable
 from gpuloader.workers import FETCH_THREADS, Task, Workers
 
@@ -54,7 +51,9 @@ class Run:
         bucketing: Bucketing | None,
         threads: int,
     ) -> None:
-        self.stats = Stats()
+        clock = Clock(gatherer.device.nvtx)
+        self.stats, self._timing = clock.stats, clock.timing
+        self._uploading = "gather" if gatherer.ordinal is None else "transfer"
         self._plan = plan
         self._reader = reader
         self._budget = budget
@@ -67,7 +66,6 @@ class Run:
         self._workers = Workers(threads)
         self._fetchers = Workers(FETCH_THREADS)  # none starts unless a source is remote
         self._fragments: list[Task] = []
-        self._stats_lock = threading.Lock()
 
     def blocks(self) -> Iterator[Block]:
         tasks = self._block_tasks(read_ahead=True)
@@ -91,10 +89,8 @@ class Run:
             self.device.close()
 
     def _wait_for(self, task: Task) -> Block:
-        began = perf_counter()
-        block: Block = self._workers.result(task)
-        self.stats.wait += perf_counter() - began
-        return block
+        with self._timing("wait"):
+            return self._workers.result(task)
 
     def _block_tasks(self, read_ahead: bool) -> Iterator[Task]:
         reader, is_on_host = self._reader, self._gatherer.ordinal is None
@@ -167,8 +163,9 @@ class Run:
     # The rest runs on the workers.
 
     def _decode(self, tables: Iterator[TensorTable], *_previous: Any) -> Any:
-        with self._timing("decode"), self.device.reading():
-            table = next(tables)
+        with self._timing(self._uploading), self.device.reading():
+            with self._timing("decode"):
+                table = next(tables)
             lengths = self._bucketing.lengths(table) if self._bucketing else None
             piece = self._gatherer.upload(table)
         with self._timing("gather"):
@@ -219,10 +216,3 @@ class Run:
                 sizes = sizes[done:]
         with self._timing("gather"):
             return self._layout.cut(table, self._transforms.schema, sizes, gatherer)
-
-    @contextmanager
-    def _timing(self, stage: str) -> Iterator[None]:
-        began = perf_counter()
-        yield
-        with self._stats_lock:
-            setattr(self.stats, stage, getattr(self.stats, stage) + perf_counter() - began)

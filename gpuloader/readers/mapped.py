@@ -11,6 +11,7 @@ from gpuloader.errors import naming
 from gpuloader.plan import Segment
 from gpuloader.readers.base import Reader, Reading, cuts_of, digest, trimmed, whole_pieces
 from gpuloader.rows import no_rows, plain
+from gpuloader.stats import timing
 from gpuloader.steps import Step
 from gpuloader.table import Array, TensorTable
 from gpuloader.table.devices import using
@@ -80,7 +81,8 @@ class Mapped(Reader):
 
     def _apply(self, table: TensorTable, position: int | str) -> TensorTable:
         seed, epoch, _ = self._reading
-        table = self._step.apply(table, (seed, epoch, "map", self._depth, position))
+        with timing("transform"):
+            table = self._step.apply(table, (seed, epoch, "map", self._depth, position))
         return table if self.device is None else table._on(self.device)
 
     @classmethod

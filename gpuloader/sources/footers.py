@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from gpuloader.errors import DataError, RemovedError, UnreadableError, naming, one_line
 from gpuloader.sources.pages.shapes import Shape
 from gpuloader.sources.paths import Found
+from gpuloader.stats import timing
 from gpuloader.table import Array, Leaf, Path, leaves_of
 from gpuloader.table.dataframes import require_unique
 
@@ -99,7 +100,8 @@ class File:
 
     def read(self, start: int, stop: int) -> bytes:
         try:
-            return self.store.read(self.path, start, stop, self.size)
+            with timing("read"):
+                return self.store.read(self.path, start, stop, self.size)
         except FileNotFoundError:
             raise self._removed() from None
 

@@ -16,6 +16,7 @@ from gpuloader.names import name_list
 from gpuloader.progress import map_with_progress
 from gpuloader.sources.base import Note, Sizes, Source
 from gpuloader.sources.paths import Found, find_files
+from gpuloader.stats import timing
 from gpuloader.table import Array, Field, Path
 
 IMAGE_NAME = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp)$", re.IGNORECASE)
@@ -75,7 +76,8 @@ class ImageFolder(Source):
             table["path"] = pa.array([name.decode(errors="backslashreplace") for name in names])
         if "image" in columns:
             threads = self._store.threads if self._is_remote else 1
-            files = map_with_progress(self._bytes, paths, threads, None)
+            with timing("read"):
+                files = map_with_progress(self._bytes, paths, threads, None)
             table["image"] = pa.array(files, pa.large_binary())
         return pa.table(table)
 

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from functools import partial
 
 from gpuloader.sources.footers import File
+from gpuloader.stats import timing
 from gpuloader.workers import Background
 
 _MAX_PART_BYTES = 8 << 20
@@ -114,7 +115,7 @@ class RangeReader:
             self.verify()
 
     def _fetch(self, part: _Part) -> bytes | None:
-        with part.lock:
+        with timing("read"), part.lock:
             if part.error is not None:
                 raise part.error
             if part.data is None and part.unread > 0:

@@ -18,6 +18,7 @@ from gpuloader.sources.footers import File
 from gpuloader.sources.pages.shapes import CODECS, Shape, UnusualError
 from gpuloader.sources.pieces import in_pieces
 from gpuloader.sources.ranges import RangeReader
+from gpuloader.stats import timing
 from gpuloader.table.device_table import with_columns
 from gpuloader.workers import Background
 
@@ -95,9 +96,10 @@ class RowGroup:
         from gpuloader.sources.pages.reader import pieces  # numba is slow to load
 
         def read(start: int, target: memoryview) -> None:
-            source.seek(start)
-            if source.readinto(target) != len(target):
-                raise UnusualError
+            with timing("read"):
+                source.seek(start)
+                if source.readinto(target) != len(target):
+                    raise UnusualError
 
         def table_of(columns: dict[str, Any]) -> pa.Table:
             (remote.verify if remote else self._file.require_unchanged)()

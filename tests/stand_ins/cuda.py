@@ -11,6 +11,16 @@ from tests.stand_ins import machine
 from tests.stand_ins.machine import current, state
 
 
+class nvtx:
+    @staticmethod
+    def RangePush(message):
+        machine.count(message)
+
+    @staticmethod
+    def RangePop():
+        machine.count("range ends")
+
+
 class runtime:
     class CUDARuntimeError(RuntimeError):
         pass

@@ -110,6 +110,30 @@ def move_16(_: Any, target: Any, source: Any) -> Any:
 
 
 @_operation
+def unpack_8(_: Any, target: Any, source: Any, bits: Any) -> Any:
+    """Eight packed numbers of up to 28 bits each, as uint32. Each two come from one 8-byte load."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        wide, narrow = ir.VectorType(_INT64, 8), ir.VectorType(_INT32, 8)
+        words = shifts = masks = wide(None)
+        mask = builder.sub(builder.shl(_INT64(1), args[2]), _INT64(1))
+        for lane in range(8):
+            if lane % 2 == 0:
+                first_bit = builder.mul(args[2], _INT64(lane))
+                address = builder.add(args[1], builder.lshr(first_bit, _INT64(3)))
+                word = builder.load(builder.inttoptr(address, _INT64.as_pointer()), align=1)
+                shift = builder.and_(first_bit, _INT64(7))
+            words = builder.insert_element(words, word, _INT32(lane))
+            shifts = builder.insert_element(shifts, shift, _INT32(lane))
+            masks = builder.insert_element(masks, mask, _INT32(lane))
+            shift = builder.add(shift, args[2])
+        numbers = builder.trunc(builder.and_(builder.lshr(words, shifts), masks), narrow)
+        builder.store(numbers, builder.inttoptr(args[0], narrow.as_pointer()), align=4)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@_operation
 def store(_: Any, address: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)

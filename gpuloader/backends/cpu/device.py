@@ -10,6 +10,8 @@ from gpuloader.table import Schema, TensorTable
 
 
 class CpuDevice:
+    nvtx: Any = None
+
     def __init__(self, schema: Schema) -> None:
         self.backend = CpuBackend(schema)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from gpuloader.backends.cpu import kernels
 from gpuloader.table import Array, Ragged
@@ -92,7 +93,7 @@ def deinterleaved(runs: Sequence[Array]) -> list[Array]:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data
+    return pa.py_buffer(array).address  # quicker than `ctypes`, and refuses a strided array
 
 
 def addresses(arrays: Iterable[Array]) -> Array:

@@ -44,6 +44,7 @@ class CudaDevice:
         self._ordinal = ordinal
         self._buffer_bytes = buffer_bytes
         self._advice = advice
+        self.nvtx = cupy.cuda.nvtx if hasattr(cupy.cuda.nvtx, "RangePush") else None
         # Pools of our own, so that closing gives back what we took and nothing of the user's.
         self._pool = cupy.cuda.MemoryPool()
         self._pinned = cupy.cuda.PinnedMemoryPool()

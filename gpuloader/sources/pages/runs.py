@@ -7,20 +7,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy import int64, uint8, uint64
+from numpy import int64, uint8, uint32
 
 from gpuloader.backends.cpu.compiler import (
     array_at,
-    inlined,
     kernel,
     load,
+    prefetch,
+    scratch,
     size_of,
     store,
     trailing_zeros,
+    unpack_8,
 )
 from gpuloader.sources.pages.headers import varint
 
-_MAX_BITS = 28  # two of them, at any place in a byte, fit in a word
+_MAX_BITS = 28
+_AT_ONCE = 1024
 
 
 @kernel
@@ -51,40 +54,29 @@ def look_up(
     at: int, stop: int, bits: int, count: int, table: int, entries: int, word: Any, out: int
 ) -> bool:
     """Write the entries of `table` that the numbers name. Gives whether all was in order."""
-    width, mask, last, highest = size_of(word), (1 << bits) - 1, entries - 1, 0
-    if count and (bits > _MAX_BITS or not entries):
+    width, known, tile = size_of(word), array_at(table, entries, word), scratch()
+    if count and bits > _MAX_BITS:
         return False
     while count:
         length, value, start, at = _run(at, stop, bits, count)
-        if not length or value > last:
+        if not length or value >= entries:
             return False
         if value >= 0:
-            array_at(out, length, word)[:] = load(table + value * width, word)
-        elif bits <= _MAX_BITS // 2:
-            highest = max(highest, _unpack(start, bits, mask, length, 4, table, last, word, out))
-        else:
-            highest = max(highest, _unpack(start, bits, mask, length, 2, table, last, word, out))
+            array_at(out, length, word)[:] = known[value]
+        for first in range(0, length if value < 0 else 0, _AT_ONCE):
+            indices, highest = array_at(tile, min(length - first, _AT_ONCE), uint32(0)), uint32(0)
+            for eight in range(len(indices) + 7 >> 3):
+                prefetch(out + (first + _AT_ONCE + eight * 8) * width)
+                unpack_8(tile + eight * 32, start + ((first >> 3) + eight) * bits, bits)
+            for i in range(len(indices)):
+                highest = max(highest, indices[i])
+            if highest >= entries:
+                return False
+            values = array_at(out + first * width, len(indices), word)
+            for i in range(len(indices)):
+                values[i] = known[indices[i]]
         out, count = out + length * width, count - length
-    return highest <= max(last, 0)
-
-
-@inlined
-def _unpack(
-    at: int, bits: int, mask: int, count: int, each: int, table: int, last: int, word: Any, out: int
-) -> int:
-    """`each` numbers from one load. Gives the highest."""
-    entries, values = array_at(table, last + 1, word), array_at(out, count, word)
-    highest, whole = 0, count - count % each
-    for first in range(0, whole, each):
-        packed = _word(at + (first * bits >> 3)) >> (first * bits & 7)
-        for i in range(each):
-            index, packed = packed & mask, packed >> (bits & 63)
-            values[uint64(first + i)] = entries[uint64(min(index, last))]
-            highest = max(highest, index)
-    for i in range(whole, count):
-        index = _word(at + (i * bits >> 3)) >> (i * bits & 7) & mask
-        values[i], highest = entries[min(index, last)], max(highest, index)
-    return highest
+    return True
 
 
 @kernel

@@ -91,9 +91,11 @@ def _decode_page(chunk: Any, page: Any, at: int, levels: int, table: int, entrie
         chunk.rows += rows
     present = count
     if not is_full:
-        present, highest = 0, chunk.defined
+        present, beyond, highest = 0, 0, chunk.defined
         for level in array_at(levels, count, uint8(0)):
-            present += level == highest
+            present, beyond = present + (level == highest), beyond + (level > highest)
+        if beyond:
+            return False
 
     out = chunk.values + chunk.count * chunk.width
     if page.encoding == PLAIN:
