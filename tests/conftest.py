@@ -45,6 +45,16 @@ def _is_on_a_gpu(item):
     return hasattr(item, "callspec") and item.callspec.params.get("device") in ROUTES
 
 
+@pytest.fixture(autouse=True)
+def own_decoder_for_small_files_too(request, monkeypatch):
+    """But not on the "arrow" route, so that both decoders meet the same tests."""
+    if (
+        not hasattr(request.node, "callspec")
+        or request.node.callspec.params.get("device") != "arrow"
+    ):
+        monkeypatch.setattr("gpuloader.sources.row_group.OWN_DECODER_VALUES", 0)
+
+
 @pytest.fixture
 def shared_data():
     if not SHARED_DATA.exists():

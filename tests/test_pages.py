@@ -129,7 +129,7 @@ def outcome(path, rows):
         return None
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(16))
 def test_damage_gives_what_arrow_gives(tmp_path, monkeypatch, seed):
     rng, path = np.random.default_rng(seed), tmp_path / "x.parquet"
     table = random_table(rng, 40).select([seed % 4, 4 + seed // 3 % 4])

@@ -88,7 +88,7 @@ def run(contender: str, tasks: list[tuple[str, str]], root: Path) -> list[dict[s
 
 def main() -> None:
     parser = parser_for(__doc__, [*WORKLOADS, *(REAL if PUBLIC.exists() else ())])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="at least 2")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
@@ -96,10 +96,9 @@ def main() -> None:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     root, runs = options.data.absolute(), defaultdict(lambda: defaultdict(list))
 
-    for task in ["check", *["time"] * options.rounds]:
+    for first in ["check", *["time"] * (options.rounds - 1)]:
         for contender in turns.sample(options.contenders, len(options.contenders)):
-            if task == "check" and CONTENDERS[contender].role == "limit":
-                continue
+            task = "time" if CONTENDERS[contender].role == "limit" else first
             names = [n for n in options.only if not any("error" in r for r in runs[n][contender])]
             results = run(contender, [(task, name) for name in names], root)
             for name, result in zip(names, results, strict=True):

@@ -72,7 +72,8 @@ def datasets(files: list[Path], batch_size: int, scratch: Path, cached: bool = F
 
     def epoch() -> Iterator[Any]:
         data = load(streaming=True) if held is None else held.to_iterable_dataset(len(files))
-        shuffled = data.with_format("arrow").shuffle(0, buffer_size=SHUFFLE_ROWS)
+        rows = 10_000 if cached else SHUFFLE_ROWS  # the faster of the two, in each case
+        shuffled = data.with_format("arrow").shuffle(0, buffer_size=rows, max_buffer_input_shards=1)
         return _wrapped(shuffled.iter(_in_bulk(batch_size)), batch_size)
 
     return epoch
@@ -109,8 +110,8 @@ def petastorm(files: list[Path], batch_size: int, _: Path, cached: bool = False)
     if not cached:
 
         def epoch() -> Iterator[Any]:
-            options = {"shuffling_queue_capacity": SHUFFLE_ROWS}
-            with BatchedDataLoader(reader(), batch_size, **options) as loader:
+            # Within row groups alone, which is twice as fast as its shuffling queue.
+            with BatchedDataLoader(reader(shuffle_rows=True), batch_size) as loader:
                 yield from loader
 
         return epoch
@@ -186,8 +187,16 @@ CONTENDERS = {
     ),
     **_with_cache("datasets", "cached", datasets, "peer", environment="datasets"),
     **_with_cache("Ray Data", "in memory", ray_data, "peer", environment="ray"),
-    **_with_cache("Petastorm", "in memory", petastorm, "peer", environment="petastorm"),
-    "torch DataLoader": Contender(row_wise, "peer", slow=1 / 8, slow_on_lists=1 / 8),
+    **_with_cache(
+        "Petastorm",
+        "in memory",
+        petastorm,
+        "peer",
+        environment="petastorm",
+        slow=1 / 2,
+        slow_on_lists=1 / 4,
+    ),
+    "torch DataLoader": Contender(row_wise, "peer", slow=1 / 16, slow_on_lists=1 / 8),
     "decode": Contender(lambda files, *_: partial(decode, files), "limit"),
     "decode by Polars": Contender(polars_decode, "limit"),
     "plain copy": Contender(lambda files, *_: plain_copy(pq.read_table(files).nbytes), "limit"),

@@ -30,7 +30,7 @@ def _summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
         "median": median(speeds),
         "slowest": min(speeds),
         "fastest": max(speeds),
-        "cold": rows / median(merged["cold_seconds"]) / 1e6,
+        "cold": rows / median(filter(None, merged["cold_seconds"])) / 1e6,
         "first_batch_ms": median(merged["first_batch"]) * 1e3,
     }
     rounded = {key: float(f"{value:.3g}") for key, value in figures.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import multiprocessing
 import sys
@@ -59,16 +60,16 @@ def checked(epoch: Epoch, before: int) -> dict[str, Any]:
 
 
 def steps_per_second(batches: Iterable[dict[str, torch.Tensor]]) -> float:
-    """Of a small click model: one hashed embedding table, and two layers."""
+    """Of a small click model: a weight for each hashed id, and two layers over the counts."""
     torch.manual_seed(0)
-    embed, linear = torch.nn.EmbeddingBag(4096, 8, mode="sum"), torch.nn.Linear
-    layers = torch.nn.Sequential(linear(21, 32), torch.nn.ReLU(), linear(32, 1))
-    optimizer = torch.optim.SGD([*embed.parameters(), *layers.parameters()], 0.01)
+    weights, linear = torch.zeros(4096, requires_grad=True), torch.nn.Linear
+    layers = torch.nn.Sequential(linear(13, 32), torch.nn.ReLU(), linear(32, 1))
+    optimizer = torch.optim.SGD([weights, *layers.parameters()], 0.01)
     began, steps = time.perf_counter(), 0
     for batch in batches:
         counts = torch.stack([batch[f"count{i}"] for i in range(13)], 1)
-        ids = torch.stack([batch[f"id{i}"] for i in range(26)], 1) & 4095
-        logits = layers(torch.cat([counts, embed(ids)], 1))[:, 0]
+        ids = torch.stack([batch[f"id{i}"] for i in range(26)]).long() & 4095
+        logits = layers(counts)[:, 0] + weights.gather(0, ids.view(-1)).view(ids.shape).sum(0)
         optimizer.zero_grad()
         torch.nn.functional.binary_cross_entropy_with_logits(logits, batch["label"]).backward()
         optimizer.step()
@@ -85,9 +86,11 @@ def outcome(name: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
         yield from epoch()
 
     sample = list(prepared("sample")())  # imports, kernels and clusters
+    if CONTENDERS[name].role == "ours":  # the sample is too small for our own decoder
+        importlib.import_module("gpuloader.cli.profile").load_parquet_kernels()
     before, epoch = memory(), prepared("files")
     if job["task"] == "check":
-        return checked(epoch, before)
+        return checked(epoch, before) | timed(epoch) | {"cold_seconds": None}
     if job["task"] == "time":
         return timed(epoch)
     torch.set_num_threads(1)  # as if the model were on a GPU, which leaves the loader a core
@@ -100,7 +103,9 @@ def run(name: str, job: dict[str, Any]) -> None:
         try:
             result = outcome(name, job, Path(scratch))
         except Exception as error:
-            result = {"error": f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}"}
+            result = {
+                "error": f"{type(error).__name__}: {str(error).strip().splitlines()[-1]:.110}"
+            }
         if ray := sys.modules.get("ray"):
             ray.shutdown()
     print("RESULT", json.dumps(result), flush=True)
@@ -108,6 +113,9 @@ def run(name: str, job: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    if imported := CONTENDERS[sys.argv[1]].environment:
+        sys.modules["tensorflow"] = None  # peers would load ours, which needs a newer NumPy
+        importlib.import_module({"merlin": "merlin.dataloader.torch"}.get(imported, imported))
     for each in json.load(sys.stdin):
         process = multiprocessing.get_context("fork").Process(target=run, args=[sys.argv[1], each])
         process.start()

@@ -41,10 +41,10 @@ def advice(
 ) -> Iterator[str]:
     reader = dataset._reader
     costly = [name for name, share in shares.items() if share > max(0.15, 2 / len(shares))]
-    if costly:
+    if share := sum(shares[name] for name in costly):
         yield (
-            f"Decoding {', '.join(map(repr, costly))} takes {sum(shares[n] for n in costly):.0%} of "
-            "all decoding; leave out with columns= what the model does not use."
+            f"Decoding {', '.join(map(repr, costly))} takes {share:.0%} of all decoding; leave out "
+            "with columns= what the model does not use."
         )
     if not (reader.rows and isinstance(reader, SourceReader)):
         return

@@ -34,6 +34,7 @@ from gpuloader.cli.shared import (
 )
 from gpuloader.errors import needs_extra
 from gpuloader.loader import DEFAULT_BUFFER_BYTES
+from gpuloader.sources.row_group import OWN_DECODER_VALUES
 from gpuloader.stats import STAGES
 from gpuloader.table import nested
 
@@ -72,7 +73,7 @@ def profile(
 ) -> None:
     """Load one epoch of PATH as fast as possible, and report where the time goes."""
     started = perf_counter()
-    _load_parquet_kernels()
+    load_parquet_kernels()
     began = perf_counter()
     dataset = open_dataset(paths, columns, fill_null=fill_null, storage_options=storage_options)
     opened = perf_counter()
@@ -92,9 +93,9 @@ def profile(
         _print(report)
 
 
-def _load_parquet_kernels() -> None:
+def load_parquet_kernels() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        pq.write_table(pa.table({"x": [1]}), Path(folder, "x.parquet"))
+        pq.write_table(pa.table({"x": np.zeros(OWN_DECODER_VALUES)}), Path(folder, "x.parquet"))
         Dataset(folder).column("x")
 
 

@@ -23,6 +23,8 @@ from gpuloader.plan.sharding import Share
 
 Shuffle: TypeAlias = bool | Literal["local"]
 
+_FIRST_BLOCK_PART = 16
+
 
 class Segment(NamedTuple):
     """Rows `start` to `stop` of a partition."""
@@ -195,9 +197,13 @@ class Plan:
 
     def _block_cuts(self, first_step: int, stop_step: int) -> Iterator[tuple[int, int]]:
         """The borders are those of the unbroken run, wherever it is resumed."""
-        done, cuts = self.legs[-1].steps, even_cuts(first_step, stop_step, self.block_steps)
-        earliest = 0 if self.whole_blocks else done
-        return ((max(first, earliest), stop) for first, stop in cuts if stop > done)
+        done = self.legs[-1].steps
+        for first, stop in even_cuts(first_step, stop_step, self.block_steps):
+            if first > done or (stop > done and self.whole_blocks):
+                yield first, stop
+            elif stop > done:  # the first batch comes sooner from a small block
+                early = min(done + max(self.block_steps // _FIRST_BLOCK_PART, 1), stop)
+                yield from [(done, early), (early, stop)][: 1 + (early < stop)]
 
 
 def even_cuts(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:

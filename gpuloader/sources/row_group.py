@@ -27,6 +27,8 @@ _STREAM_BUFFER_BYTES = 1 << 16
 _ALL_STREAM_BUFFERS_BYTES = 1 << 24
 # Arrow opens a reader for each column before it uses any.
 _COLUMNS_AT_ONCE = 256
+# In a column, on average. With fewer, our decoder loses more in Python than it gains.
+OWN_DECODER_VALUES = 1 << 14
 
 
 class RowGroup:
@@ -86,6 +88,8 @@ class RowGroup:
         shapes = {n: s for n in columns if (s := known.get(n)) and codecs[s.slot] in CODECS}
         # In pieces, our decoder reads some bytes twice.
         is_costly = file.store.is_remote and self._is_streamed
+        values = file.chunks.values[self._index, [shape.slot for shape in shapes.values()]]
+        is_costly |= values.sum() < OWN_DECODER_VALUES * len(shapes)
         if not shapes or is_costly or os.environ.get("GPULOADER_DECODER") == "arrow":
             return self._decoding(columns)
         return self._with_own_decoder(shapes, self._remote(columns))

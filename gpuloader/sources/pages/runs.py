@@ -37,7 +37,7 @@ def _run(at: int, stop: int, bits: int, count: int) -> tuple[int, int, int, int]
     header, at = varint(at, stop)
     is_packed = header & 1
     length = min(header >> 1 << 3 * is_packed, count)
-    end = at + ((length * bits if is_packed else bits) + 7 >> 3)
+    end = at + ((header >> 1) * bits if is_packed else bits + 7 >> 3)
     if end > stop:
         return 0, 0, at, end
     return length, -1 if is_packed else _word(at) & (1 << 8 * (end - at)) - 1, at, end
@@ -55,8 +55,8 @@ def look_up(
 ) -> bool:
     """Write the entries of `table` that the numbers name. Gives whether all was in order."""
     width, known, tile = size_of(word), array_at(table, entries, word), scratch()
-    if count and bits > _MAX_BITS:
-        return False
+    if not count or bits > _MAX_BITS:
+        return not count
     while count:
         length, value, start, at = _run(at, stop, bits, count)
         if not length or value >= entries:
@@ -76,7 +76,7 @@ def look_up(
             for i in range(len(indices)):
                 values[i] = known[indices[i]]
         out, count = out + length * width, count - length
-    return True
+    return at == stop
 
 
 @kernel
