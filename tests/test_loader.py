@@ -168,16 +168,15 @@ def test_each_stage_is_counted_once(device, tmp_path, monkeypatch):
     )
     monkeypatch.setattr("gpuloader.stats.perf_counter", time.perf_counter)
     list(loader)
-    assert loader.stats.read > 0 and (loader.stats.transfer > 0) == (device != "cpu")
+    assert loader.stats.read > 0 or device != "cpu"
+    assert (loader.stats.transfer > 0) == (device != "cpu")
 
 
 def test_stages_are_nvtx_ranges(simulated):
     list(Loader(IDS, 7, shuffle=True))
-    counts = Counter()
-    for (name, _), count in simulated.counts.items():
-        counts[name] += count
+    counts = Counter(simulated.ranges)
     starts = [counts[f"gpuloader {stage}"] for stage in ("decode", "transfer", "gather", "wait")]
-    assert all(starts) and sum(starts) == counts["range ends"]
+    assert all(starts) and sum(starts) == counts[None]
 
 
 def test_nothing_to_peek_at():

@@ -14,11 +14,11 @@ from tests.stand_ins.machine import current, state
 class nvtx:
     @staticmethod
     def RangePush(message):
-        machine.count(message)
+        state.ranges.append(message)
 
     @staticmethod
     def RangePop():
-        machine.count("range ends")
+        state.ranges.append(None)
 
 
 class runtime:

@@ -33,6 +33,7 @@ class State:
 
     def reset(self):
         self.counts = Counter()
+        self.ranges = []  # NVTX: a name for each start, and None for each end
         self.used_gpus = set()
         self.capacity = float("inf")
         self.peak_bytes = 0

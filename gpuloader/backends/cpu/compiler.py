@@ -5,8 +5,10 @@ With addresses, one compiled kernel serves any number of pieces and columns of a
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -25,11 +27,19 @@ SCRATCH_BYTES = 1 << 14
 
 def kernel(function: Callable[..., Any], inline: str = "never") -> Callable[..., Any]:
     """Compile on first use, run without the GIL, and cache on disk where that is possible."""
+    # The cache goes by this name and the kernel's own file, and would miss a change to a callee.
+    function.__qualname__ += f"_{_stamp(Path(function.__code__.co_filename).parent):08x}"
     compiled = partial(numba.njit, function, nogil=True, error_model="numpy", inline=inline)
     try:
         return compiled(cache=True)
     except RuntimeError:  # neither the install nor the user's cache folder is writable
         return compiled()
+
+
+@cache
+def _stamp(folder: Path) -> int:
+    paths = [Path(__file__), *sorted(folder.glob("*.py"))]
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths if path.is_file()))
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:

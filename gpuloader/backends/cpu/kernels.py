@@ -2,7 +2,6 @@
 
 A random gather waits on memory, not on arithmetic, so each loop asks for rows well before it
 copies them. A `word` argument is a zero whose type gives the width of the numbers to move.
-numba's disk cache watches this file alone: change it too after changing what it imports.
 """
 
 from __future__ import annotations

@@ -4,7 +4,6 @@ It does in one call without the GIL what takes Arrow several passes. It reports 
 is unusual or damaged is left to Arrow, which has the last word.
 
 Its kernels trust no byte of a file. They may touch up to `SLACK` bytes past a buffer's contents.
-numba's disk cache watches a kernel's own file alone: change `values.py` after changing the others.
 """
 
 SLACK = 128
