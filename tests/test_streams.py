@@ -132,7 +132,7 @@ def test_launches_and_copies_do_not_grow_with_columns_or_batches(simulated, list
         list(gpuloader.torch.Loader(data, batch_size, shuffle=True, lists=lists))
         return [simulated.counts[event, True] for event in ("launch", "copy to device", "sync")]
 
-    assert cost(1, 3000) == cost(9, 100) == [6 + (lists == "padded"), 1, 6]
+    assert cost(1, 3000) == cost(9, 20) == [2 * (6 + (lists == "padded")), 1, 9]  # 2 blocks
 
 
 @pytest.mark.parametrize("route", ["0", "1"])

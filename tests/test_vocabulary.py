@@ -12,8 +12,8 @@ from tests.helpers import ROOT, column_of, local_cluster, write
 SPELLINGS = {
     "small": int,
     "wide": lambda n: (int(n) - 9) << 50,
-    "text": lambda n: "é" * (n % 3) + str(n),
-    "bytes": lambda n: bytes(int(n) % 5) + b"%d" % n,
+    "text": lambda n: "é" * (n % 11) + str(n),
+    "bytes": lambda n: bytes(int(n) % 9) + b"%d" % n,
 }
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gpuloader.table import Array, TensorTable, unnested
 from gpuloader.transforms.columnwise import flat
-from gpuloader.transforms.index import as_keys
+from gpuloader.transforms.index import as_keys, counted_text
 
 _FEWEST_TO_MERGE = 1 << 20
 _SPARSEST = 16  # how many counters a value may cost, if they are kept by place
@@ -36,9 +36,9 @@ def _summed(tables: list[pa.Table]) -> pa.Table:
     if len(tables) == 1:
         return tables[0]
     whole = pa.concat_tables(tables)
-    if pa.types.is_integer(whole["value"].type) and (
-        dense := _by_place(whole["value"].to_numpy(), whole["count"].to_numpy())
-    ):
+    if not pa.types.is_integer(whole["value"].type):
+        return counted_text(whole["value"].combine_chunks(), whole["count"].to_numpy())
+    if dense := _by_place(whole["value"].to_numpy(), whole["count"].to_numpy()):
         return dense
     summed = whole.group_by("value", use_threads=False).aggregate([("count", "sum")])
     return pa.table({"value": summed["value"], "count": summed["count_sum"]})
@@ -48,7 +48,10 @@ def _counted(values: Array) -> pa.Table:
     if isinstance(values, np.ndarray) and (dense := _by_place(values, None)):
         return dense
     keys = as_keys(values, "the values")
-    counted = (keys.drop_null() if keys.null_count else keys).value_counts()
+    keys = keys.drop_null() if keys.null_count else keys
+    if not pa.types.is_integer(keys.type):
+        return counted_text(keys, None)
+    counted = keys.value_counts()
     return pa.table({"value": counted.field(0), "count": counted.field(1)})
 
 

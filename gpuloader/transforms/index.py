@@ -11,6 +11,7 @@ import pyarrow as pa
 from gpuloader.errors import DataError
 from gpuloader.table import Array, Field
 from gpuloader.table.devices import device_of, kept_on, moved, namespace_of
+from gpuloader.table.memory import empty
 from gpuloader.table.nesting import joined, nulls_of
 from gpuloader.table.text import bytes_of
 
@@ -49,10 +50,10 @@ class Index:
     Arrow's `index_in` would build its table anew for every block.
     """
 
-    def __init__(self, keys: pa.Array, what: str) -> None:
+    def __init__(self, keys: pa.Array, what: str, are_distinct: bool = False) -> None:
         if keys.null_count:
             raise ValueError(f"{what} has a null; leave it out")
-        if len(keys.unique()) < len(keys):
+        if not are_distinct and len(keys.unique()) < len(keys):
             counted = keys.value_counts()
             twice = counted.field(0)[int(counted.field(1).to_numpy().argmax())].as_py()
             raise DataError(f"{what} has {twice!r} more than once; each needs one id")
@@ -60,7 +61,7 @@ class Index:
         self._on_gpus: dict[int, tuple[Array, Array]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.keys, self._what)
+        return Index, (self.keys, self._what, True)
 
     def suits(self, field: Field) -> bool:
         return not len(self.keys) or key_type(field) == self.keys.type
@@ -78,10 +79,10 @@ class Index:
         if not is_text:
             lookup.find_words(self._slots, _words(values), first, absent, found)
             return found
-        known = bytes_of(self.keys)
         lookup.find_text(
-            self._slots, _words(values), *bytes_of(values), *known, first, absent, found
+            self._slots, _words(values), *_where(values), *_where(self.keys), False, found
         )
+        found = np.where(found < 0, absent, found + first)
         if (nulls := nulls_of(values)) is not None:
             found[nulls] = absent
         return found
@@ -90,7 +91,7 @@ class Index:
     def _slots(self) -> Array:
         from gpuloader.backends.cpu import lookup
 
-        slots = np.full((2 << len(self.keys).bit_length(), 2), -1, np.int64)
+        slots = _empty_slots(len(self.keys))
         is_text = not pa.types.is_integer(self.keys.type)
         lookup.fill(slots, _words(self.keys if is_text else self.keys.to_numpy()))
         return slots
@@ -105,6 +106,38 @@ class Index:
         return xp.where(rising[nearest] == values, places[nearest] + first, absent)
 
 
+def counted_text(text: pa.Array, weights: Array | None) -> pa.Table:
+    """Its distinct values, which must not be null, as columns `value` and `count`."""
+    from gpuloader.backends.cpu import lookup
+
+    slots = _empty_slots(len(text) * 2 // 3)  # room even if all are distinct
+    firsts = empty((len(text),), np.int64)
+    lookup.find_text(slots, _words(text), *_where(text), *_where(text), True, firsts)
+    counts = np.bincount(firsts, weights)
+    found = np.flatnonzero(counts)
+    return pa.table({"value": text.take(found), "count": counts[found].astype(np.int64)})
+
+
+def rising_order(keys: pa.Array) -> Array:
+    """Of distinct keys. Arrow compares text slowly, and short text sorts as its words do."""
+    import pyarrow.compute as pc
+
+    if pa.types.is_integer(keys.type):
+        return np.argsort(keys.to_numpy())
+    beginnings = _words(pc.binary_slice(keys.cast(pa.large_binary()), 0, 7))
+    order = np.argsort(beginnings)
+    is_next_alike = np.diff(beginnings[order]) == 0
+    tied = np.flatnonzero(np.r_[is_next_alike, False] | np.r_[False, is_next_alike])
+    order[tied] = order[tied][pc.sort_indices(keys.take(order[tied])).to_numpy()]
+    return order
+
+
+def _empty_slots(values: int) -> Array:
+    slots = empty((2 << values.bit_length(), 2), np.int64)
+    slots.fill(-1)
+    return slots
+
+
 def first_where(values: Array, marks: Array) -> Any:
     """For an error message."""
     place = int(moved(marks, None).argmax())
@@ -114,8 +147,12 @@ def first_where(values: Array, marks: Array) -> Any:
 def _words(values: Array) -> Array:
     if not isinstance(values, pa.Array):
         return values.astype(np.int64, copy=False)
-    from gpuloader.backends.cpu import kernels
+    from gpuloader.backends.cpu import lookup
 
-    words = np.empty(len(values), np.uint64)
-    kernels.hash_text(*bytes_of(values), words)
-    return words.view(np.int64)
+    lookup.words_of_text(*_where(values), words := empty((len(values),), np.int64))
+    return words
+
+
+def _where(text: pa.Array) -> tuple[int, Array]:
+    data, offsets = bytes_of(text)
+    return data.ctypes.data, offsets

@@ -20,7 +20,7 @@ from gpuloader.table import Array, Column, Field, Schema, TensorTable, nested, u
 from gpuloader.table.devices import as_array, moved
 from gpuloader.transforms.columnwise import Columnwise, flat, shape_of
 from gpuloader.transforms.counting import counts_in, merged
-from gpuloader.transforms.index import Index, as_keys, first_where, key_type
+from gpuloader.transforms.index import Index, as_keys, first_where, key_type, rising_order
 from gpuloader.transforms.numbers import as_ids
 
 _VERSION = 1
@@ -106,11 +106,13 @@ class Vocabulary(Columnwise):
         counts = counted["count"].to_numpy()
         given._counts[places[places >= 0]] = counts[places >= 0]
         new = counted.filter((places < 0) & (counts >= least))
-        new = new.sort_by([("count", "descending"), ("value", "ascending")]).slice(0, room)
+        order = rising_order(new["value"].combine_chunks())
+        order = order[np.argsort(-new["count"].to_numpy()[order], kind="stable")]
+        new = new.take(order[:room])
         keys = pa.concat_arrays([known, *new["value"].chunks])
-        fitted = cls(given.columns, keys, first_id=first_id, unknown_id=unknown_id)
-        fitted._counts = np.concatenate([given._counts, new["count"].to_numpy()])
-        return fitted
+        given._index = Index(keys, "the vocabulary", are_distinct=True)
+        given._counts = np.concatenate([given._counts, new["count"].to_numpy()])
+        return given
 
     @property
     def values(self) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import int64, uint64
 
-from gpuloader.backends.cpu.compiler import kernel, prefetch
+from gpuloader.backends.cpu.compiler import byte_at, kernel, load, prefetch
 from gpuloader.table import Array
 
 _AHEAD = 16
@@ -33,6 +33,33 @@ def _start(slots: Array, words: Array, i: int) -> Any:
 
 
 @kernel
+def words_of_text(data: int, offsets: Array, words: Array) -> None:
+    """Up to 7 bytes are their own word, which is not negative. Longer text gets a hash that is."""
+    for i in range(len(words)):
+        at, size, word = data + offsets[i], offsets[i + 1] - offsets[i], 0
+        if size < 8:
+            for place in range(size):
+                word = word << 8 | byte_at(at + place)
+            words[i] = word << 8 * (7 - size) + 3 | size
+            continue
+        for place in range(0, size, 8):
+            word = (word ^ load(at + min(place, size - 8), at)) * 0x2545F4914F6CDD1D + size
+            word ^= word >> 29 & (1 << 35) - 1
+        words[i] = word | -1 << 63
+
+
+@kernel
+def _are_same(ours: int, size: int, theirs: int, their_size: int) -> bool:
+    """For text of 8 bytes or more."""
+    differs = size ^ their_size
+    for place in range(0, 0 if differs else size, 8):
+        differs |= load(ours + min(place, size - 8), size) ^ load(
+            theirs + min(place, size - 8), size
+        )
+    return not differs
+
+
+@kernel
 def fill(slots: Array, words: Array) -> None:
     for i in range(len(words)):
         slot = _start(slots, words, i)
@@ -53,29 +80,25 @@ def find_words(slots: Array, words: Array, first: int, absent: int, out: Array) 
 @kernel
 def find_text(
     slots: Array,
-    hashes: Array,
-    data: Array,
+    words: Array,
+    data: int,
     offsets: Array,
-    known: Array,
-    known_offsets: Array,
-    first: int,
-    absent: int,
+    known: int,
+    ends: Array,
+    adds: bool,
     out: Array,
 ) -> None:
-    """Equal hashes are not taken on trust: the bytes are compared too."""
-    for i in range(len(hashes)):
-        slot, start, size = _start(slots, hashes, i), offsets[i], offsets[i + 1] - offsets[i]
-        out[i] = absent
+    """Each text's place among the `known`, or -1. If it `adds`, the text is itself the known."""
+    for i in range(len(words)):
+        slot, size = _start(slots, words, i), offsets[i + 1] - offsets[i]
         while slots[slot, 1] >= 0:
-            place = slots[slot, 1]
-            if slots[slot, 0] == hashes[i]:
-                theirs = known_offsets[uint64(place)]
-                same = 0 if known_offsets[uint64(place + 1)] - theirs == size else -1
-                while (
-                    0 <= same < size and data[uint64(start + same)] == known[uint64(theirs + same)]
+            if slots[slot, 0] == words[i]:  # equal hashes are not taken on trust
+                place = slots[slot, 1]
+                if size < 8 or _are_same(
+                    data + offsets[i], size, known + ends[place], ends[place + 1] - ends[place]
                 ):
-                    same += 1
-                if same == size:
-                    out[i] = place + first
                     break
             slot = _next(slots, slot)
+        if adds and slots[slot, 1] < 0:
+            slots[slot, 0], slots[slot, 1] = words[i], i
+        out[i] = slots[slot, 1]
