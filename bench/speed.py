@@ -25,6 +25,7 @@ import gpuloader.torch
 from bench.baselines import decode, hand_loop
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS, Workload
+from gpuloader.cli.profile import load_parquet_kernels
 
 LOADERS = {"torch": gpuloader.torch.Loader, "TensorFlow": gpuloader.tensorflow.Loader}
 
@@ -89,6 +90,7 @@ def main() -> None:
     began = time.perf_counter()
     for workload in workloads.values():
         gpuloader.Loader(workload.table(100), 10, shuffle=True, device="cpu").peek()
+    load_parquet_kernels()
     print(f"Off the clock: {time.perf_counter() - began:.1f} s to import numba and load kernels.")
 
     print_table(

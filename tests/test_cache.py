@@ -91,6 +91,19 @@ def test_on_a_gpu_it_stays_there(gpu):
     assert cached[[5, 900]].device == "cuda:0" and cached[900]["twice"] == 1800
 
 
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_tensorflows_kernels_take_its_batches(tmp_path, shuffle):
+    tf = pytest.importorskip("tensorflow")
+    from gpuloader.tensorflow import Loader
+
+    ids = np.arange(300, dtype="f4")
+    columns = {"a": ids, "b": ids, "c": ids, "x": [[i] * 3 for i in range(300)]}
+    Dataset(columns).cache(tmp_path)
+    loader = Loader(Dataset(tmp_path, columns=["a", "c", "x"]), 7, shuffle=shuffle)
+    sums = [[tf.reduce_sum(f[n] + f[n]).numpy() for n in ("a", "x__values")] for f, _ in loader]
+    assert np.sum(sums, 0).tolist() == [2 * ids.sum(), 6 * ids.sum()]
+
+
 def test_the_place_of_the_call_picks_the_level(tmp_path):
     seen = []
 
@@ -272,6 +285,9 @@ def test_a_cluster_builds_it(tmp_path):
     stamped = Dataset(path).map(lambda t: {**t, "pid": np.full(t.num_rows, os.getpid())})
     with local_cluster() as client:
         found = stamped.cache(tmp_path, version="1", client=client)[:]
+        flags = "--to", tmp_path / "_more", "--scheduler", client.scheduler.address
+        assert not run_python("-m", "gpuloader", "cache", "build", path, *flags).returncode
+    assert Dataset(tmp_path / "_more").column("id").tolist() == list(range(2000))
     assert found["id"].tolist() == list(range(2000)) and os.getpid() not in found["pid"]
 
 

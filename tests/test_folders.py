@@ -207,6 +207,22 @@ def test_nvtabular_schema(device, tmp_path, schema_file, encoding):
     assert rows_of(Loader(dataset, 2)) == pa.table(TAGGED).to_pylist()
 
 
+def test_a_loop_written_for_merlin_runs(tmp_path, schema_file):
+    import torch
+
+    from gpuloader.torch import Loader
+
+    embed, seen = torch.nn.EmbeddingBag(8, 1, include_last_offset=True), []
+    with Loader(Dataset(str(tmp_path)), 2, shuffle=True) as loader:
+        assert set(loader.peek()[0]) == {"user", "cafés__values", "cafés__offsets", "vector"}
+        for features, targets in loader:
+            logits = embed(features["cafés__values"], features["cafés__offsets"])[:, 0]
+            torch.nn.functional.mse_loss(logits, targets.float()).backward()
+            seen += zip(features["user"].tolist(), targets.tolist(), strict=True)
+    assert sorted(seen) == sorted(zip(TAGGED["user"], TAGGED["click"], strict=True))
+    assert embed.weight.grad.any()
+
+
 def test_selecting_by_tag(tmp_path, schema_file):
     schema = Dataset(tmp_path / "part_0.parquet").schema
     assert list(schema.select_by_tag("item_id", "embedding")) == ["cafés", "vector"]

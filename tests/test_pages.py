@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -14,7 +15,7 @@ from gpuloader.sources.pages.shapes import UnusualError
 from gpuloader.sources.pages.snappy import inflate
 from gpuloader.sources.row_group import RowGroup
 from gpuloader.workers import never
-from tests.helpers import random_numbers, write
+from tests.helpers import random_numbers, run_python, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 
 
@@ -115,8 +116,28 @@ def test_arrow_takes_over_in_the_middle_of_a_row_group(tmp_path, monkeypatch):
         raise UnusualError
 
     monkeypatch.setattr(reader, "pieces", two_pieces)
-    columns = {"a": list(range(100)), "t": list(map(str, range(100)))}
-    assert read(write(tmp_path / "x.parquet", columns), 9) == columns
+    columns = {"a": list(range(100)), "t": list(map(str, range(100))), "x": [[1], []] * 50}
+    path = write(tmp_path / "x.parquet", columns)
+    assert read(path, 9) == columns
+    loader = Loader(Dataset(path, filter=pc.field("t") != "0"), 9, buffer_bytes=1000)
+    assert loaded_columns(loader) == {name: rows[1:] for name, rows in columns.items()}
+
+
+def test_a_page_that_dwarfs_a_piece_is_not_decoded_whole(tmp_path):
+    lists = pa.ListArray.from_arrays(np.arange(0, 8_000_001, 500), np.zeros(8_000_000))
+    source = Dataset(write(tmp_path / "x.parquet", {"x": lists}))._reader.source
+    before = pa.total_allocated_bytes()
+    pieces = source.stream(0, ["x"], 100)
+    assert next(pieces)["x"].to_pylist() == [[0] * 500] * 100
+    assert pa.total_allocated_bytes() - before < 8e6
+
+
+def test_convert_keeps_the_types(tmp_path):
+    table = random_table(np.random.default_rng(1), 20_000)
+    pq.write_table(table, tmp_path / "x.parquet")
+    run_python("-m", "gpuloader", "convert", tmp_path / "x.parquet", tmp_path / "y.parquet")
+    assert pq.read_table(tmp_path / "y.parquet").cast(table.schema).equals(table)
+    assert pq.read_schema(tmp_path / "y.parquet").types == table.schema.types
 
 
 def outcome(path, rows):

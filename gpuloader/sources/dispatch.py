@@ -46,7 +46,10 @@ def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
     """A file of each. None is Parquet, beside which other files are taken for notes."""
     formats: dict[type[FileSource] | None, Found] = {}
     if not any(PARQUET_NAME.search(name_of(file)) for file in search):
-        from gpuloader.formats import ArrowIpc, Csv, JsonLines, TextLines  # slow to import
+        from gpuloader.sources.arrow_ipc import ArrowIpc  # these are slow to import
+        from gpuloader.sources.csv import Csv
+        from gpuloader.sources.json_lines import JsonLines
+        from gpuloader.sources.text import TextLines
 
         classes: list[type[FileSource]] = [Csv, JsonLines, TextLines, ArrowIpc]
         unclaimed = []

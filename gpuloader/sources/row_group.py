@@ -109,6 +109,9 @@ class RowGroup:
             (remote.verify if remote else self._file.require_unchanged)()
             return with_columns(next(others), columns) if rest else pa.table(columns)
 
+        def like_ours(table: pa.Table) -> pa.Table:
+            return with_columns(table, {n: table[n].cast(each.type) for n, each in shapes.items()})
+
         rest = [name for name in self._stored if name not in shapes]
         others, given = self._decoding(rest, remote=remote), 0
         try:
@@ -119,6 +122,7 @@ class RowGroup:
                     given += 1
         except UnusualError:
             others = islice(self._decoding(list(self._stored)), given, None)
+            others = map(like_ours, others) if given else others
         yield from others
 
     def _remote(self, columns: list[str]) -> RangeReader | None:

@@ -19,6 +19,7 @@ from gpuloader.sources.pages.values import SNAPPY, decode
 from gpuloader.table import Array
 
 _BYTES_AT_ONCE = 4 << 20  # so that they are still in the processor's cache when they are decoded
+_SPARE_BYTES = 1 << 20  # that a column may decode in vain, however small its piece
 _MAX_GAP_BYTES = 1 << 12
 _PAGE_BYTES = 1 << 16  # read beyond a guess at a piece's pages, and doubled while no page fits
 
@@ -100,6 +101,8 @@ def _advance(columns: list[_Column], rows: int, read: ReadInto) -> None:
     pages, levels = pages[:count], chunks["levels"].tolist()
     if any(found > column.levels for found, column in zip(levels, columns, strict=True)):
         raise UnusualError
+    if any(column.held_rows + column.rows > rows for column in columns):
+        _require_small_pages(chunks, pages)
     inflated = _checked_and_inflated(data, chunks, pages)
 
     rooms = [min(found, column.rows) for found, column in zip(levels, columns, strict=True)]
@@ -127,6 +130,14 @@ def _advance(columns: list[_Column], rows: int, read: ReadInto) -> None:
         column.rows, column.levels = column.rows - found[1], column.levels - done
         if column.levels:
             _move_past(column, pages[chunk["first_page"] : chunk["stop_page"]], chunk["start"])
+
+
+def _require_small_pages(chunks: Array, pages: Array) -> None:
+    """Each piece decodes its dictionaries and its last pages whole, where Arrow can pause."""
+    dictionaries = pages["size"][pages["kind"] == DICTIONARY].sum()
+    wanted, found = ((chunks[name] * chunks["width"]).sum() for name in ("wanted", "levels"))
+    if dictionaries + found > 3 * wanted + _SPARE_BYTES * len(chunks):
+        raise UnusualError
 
 
 def _move_past(column: _Column, pages: Array, address: int) -> None:

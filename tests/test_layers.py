@@ -1,0 +1,32 @@
+"""Imports point one way, and nothing under `gpuloader/` imports a framework."""
+
+import ast
+
+from tests.helpers import ROOT
+
+# Each may import only those before it.
+LAYERS = """
+    errors limits workers stats progress table names arguments drift plan backends rows sources
+    selection steps readers cache opening dataset placement ranks state pipeline planner cursor
+    loader adapter formats transforms __init__ cli __main__
+""".split()  # noqa: SIM905
+FRAMEWORKS = {"jax", "keras", "tensorflow", "torch"}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for path in (ROOT / "gpuloader").rglob("*.py"):
+        own = LAYERS.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
+        for package, name, *_ in ([*each, "__init__"] for each in imports_of(path)):
+            layer = LAYERS.index(name if name in LAYERS else "__init__")
+            if package in FRAMEWORKS or (package == "gpuloader" and layer > own):
+                wrong.append(f"{path.relative_to(ROOT)} imports {package}.{name}")
+    assert not wrong
