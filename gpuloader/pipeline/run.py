@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,6 +120,8 @@ class Run:
                 read_to = pieces[-1].stop
             inputs = [piece.task for piece in pieces if piece.start < window.stop]
             tasks = self._fill_tasks(window, inputs, skip=window.start - pieces[0].start)
+            # Before the read-ahead, which could otherwise take every thread first.
+            tasks = chain(iter(list(islice(tasks, 1))), tasks)
 
             # A shuffle needs the whole next window; in order, it is enough to keep the threads fed.
             limit = window.stop + self._budget.window_rows
