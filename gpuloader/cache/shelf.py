@@ -7,6 +7,7 @@ import threading
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -87,8 +88,11 @@ class Shelf:
                 part.prepare(start, stop)
         except DamagedError as error:
             with self._lock_of(index):
+                with suppress(DamagedError):  # another thread or process may have mended it
+                    if latest := self.load(index):
+                        latest.prepare(start, stop)
+                        return self._keep(index, latest).table
                 part = self._mended(index, error)
-            part.prepare(start, stop)
         return part.table
 
     def make(self, parts: range, background: Background = never) -> Iterator[TensorTable]:
