@@ -116,7 +116,8 @@ class _Checked:
 
     def require(self, first: int, last: int) -> None:
         start, stop = first * self._row_bytes, min(last * self._row_bytes, len(self._bytes))
-        for block in range(start // _BLOCK_BYTES, -(-stop // _BLOCK_BYTES) * bool(self.unchecked)):
+        blocks = range(start // _BLOCK_BYTES, -(-stop // _BLOCK_BYTES))
+        for block in blocks if self.unchecked else ():
             if (expected := self.unchecked.get(block)) is not None:
                 if _checksums(self._bytes[block * _BLOCK_BYTES :][:_BLOCK_BYTES]) != [expected]:
                     raise DamagedError("a checksum does not match")

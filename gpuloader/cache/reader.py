@@ -73,7 +73,9 @@ class Cached(Reader):
         if (parts := self.shelf.fetch(wanted)) is None:
             assert self.shelf.parent
             table = self._like_ours(self.shelf.parent.take(numbers.astype(np.int64)))
-            return taken_from([table], which * 0, np.arange(len(rows)), as_plain)
+            if as_plain:  # a copy, since a block must be aligned and its own
+                return taken_from([table], which * 0, np.arange(len(rows)), as_plain)
+            return table
         if len(wanted) <= wanted[-1]:
             which = (np.cumsum(is_needed, dtype=np.uint32) - 1)[which]
         tables = [part.table for part in parts]

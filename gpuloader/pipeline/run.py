@@ -120,7 +120,8 @@ class Run:
                 read_to = pieces[-1].stop
             inputs = [piece.task for piece in pieces if piece.start < window.stop]
             tasks = self._fill_tasks(window, inputs, skip=window.start - pieces[0].start)
-            # Before the read-ahead, which could otherwise take every thread first.
+            # Before the read-ahead, which could otherwise take every thread first. The `iter`
+            # lets go of the list, which would keep that block alive for the whole window.
             tasks = chain(iter(list(islice(tasks, 1))), tasks)
 
             # A shuffle needs the whole next window; in order, it is enough to keep the threads fed.

@@ -30,6 +30,11 @@ class Sizes(NamedTuple):
     text_bytes: ArrayLike = 0
 
 
+def partitions_of(rows: int, each: int) -> list[int]:
+    """The sizes of equal partitions, and of a shorter last one."""
+    return [min(each, rows - start) for start in range(0, rows, each)]
+
+
 class Source(ABC):
     """Partitions with known row counts, read on request and from several threads at once.
 

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from gpuloader.errors import DataError
-from gpuloader.sources.base import Sizes, Source
+from gpuloader.sources.base import Sizes, Source, partitions_of
 from gpuloader.sources.memory import measure
 from gpuloader.sources.python_rows import table_of
 from gpuloader.table import Array, Field, Path, leaves_of
@@ -53,7 +53,7 @@ class ContainerSource(Source):
 
     def _cut(self, each: int) -> None:
         self._rows_each = each
-        self.partition_rows = [min(each, self._rows - at) for at in range(0, self._rows, each)]
+        self.partition_rows = partitions_of(self._rows, each)
 
     def _table(self, rows: Iterable[int]) -> pa.Table:
         if hasattr(self._container, "__getitems__"):

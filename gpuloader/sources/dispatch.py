@@ -25,8 +25,11 @@ def open_files(
 ) -> Source:
     is_one_path = isinstance(paths, str | os.PathLike)
     searches = find_files([paths] if isinstance(paths, str | os.PathLike) else paths, options)
-    has_parquet = any(PARQUET_NAME.search(name_of(file)) for file in searches[0])
-    if isinstance(paths, str | os.PathLike) and not has_parquet and is_mostly_images(searches[0]):
+    if (
+        isinstance(paths, str | os.PathLike)
+        and not _names_parquet(searches[0])
+        and is_mostly_images(searches[0])
+    ):
         return ImageFolder(paths, storage_options=options)
     examples: dict[Any, Found] = {}
     for search in searches:
@@ -45,7 +48,7 @@ def open_files(
 def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
     """A file of each. None is Parquet, beside which other files are taken for notes."""
     formats: dict[type[FileSource] | None, Found] = {}
-    if not any(PARQUET_NAME.search(name_of(file)) for file in search):
+    if not _names_parquet(search):
         from gpuloader.sources.arrow_ipc import ArrowIpc  # these are slow to import
         from gpuloader.sources.csv import Csv
         from gpuloader.sources.json_lines import JsonLines
@@ -61,6 +64,10 @@ def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
         if formats and not any(map(_is_parquet, unclaimed)):
             return formats
     return {None: search[0]}
+
+
+def _names_parquet(search: list[Found]) -> bool:
+    return any(PARQUET_NAME.search(name_of(file)) for file in search)
 
 
 def _is_parquet(found: Found) -> bool:

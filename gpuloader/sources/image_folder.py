@@ -14,7 +14,7 @@ import pyarrow as pa
 from gpuloader.errors import DataError, RemovedError
 from gpuloader.names import name_list
 from gpuloader.progress import map_with_progress
-from gpuloader.sources.base import Note, Sizes, Source
+from gpuloader.sources.base import Note, Sizes, Source, partitions_of
 from gpuloader.sources.paths import Found, find_files
 from gpuloader.stats import timing
 from gpuloader.table import Array, Field, Path
@@ -98,8 +98,8 @@ class ImageFolder(Source):
         return source
 
     def _cut(self, each: int) -> None:
-        self._rows_each, rows = each, len(self._paths)
-        self.partition_rows = [min(each, rows - start) for start in range(0, rows, each)]
+        self._rows_each = each
+        self.partition_rows = partitions_of(len(self._paths), each)
 
     def _inner(self, path: str) -> str:
         return path[len(self._root) :].lstrip("/")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader.sources.base import Sizes, Source
+from gpuloader.sources.base import Sizes, Source, partitions_of
 from gpuloader.sources.pieces import serialised, taken
 from gpuloader.table import Array, Field, Path
 from gpuloader.table.device_table import DeviceColumn, DeviceTable
@@ -28,10 +28,7 @@ class TableSource(Source):
         self._rows_each = rows_each or max(table.num_rows, 1)
         self._device = table.device if isinstance(table, DeviceTable) else None
         self.schema = table.schema
-        self.partition_rows = [
-            min(self._rows_each, table.num_rows - start)
-            for start in range(0, table.num_rows, self._rows_each)
-        ]
+        self.partition_rows = partitions_of(table.num_rows, self._rows_each)
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
         return self._table.slice(partition * self._rows_each, self._rows_each)
