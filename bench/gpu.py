@@ -19,7 +19,7 @@ import torch
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS, Workload
 from gpuloader import TensorTable
-from gpuloader.placement import why_no_cudf
+from gpuloader._loader.placement import why_no_cudf
 from gpuloader.torch import Loader
 
 

@@ -18,7 +18,7 @@ import psutil
 from bench.measure import parser_for, print_table
 from bench.workloads import WORKLOADS
 from gpuloader import Loader
-from gpuloader.cli.profile import load_parquet_kernels, peak_memory
+from gpuloader._cli.profile import load_parquet_kernels, peak_memory
 
 SLOW_BYTES_PER_SECOND = 200e6  # several times slower than the loader on every workload
 

@@ -13,8 +13,8 @@ from typing import Any
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS, Workload
 from gpuloader import Dataset
-from gpuloader.cursor import Pass
-from gpuloader.state import Position
+from gpuloader._loader.cursor import Pass
+from gpuloader._loader.state import Position
 from gpuloader.torch import Loader
 
 _COUNTED = 1_000_000

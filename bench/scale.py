@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from bench.measure import parser_for, print_table
 from gpuloader import Dataset, Loader, Ragged
-from gpuloader.cli.profile import load_parquet_kernels, peak_memory
+from gpuloader._cli.profile import load_parquet_kernels, peak_memory
 
 
 def one_row_group(folder: Path, megabytes: int) -> int:

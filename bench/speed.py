@@ -25,7 +25,7 @@ import gpuloader.torch
 from bench.baselines import decode, hand_loop
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS, Workload
-from gpuloader.cli.profile import load_parquet_kernels
+from gpuloader._cli.profile import load_parquet_kernels
 
 LOADERS = {"torch": gpuloader.torch.Loader, "TensorFlow": gpuloader.tensorflow.Loader}
 

@@ -22,7 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS
 from gpuloader import Dataset
-from gpuloader.cli.profile import load_parquet_kernels, peak_memory
+from gpuloader._cli.profile import load_parquet_kernels, peak_memory
 from gpuloader.torch import Loader
 from gpuloader.transforms import Pad, Stack, Vocabulary
 

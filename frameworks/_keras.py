@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from gpuloader.adapter import FrameworkLoader
-from gpuloader.cursor import Pass
+from gpuloader._loader.adapter import FrameworkLoader
+from gpuloader._loader.cursor import Pass
 
 try:
     from keras.src.trainers.data_adapters.data_adapter import DataAdapter

@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from gpuloader.adapter import FrameworkLoader
-from gpuloader.cursor import Pass
-from gpuloader.table import Field, flat_names
+from gpuloader._loader.adapter import FrameworkLoader
+from gpuloader._loader.cursor import Pass
+from gpuloader._table import Field, flat_names
 
 _PROBED_BATCHES = 8  # a look at the first batch, and what a strategy's iterator fetches ahead
 

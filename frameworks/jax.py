@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader.adapter import FrameworkLoader
-from gpuloader.errors import needs_extra
-from gpuloader.pipeline import Dense, Padded
-from gpuloader.placement import Consumer
-from gpuloader.table import Array, Ragged, is_text
+from gpuloader._errors import needs_extra
+from gpuloader._loader.adapter import FrameworkLoader
+from gpuloader._loader.placement import Consumer
+from gpuloader._pipeline import Dense, Padded
+from gpuloader._table import Array, Ragged, is_text
 
 with needs_extra("jax", "jax"):
     import jax

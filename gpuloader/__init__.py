@@ -10,12 +10,12 @@ for features, label in Loader(data, batch_size=8192, shuffle=True):
 
 from pathlib import Path as _Path
 
-from gpuloader.cache import CacheStore
-from gpuloader.dataset import Dataset, mix
-from gpuloader.errors import DataError
-from gpuloader.loader import Loader
-from gpuloader.sources import Source
-from gpuloader.table import Ragged, Schema, TensorTable
+from gpuloader._cache import CacheStore
+from gpuloader._dataset.dataset import Dataset, mix
+from gpuloader._errors import DataError
+from gpuloader._loader.base import Loader
+from gpuloader._sources import Source
+from gpuloader._table import Ragged, Schema, TensorTable
 
 __version__ = "0.1.0"
 __all__ = [

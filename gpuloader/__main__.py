@@ -1,3 +1,3 @@
-from gpuloader.cli import main
+from gpuloader._cli import main
 
 main()

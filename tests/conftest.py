@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuloader.placement import why_no_cudf
-from gpuloader.table.devices import require_cuda
+from gpuloader._loader.placement import why_no_cudf
+from gpuloader._table.devices import require_cuda
 from tests.helpers import SHARED_DATA
 from tests.stand_ins import cuda, cudf, cupy, machine, pylibcudf
 
@@ -52,7 +52,7 @@ def own_decoder_for_small_files_too(request, monkeypatch):
         not hasattr(request.node, "callspec")
         or request.node.callspec.params.get("device") != "arrow"
     ):
-        monkeypatch.setattr("gpuloader.sources.row_group.OWN_DECODER_VALUES", 0)
+        monkeypatch.setattr("gpuloader._sources.parquet.row_group.OWN_DECODER_VALUES", 0)
 
 
 @pytest.fixture

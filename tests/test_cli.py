@@ -131,7 +131,7 @@ def test_errors_take_one_line(data, arguments, complaint):
     ],
 )
 def test_a_missing_package_names_its_extra(data, package, flag, extra):
-    script = f"import sys; sys.modules[{package!r}] = None; from gpuloader.cli import main; main()"
+    script = f"import sys; sys.modules[{package!r}] = None; from gpuloader._cli import main; main()"
     result = run_script(script, "profile", data, flag)
     assert result.returncode == 1
     assert (

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gpuloader.cli import main
+from gpuloader._cli import main
 from tests.helpers import write
 from tests.test_text_sources import NAMES, ROWS, as_json, save, save_rows
 
-convert = sys.modules["gpuloader.cli.convert"]
+convert = sys.modules["gpuloader._cli.convert"]
 
 
 @pytest.fixture

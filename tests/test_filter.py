@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader.sources.row_group import RowGroup
+from gpuloader._sources.parquet.row_group import RowGroup
 from tests.helpers import column_of, rows_of, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 from tests.random_types import table_of_any_types

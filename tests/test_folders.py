@@ -125,7 +125,7 @@ def test_many_files_open_with_a_bar_and_few_descriptors(tmp_path):
 
 
 def test_footers_that_are_not_kept_are_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuloader.sources.opening._KEPT_CHUNKS", 3)
+    monkeypatch.setattr("gpuloader._sources.parquet.opening._KEPT_CHUNKS", 3)
     for index in range(3):
         write(tmp_path / f"{index}.parquet", {"id": [2 * index, 2 * index + 1]}, row_group_size=1)
     dataset = Dataset(tmp_path)

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from gpuloader.plan import Leg, Permutation, Plan
-from gpuloader.plan.random import derive_keys, stratified_order
+from gpuloader._plan import Leg, Permutation, Plan
+from gpuloader._plan.random import derive_keys, stratified_order
 
 
 def batches_of(partitions, batch, rank=0, world=1, shuffle=False, drop_last=False, **plan):

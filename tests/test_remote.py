@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader.sources import stores
+from gpuloader._sources.storage import stores
 from tests.helpers import column_of, loader_threads, rows_of, run_python, run_script, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 from tests.random_types import table_of_any_types
@@ -152,7 +152,7 @@ def wide(tmp_path):
 
 @pytest.mark.parametrize(("rows", "buffer_bytes"), [(25_000, 1 << 30), (200_000, 1 << 20)])
 def test_only_the_needed_bytes_are_fetched(remote, wide, monkeypatch, rows, buffer_bytes):
-    monkeypatch.setattr("gpuloader.sources.ranges._STREAMING_BYTES", 1)
+    monkeypatch.setattr("gpuloader._sources.parquet.ranges._STREAMING_BYTES", 1)
     wide(rows)
     dataset = opened(remote, columns=["c2", "c7"])
     assert remote.server.sent < 70_000
@@ -259,7 +259,7 @@ def test_other_file_systems(tmp_path):
 
 
 def test_a_missing_file_system_names_its_extra():
-    script = "import sys; sys.modules['s3fs'] = None; from gpuloader.cli import main; main()"
+    script = "import sys; sys.modules['s3fs'] = None; from gpuloader._cli import main; main()"
     options = json.dumps({"endpoint_url": "http://127.0.0.1:1", "anon": True})
     result = run_script(script, "inspect", "s3://bucket/data", "--storage-options", options)
     assert result.stderr == "error: cannot read s3:// paths; install the extra gpuloader[s3]\n"

@@ -14,7 +14,7 @@ import gpuloader.jax
 import gpuloader.tensorflow
 import gpuloader.torch
 from gpuloader import Dataset, Loader
-from gpuloader.cli.doctor import doctor
+from gpuloader._cli.doctor import doctor
 from tests.helpers import column_of, loader_threads, rows_of, write
 from tests.stand_ins import cuda, cudf, cupy, machine, pylibcudf
 
@@ -220,7 +220,7 @@ def test_items_under_a_null_list_are_never_handed_out():
 
 
 def test_wrong_kernels_are_caught_on_first_use(monkeypatch):
-    from gpuloader.backends.cuda import backend, check
+    from gpuloader._backends.cuda import backend, check
 
     broken = backend.kernel_source().replace("0xC2B2AE35u", "0xC2B2AE37u")
     monkeypatch.setattr(backend, "_kernel", lambda name: cupy.RawKernel(broken, name))

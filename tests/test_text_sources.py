@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
+from gpuloader._sources import arrow_ipc
+from gpuloader._sources.text import blocks
 from gpuloader.formats import ArrowIpc, Csv, JsonLines, TextLines
-from gpuloader.sources import arrow_ipc, blocks
 from tests.helpers import column_of, rows_of, write
 from tests.servers import Server, files_in
 

@@ -1,0 +1,30 @@
+"""Decoded rows, kept in memory or on disk. `docs/cache.md` describes the format."""
+
+from gpuloader._cache.key import key_of
+from gpuloader._cache.making import (
+    cached,
+    found_on_disk,
+    has_all_parts,
+    open_store,
+    opened,
+    with_raw_bytes,
+)
+from gpuloader._cache.manifest import cache_folders, folder_of, only_cache_in
+from gpuloader._cache.reader import Cached
+from gpuloader._cache.stores import CacheStore, DiskStore
+
+__all__ = [
+    "CacheStore",
+    "Cached",
+    "DiskStore",
+    "cache_folders",
+    "cached",
+    "folder_of",
+    "found_on_disk",
+    "has_all_parts",
+    "key_of",
+    "only_cache_in",
+    "open_store",
+    "opened",
+    "with_raw_bytes",
+]

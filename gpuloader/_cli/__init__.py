@@ -1,0 +1,42 @@
+"""The `gpuloader` command."""
+
+from __future__ import annotations
+
+import sys
+from typing import NoReturn
+
+import click
+import pyarrow as pa
+
+from gpuloader import __version__
+from gpuloader._cli.cache import cache
+from gpuloader._cli.convert import convert
+from gpuloader._cli.doctor import doctor
+from gpuloader._cli.inspect import inspect
+from gpuloader._cli.profile import profile
+from gpuloader._cli.shared import printable
+
+
+@click.group(
+    commands=[cache, convert, doctor, inspect, profile],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, prog_name="gpuloader")
+def _commands() -> None:
+    """Look at data, convert it to Parquet, and measure how fast it loads."""
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(_commands(sys.argv[1:] or ["--help"], "gpuloader", standalone_mode=False))
+    except click.Abort:
+        _fail("interrupted", 130)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except (OSError, ValueError, TypeError, ImportError, MemoryError, pa.ArrowException) as error:
+        _fail(" ".join([str(error), *getattr(error, "__notes__", ())]), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"error: {printable(' '.join(message.splitlines()))}", err=True)
+    sys.exit(status)

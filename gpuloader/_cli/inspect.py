@@ -1,0 +1,70 @@
+"""`gpuloader inspect`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sized
+from typing import Any
+
+import click
+
+from gpuloader._cli.shared import data_options, open_dataset, print_pairs
+from gpuloader._readers import SourceReader
+from gpuloader._sources.image_folder import ImageFolder
+from gpuloader._sources.indexed import FileSource
+from gpuloader._sources.parquet.source import ParquetSource
+from gpuloader._table import Field, flat_names
+
+
+@click.command()
+@data_options
+def inspect(
+    paths: tuple[str, ...], columns: tuple[str, ...], storage_options: Any, as_json: bool
+) -> None:
+    """Print the rows, row groups and schema of PATH, as batches will have it."""
+    dataset = open_dataset(paths, columns, storage_options=storage_options)
+    reader = dataset._reader
+    source = reader.source if isinstance(reader, SourceReader) else None
+    sizes = reader.partition_rows
+    files: Sized = sizes  # a cache has one for each partition
+    if isinstance(source, ImageFolder):
+        files = range(reader.rows)
+    elif isinstance(source, ParquetSource | FileSource):
+        files = source.files if isinstance(source, ParquetSource) else source._files
+    report = {
+        "files": len(files),
+        "row_groups": len(sizes),
+        "rows": len(dataset),
+        "decoded_bytes": int(reader.partition_bytes.sum()),
+        "columns": {name: field.type for name, field in dataset.schema.items()},
+    }
+    if as_json:
+        click.echo(json.dumps(report))
+        return
+    spread = f" of {min(sizes):,} to {max(sizes):,} rows" if sizes else ""
+    print_pairs(
+        [
+            ("files", f"{len(files):,}"),
+            (
+                "row groups" if isinstance(source, ParquetSource) else "partitions",
+                f"{len(sizes):,}{spread}",
+            ),
+            ("rows", f"{len(dataset):,}"),
+            ("decoded size", f"about {reader.partition_bytes.sum() / 1e6:,.1f} MB"),
+        ]
+    )
+    click.echo()
+    print_pairs([pair for field in dataset.schema.values() for pair in _arrays(field)])
+
+
+def _arrays(field: Field) -> list[tuple[str, str]]:
+    axes = ", ".join(["items" if field.is_list else "rows", *map(str, field.shape)])
+    remarks = [
+        f"{field.kind} in {field.unit}" if field.unit else "",
+        f"cardinality {field.cardinality:,}" if field.cardinality else "",
+        *sorted(field.tags),
+    ]
+    item = field.kind if field.is_text else field.dtype
+    values = f"{item}[{axes}]  {', '.join(filter(None, remarks))}"
+    offsets = [f"int64[{'lists' if level else 'rows'} + 1]" for level in range(field.depth)]
+    return list(zip(flat_names(field.name, field.depth), [values, *offsets], strict=True))

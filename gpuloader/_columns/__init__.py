@@ -1,0 +1,1 @@
+"""From a dataset's column arguments, and its files' schemas, to what is read."""

@@ -1,0 +1,1 @@
+"""`Dataset`, and how its arguments become a reader."""

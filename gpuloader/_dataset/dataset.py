@@ -1,0 +1,306 @@
+"""What to load: a source, the columns wanted from it, and what is made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from gpuloader._arguments import row_numbers, shares_of
+from gpuloader._cache import CacheStore
+from gpuloader._columns.names import name_list
+from gpuloader._dataset.opening import Opened, Recipe
+from gpuloader._errors import unknown_column, whole_number
+from gpuloader._readers import Mapped, Mixed, Packed, Picks, Reader, draws, subset_of
+from gpuloader._readers.mapped import sample_of
+from gpuloader._rows import plain, rows_as_dicts, selected, with_padding, with_python_text
+from gpuloader._steps import Step
+from gpuloader._table import Array, Column, Schema, TensorTable
+from gpuloader._table.devices import using
+
+
+class Dataset:
+    """An immutable, picklable description of rows to load. Opening files reads only footers.
+
+    Args:
+        source: A file, folder, glob or URL, or a list of them; a cache's folder; a pyarrow,
+            pandas, polars or cuDF table; a dask or dask-cudf collection; a dict of arrays; a
+            `Source`; anything with `__len__` and `__getitem__`; or a generator of rows or tables.
+        columns: The columns to load; all by default. Targets are always loaded.
+        targets: The column or columns that framework loaders yield apart from the features; by
+            default those that an NVTabular schema tags as targets. A transform may make them.
+        filter: A pyarrow expression; only the rows where it is true are loaded. Opening reads
+            its columns wherever folders and statistics cannot tell how many those are.
+        dtypes: Casts by column. One that would overflow or cut a fraction off is an error.
+        fill_null: A value for nulls in every column that can hold it, or a dict by column.
+        null_masks: Columns, or True for all, that get a bool `name__is_null` beside them.
+        rename: New names by old name.
+        row_index: The name of an added int64 column that numbers the source's rows.
+        storage_options: For the fsspec file system of a URL.
+
+    >>> Dataset({"x": [1, None], "y": [0, 1]}, targets="y", fill_null=0, dtypes={"y": "float32"})
+    Dataset(2 rows, x: int64, y: float32, targets=['y'])
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        columns: str | Iterable[str] | None = None,
+        targets: str | Iterable[str] | None = None,
+        filter: Any = None,
+        dtypes: Mapping[str, Any] | None = None,
+        fill_null: Any = None,
+        null_masks: bool | str | Iterable[str] = False,
+        rename: Mapping[str, str] | None = None,
+        row_index: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = filter, dtypes, fill_null, null_masks, rename, row_index, storage_options
+        self._origin: Opened | Recipe = Recipe(source, columns, targets, *options).opened_if_cheap()
+
+    @property
+    def schema(self) -> Schema:
+        """The columns as batches will have them."""
+        return self._reader.schema
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return self._origin.opened().targets
+
+    def __len__(self) -> int:
+        return self._reader.rows
+
+    def __repr__(self) -> str:
+        columns = "".join(f", {name}: {field.type}" for name, field in self.schema.items())
+        targets = f", targets={list(self.targets)}" if self.targets else ""
+        return f"Dataset({len(self)} rows{columns}{targets})"
+
+    def __getitem__(self, rows: Any) -> Any:
+        """One row as a dict; or for a slice, a mask or several numbers, what `take` gives.
+
+        >>> data = Dataset({"x": [5, 6, 7], "items": [[1], [], [2, 3]]})
+        >>> data[-1]["items"].tolist(), data[1:]["x"].tolist()
+        ([2, 3], [6, 7])
+        """
+        if isinstance(rows, str):
+            raise TypeError(f"a dataset is indexed by rows; use column({rows!r})")
+        if isinstance(rows, slice) or np.ndim(rows):
+            return self.take(rows)
+        return self.__getitems__([whole_number("a row", rows)])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        """For torch's `DataLoader`, which then fetches a batch at once."""
+        return list(rows_as_dicts(self.take(rows)))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Row by row, for a look at the data. A loader is far faster."""
+        reader = self._reader.in_pieces()
+        for partition in np.flatnonzero(reader.partition_rows).tolist():
+            first, stop = reader.first_rows[partition : partition + 2]
+            step = reader.piece_rows(partition)
+            for start in range(first, stop, step):
+                yield from rows_as_dicts(self.take(range(start, min(start + step, stop))))
+
+    def take(self, rows: Any) -> TensorTable:
+        """Rows by number, slice or mask, in the order asked. Only their row groups are read.
+
+        >>> Dataset({"x": [5, 6, 7]}).take([2, 0, 2])["x"].tolist()
+        [7, 5, 7]
+        """
+        numbers = row_numbers(rows, len(self))
+        if isinstance(numbers, range):
+            numbers = np.arange(numbers.start, numbers.stop, numbers.step)
+        return _as_batch(self._reader, numbers, self.schema)
+
+    def column(self, name: str) -> Column:
+        """One whole column, read without the others.
+
+        >>> Dataset({"x": [5, 6], "y": [0, 1]}).column("y").tolist()
+        [0, 1]
+        """
+        if name not in self.schema:
+            raise unknown_column(name, self.schema, "column", "the dataset")
+        schema = Schema([self.schema[name]])
+        return _as_batch(self._reader.only([name]), np.arange(len(self)), schema)[name]
+
+    def subset(self, rows: Any) -> Dataset:
+        """The rows that `take` would give, as a dataset. Nothing is read.
+
+        >>> Dataset({"x": [5, 6, 7]}).subset([True, False, True]).column("x").tolist()
+        [5, 7]
+        """
+        return self._of(row_numbers(rows, len(self)))
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        stratify: str | None = None,
+        by: str | None = None,
+    ) -> list[Dataset]:
+        """Random parts that have each row once, and keep the rows' order.
+
+        Args:
+            fractions: They add up to 1.
+            stratify: A column, each of whose values is split in those fractions.
+            by: A column such as a user's id. Rows with one value stay together, and a value goes
+                to the same part in any dataset. The parts' sizes are then approximate.
+
+        >>> [len(part) for part in Dataset({"x": range(10)}).split([0.8, 0.2])]
+        [8, 2]
+        """
+        shares = shares_of("fractions", fractions)
+        if abs(sum(shares) - 1) > 1e-6:
+            raise ValueError(f"fractions must add up to 1, not to {sum(shares):g}")
+        picks = draws.split(self._reader, shares, whole_number("seed", seed), stratify, by)
+        return list(map(self._of, picks))
+
+    def folds(
+        self, count: int, *, seed: int = 0, stratify: str | None = None, by: str | None = None
+    ) -> Iterator[tuple[Dataset, Dataset]]:
+        """For k-fold validation: each of `count` equal parts, as `(the rest, the part)`.
+
+        >>> [(len(train), len(test)) for train, test in Dataset({"x": range(9)}).folds(3)]
+        [(6, 3), (6, 3), (6, 3)]
+        """
+        shares = [1.0] * whole_number("count", count, 2)
+        picks = draws.split(self._reader, shares, whole_number("seed", seed), stratify, by)
+        return ((self._of(part.others(len(self))), self._of(part)) for part in picks)
+
+    def resample(
+        self,
+        rows: int | None = None,
+        *,
+        weights: str | Array | None = None,
+        balance: str | None = None,
+        seed: int = 0,
+    ) -> Dataset:
+        """A draw of `rows` rows, by default as many as there are, in their order here.
+
+        A row comes its expected number of times, rounded up or down at random.
+
+        Args:
+            weights: A column, or a number for each row.
+            balance: A column, each of whose values gets an equal share of the rows.
+
+        >>> Dataset({"y": [0, 0, 0, 1]}).resample(6, balance="y").column("y").tolist()
+        [0, 0, 0, 1, 1, 1]
+        """
+        rows = len(self) if rows is None else whole_number("rows", rows, 0)
+        seed = whole_number("seed", seed)
+        return self._of(draws.resample(self._reader, rows, seed, weights, balance))
+
+    def map(self, transform: Callable[..., Any]) -> Dataset:
+        """Rows as `transform(table)` makes them, or `transform(table, rng)` if it is random.
+
+        It gets many rows at once, on a background thread, and must keep their count. It is called
+        now on the first few, to learn its types.
+
+        >>> Dataset({"x": [1, 2]}).map(lambda table: {**table, "half": table["x"] / 2})
+        Dataset(2 rows, x: int64, half: float64)
+        """
+        with using(self._reader.device):
+            step = Step(transform, self.schema, sample_of(self._reader))
+        return self._with(Mapped(self._reader, step))
+
+    def pack(self, columns: str | Iterable[str], length: int, *, end: int | None = None) -> Dataset:
+        """Lists laid end to end and cut into rows of `length`, for a language model.
+
+        Beside the first column come `name__segments`, which numbers a row's lists from 1 and is 0
+        where the last row is padded, and `name__positions`, each token's place in its list.
+
+        Args:
+            columns: A list column, or several with the same lengths. Others are left out.
+            end: A token to put after each list of the first column; the others get 0 there.
+
+        >>> packed = Dataset({"ids": [[1, 2, 3], [4, 5]]}).pack("ids", 4)[:]
+        >>> packed["ids"].tolist(), packed["ids__segments"].tolist()
+        ([[1, 2, 3, 4], [5, 0, 0, 0]], [[1, 1, 1, 2], [1, 0, 0, 0]])
+        """
+        names, length = name_list("columns", columns), whole_number("length", length, 1)
+        return self._with(Packed(self._reader, names, length, end))
+
+    def cache(
+        self,
+        path: str | PathLike[str] | CacheStore | None = None,
+        *,
+        max_bytes: int | None = None,
+        device: Any = None,
+        version: str | None = None,
+        raw: bool = False,
+        client: Any = None,
+    ) -> Dataset:
+        """The same rows, decoded and transformed only once.
+
+        Args:
+            path: A folder, in which the cache is built now unless it is there already. Without
+                one, rows stay in memory as they are first read.
+            max_bytes: In memory, the most to keep. The rest is read from the source.
+            device: "cuda" or "cuda:N", to keep them in a GPU's memory.
+            version: Needed where we cannot see what the rows depend on. Change it when they do.
+            raw: Keep the bytes of remote Parquet files, not decoded rows.
+            client: A `dask.distributed.Client` to build on, whose workers see `path` too.
+
+        >>> Dataset({"x": [1, 2]}).cache()
+        Dataset(2 rows, x: int64)
+        """
+        return _dataset(self._origin.cached(path, max_bytes, device, version, raw, client))
+
+    @property
+    def _reader(self) -> Reader:
+        return self._origin.opened().reader
+
+    def _with(self, reader: Reader) -> Dataset:
+        return _dataset(Opened(reader, self.targets))
+
+    def _of(self, rows: Picks | range | Array) -> Dataset:
+        return self._with(subset_of(self._reader, rows))
+
+
+def mix(
+    datasets: Sequence[Dataset],
+    weights: Sequence[float] | None = None,
+    *,
+    rows: int | None = None,
+    seed: int = 0,
+) -> Dataset:
+    """Datasets with the same columns, interleaved so that any stretch has each one's share.
+
+    Args:
+        weights: Each dataset's share of the rows; by default, its size.
+        rows: The length of an epoch; by default, the sum of the sizes. A dataset is repeated or
+            sampled to fill its share.
+
+    >>> mix([Dataset({"x": [1, 2, 3, 4]}), Dataset({"x": [0]})], [2, 1], rows=6)[:]["x"].tolist()
+    [1, 0, 2, 3, 0, 4]
+    """
+    if not isinstance(datasets, list | tuple) or not datasets:
+        raise TypeError("mix takes a list of one or more datasets")
+    opened = list(map(as_dataset, datasets))
+    if len({each.targets for each in opened}) > 1:
+        raise ValueError(f"mix: the targets differ, {[list(each.targets) for each in opened]}")
+    sizes = list(map(len, opened))
+    shares = shares_of("weights", sizes if weights is None else weights)
+    rows = sum(sizes) if rows is None else whole_number("rows", rows, 0)
+    readers = [each._reader for each in opened]
+    return opened[0]._with(Mixed(readers, shares, rows, whole_number("seed", seed)))
+
+
+def as_dataset(source: Any) -> Dataset:
+    return source if isinstance(source, Dataset) else Dataset(source)
+
+
+def _dataset(opened: Opened) -> Dataset:
+    dataset = Dataset.__new__(Dataset)
+    dataset._origin = opened
+    return dataset
+
+
+def _as_batch(reader: Reader, rows: Array, schema: Schema) -> TensorTable:
+    with using(reader.device):
+        table = plain(selected(reader.take(rows), schema))
+        return with_python_text(*with_padding(table, schema))

@@ -1,0 +1,1 @@
+"""The loaders: epochs, ranks, devices and state."""

@@ -1,0 +1,197 @@
+"""What the framework loaders share: from a block to `(features, targets)` batches."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, repeat
+from typing import Any, Literal, Self, TypeAlias
+
+from gpuloader._columns.names import by_name
+from gpuloader._errors import unknown_column, whole_number
+from gpuloader._loader.base import (
+    DEFAULT_BUCKET_BATCHES,
+    DEFAULT_BUFFER_BYTES,
+    BaseLoader,
+    TransformsArgument,
+    rows_of,
+)
+from gpuloader._loader.planner import ShuffleArgument
+from gpuloader._pipeline import Block, BlockColumn, Dense, Keyed, Keys, Layout, Lists, Padded
+from gpuloader._table import Ragged, Schema, flat_names
+
+ListForm: TypeAlias = Literal["flat", "padded", "ragged", "keyed"] | int
+
+# Tensors are made shortly before they are due. Thousands alive at once would fall out of the
+# processor's cache and set off Python's cycle collector, at more cost than making them.
+_STEPS_PER_SPLIT = 128
+
+
+class FrameworkLoader(BaseLoader[Any], ABC):
+    """A framework supplies `_split` and `_grids`, and `_ragged` if it has such tensors.
+
+    Each takes many batches of one column, and gives a tensor for each batch. Text comes to them
+    as arrays of objects.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: ShuffleArgument = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        transforms: TransformsArgument = None,
+        bucket_by: str | None = None,
+        bucket_batches: int = DEFAULT_BUCKET_BATCHES,
+        lists: ListForm | Mapping[str, ListForm] = "flat",
+        keyed_name: str = "keyed",
+        keyed_weights: Mapping[str, str] | None = None,
+        device: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+        threads: int | None = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            transforms=transforms,
+            bucket_by=bucket_by,
+            bucket_batches=bucket_batches,
+            device=device,
+            rank=rank,
+            world_size=world_size,
+            buffer_bytes=buffer_bytes,
+            threads=threads,
+        )
+        for name in self.dataset.targets:
+            if name not in self.schema:
+                raise unknown_column(name, self.schema, "targets", "the batches")
+        forms = _list_forms(lists, self.schema, self.dataset.targets)
+        weights, keys = dict(by_name("keyed_weights", keyed_weights)), None
+        keyed = [
+            name for name, form in forms.items() if form == "keyed" and name not in weights.values()
+        ]
+        if keyed or weights or lists == "keyed":
+            self._require_keyed()
+            keys = Keys(keyed_name, tuple(keyed), weights)
+            keys.check(self.schema, self.dataset.targets)
+        self._layout = Layout(forms, keys).with_padding_of(self.schema)
+        self._functions: tuple[Callable[..., Any], ...] = ()
+
+    def map(self, function: Callable[..., Any]) -> Self:
+        """A loader that yields `function(features, targets)` for each batch.
+
+        It has this loader's length, and the two count epochs together. `function` runs on the
+        training thread. In a chain of maps, a tuple is spread over the next one's arguments.
+        """
+        if not callable(function):
+            raise TypeError(f"map takes a function of (features, targets), not {function!r}")
+        mapped = copy.copy(self)
+        mapped._functions = (*self._functions, function)
+        return mapped
+
+    @abstractmethod
+    def _split(self, dense: Dense) -> Iterable[Any]: ...
+
+    @abstractmethod
+    def _grids(self, padded: Padded) -> Iterable[Any]: ...
+
+    def _ragged(self, lists: Lists) -> Iterable[Any]:
+        return self._joined(lists, Ragged._trusted)
+
+    def _joined(self, column: Dense | Lists, join: Callable[[Any, Any], Any]) -> Iterable[Any]:
+        """Each batch as `join(values, offsets)`, at every level."""
+        if isinstance(column, Dense):
+            return self._each_batch(column)
+        return map(join, self._joined(column.values, join), self._each_batch(column.offsets))
+
+    def _require_keyed(self) -> None:
+        raise ValueError("lists: 'keyed' is TorchRec's layout, so only the torch loader has it")
+
+    def _keyed(self, keyed: Keyed) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def _each_batch(self, dense: Dense) -> Iterable[Any]:
+        return chain.from_iterable(map(self._split, dense.runs(_STEPS_PER_SPLIT)))
+
+    def _batches(self, block: Block) -> Iterable[Any]:
+        columns = {name: self._tensors(name, column) for name, column in block.columns.items()}
+        features, targets = self._features_and_targets(columns)
+        steps = len(block.sizes)
+        batches = zip(
+            rows_of(features) if features else map(dict, repeat((), steps)),
+            rows_of(targets) if len(targets) > 1 else next(iter(targets.values()), [None] * steps),
+            strict=True,
+        )
+        return self._mapped(batches) if self._functions else batches
+
+    def _features_and_targets(
+        self, columns: dict[str, dict[str, Any]]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """From what each column gives, by its names in a batch. It empties `columns` of targets."""
+        targets = dict(item for name in self.dataset.targets for item in columns.pop(name).items())
+        return dict(item for parts in columns.values() for item in parts.items()), targets
+
+    def _tensors(self, name: str, column: BlockColumn) -> dict[str, Iterable[Any]]:
+        if isinstance(column, Dense):
+            return {name: self._each_batch(column)}
+        if isinstance(column, Padded):
+            return {name: self._grids(column)}
+        if isinstance(column, Keyed):
+            return {name: self._keyed(column)}
+        if self._layout.forms[name] == "ragged":
+            return {name: self._ragged(column)}
+        parts = column.flat()
+        return dict(
+            zip(flat_names(name, len(parts) - 1), map(self._each_batch, parts), strict=True)
+        )
+
+    def _mapped(self, batches: Iterable[Any]) -> Iterable[Any]:
+        # A generator, so that a StopIteration from the user's function cannot end a block early.
+        for batch in batches:
+            yield self._apply_functions(batch)
+
+    def _apply_functions(self, batch: Any) -> Any:
+        for function in self._functions:
+            batch = function(*batch) if isinstance(batch, tuple) else function(batch)
+        return batch
+
+
+def _list_forms(
+    lists: ListForm | Mapping[str, ListForm], schema: Schema, targets: tuple[str, ...]
+) -> dict[str, str | int]:
+    """Those that are named come first, in the order given."""
+    forms = (
+        {name: _form(form) for name, form in lists.items()} if isinstance(lists, Mapping) else {}
+    )
+    default = "flat" if isinstance(lists, Mapping) else _form(lists)
+    for name, form in forms.items():
+        if name not in schema:
+            raise unknown_column(name, schema, "lists", "the dataset")
+        if not schema[name].is_list and form != "keyed":
+            raise ValueError(f"lists: column {name!r} is {schema[name].type}, not a list")
+        if schema[name].padding:
+            raise ValueError(f"lists: column {name!r} has its form from Pad; leave it out here")
+    for name, field in schema.items():
+        if field.is_list and not field.padding:
+            are_ids = field.dtype.kind in "iu" and field.depth == 1 and not field.shape
+            is_unfit = default == "keyed" and (name in targets or not are_ids)
+            forms.setdefault(name, "flat" if is_unfit else default)
+    return forms
+
+
+def _form(form: Any) -> str | int:
+    if hasattr(form, "__index__"):
+        return whole_number("lists", form, 1)
+    if form not in ("flat", "padded", "ragged", "keyed"):
+        raise ValueError(
+            f"lists must be 'flat', 'padded', 'ragged', 'keyed' or a width, not {form!r}"
+        )
+    return form

@@ -1,0 +1,296 @@
+"""Batches from a dataset, epoch after epoch."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import repeat
+from typing import Any, Generic, Self, TypeAlias, TypeVar
+
+from gpuloader._dataset.dataset import Dataset, as_dataset
+from gpuloader._errors import whole_number
+from gpuloader._loader.cursor import Cursor
+from gpuloader._loader.placement import Consumer, choose_device, why_no_cudf
+from gpuloader._loader.planner import Planned, Planner, ShuffleArgument
+from gpuloader._loader.ranks import Ranks, found_ranks, given_ranks
+from gpuloader._loader.state import Position, from_state, to_state
+from gpuloader._pipeline import (
+    Block,
+    BlockColumn,
+    Bucketing,
+    Dense,
+    Gatherer,
+    Layout,
+    Lists,
+    Padded,
+    Run,
+    Transforms,
+)
+from gpuloader._readers import Reading
+from gpuloader._stats import Stats
+from gpuloader._table import Column, Ragged, Schema, TensorTable
+from gpuloader._table.devices import device_name
+from gpuloader._table.memory import release_unused
+from gpuloader._workers import own_cores
+
+DEFAULT_BUFFER_BYTES = 1 << 30
+DEFAULT_BUCKET_BATCHES = 256
+
+Batch = TypeVar("Batch")
+TransformsArgument: TypeAlias = Callable[..., Any] | Iterable[Callable[..., Any]] | None
+
+
+class BaseLoader(Generic[Batch]):
+    """Everything but the form of a batch.
+
+    The ranks, the device and the threads are looked up as each pass starts, unless they are
+    given: launchers often set them after the loader is made.
+    """
+
+    _consumer = Consumer()
+    _cursor_class = Cursor
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: ShuffleArgument = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        transforms: TransformsArgument = None,
+        bucket_by: str | None = None,
+        bucket_batches: int = DEFAULT_BUCKET_BATCHES,
+        device: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+        threads: int | None = None,
+    ) -> None:
+        batch_size = whole_number("batch_size", batch_size, 1)
+        buffer_bytes = whole_number("buffer_bytes", buffer_bytes, 1)
+        self._given_ranks = given_ranks(rank, world_size)
+        if shuffle not in (False, True, "local", "global"):
+            raise ValueError(f"shuffle must be True, False, 'local' or 'global', not {shuffle!r}")
+        shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
+        seed = whole_number("seed", seed)
+        self._threads = None if threads is None else whole_number("threads", threads, 1)
+        self._dataset = as_dataset(dataset)
+        reader, bucketing = self._dataset._reader, None
+        if bucket_by is not None:
+            bucketing = Bucketing.checked(bucket_by, bucket_batches, reader.schema)
+        self._planner = Planner(
+            reader, batch_size, shuffle, seed, bool(drop_last), buffer_bytes, bucketing
+        )
+        self._given_device = device
+        self._cursor = self._cursor_class(Position(0))
+
+        # What is bound to fail should fail here.
+        if (ordinal := self._choose_device()) is not None:
+            self._consumer.prepare(ordinal)
+        self._transforms = Transforms.tried_on(reader, transforms, ordinal)
+        self._layout = Layout().with_padding_of(self.schema)
+        self._planned()
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @property
+    def schema(self) -> Schema:
+        """The dataset's, after the loader's `transforms`."""
+        return self._transforms.schema
+
+    @property
+    def device(self) -> str:
+        """Where the next pass's batches will live: "cpu" or "cuda:N"."""
+        return device_name(self._choose_device())
+
+    @property
+    def stats(self) -> Stats:
+        """Rows, bytes and seconds by stage, for the latest pass so far."""
+        return copy.copy(self._cursor.stats)
+
+    def __len__(self) -> int:
+        """Batches in a whole epoch, the same on every rank."""
+        return self._planner.steps(self._ranks().world_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """One epoch. Its number is taken at the first batch; the next pass gets the next."""
+        return self._pass()
+
+    def peek(self) -> Batch:
+        """The first batch of the next pass that has one. It advances nothing."""
+        if not (planned := self._planned()).plan.steps_left:
+            planned = self._planned(Position(planned.start.epoch + 1))
+        if not planned.plan.steps_left:
+            raise ValueError("there is no batch to peek at: an epoch of this loader is empty")
+        run = self._start(planned, self._choose_device())
+        try:
+            return next(iter(self._batches(run.first_block())))
+        finally:
+            run.close()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass epoch `epoch`, counted from 0.
+
+        If the next pass was to resume that very epoch, it still does.
+        """
+        epoch, upcoming = whole_number("epoch", epoch, 0), self._upcoming()
+        self._cursor.move_to(upcoming if upcoming.epoch == epoch else Position(epoch))
+
+    def skip(self, batches: int) -> None:
+        """Start the next pass `batches` later, in a later epoch if need be. They are not read."""
+        batches, planned = whole_number("batches", batches, 0), self._planned()
+        if batches and batches >= planned.plan.steps_left:
+            epochs, batches = divmod(batches - planned.plan.steps_left, max(len(self), 1))
+            planned = self._planned(Position(planned.start.epoch + 1 + epochs))
+        self._cursor.move_to(planned.start.after(batches))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed over: small, JSON, and the same on all ranks.
+
+        >>> loader, resumed = Loader({"x": [1, 2, 3]}, 1), Loader({"x": [1, 2, 3]}, 2)
+        >>> _ = next(iter(loader))
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [batch["x"].tolist() for batch in resumed]
+        [[2, 3]]
+        """
+        return to_state(self._cursor.position, self._planner.identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of the one in `state`, at any world size and batch size."""
+        position = from_state(state, self._planner.identity)
+        self._planner.require_possible(position)
+        self._cursor.move_to(position)
+
+    def close(self) -> None:
+        """Stop the threads of any unfinished pass. The loader can still start new ones."""
+        for run in list(self._cursor.runs):
+            run.close()
+        release_unused()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        planner = self._planner
+        return (
+            f"Loader({len(self)} batches of {planner.batch_size}, shuffle={planner.shuffle!r}, "
+            f"device={self.device!r}, {self._dataset!r})"
+        )
+
+    def _pass(self) -> Generator[Batch, None, None]:
+        cursor, planned, device = self._cursor, self._planned(), self._choose_device()
+        if cursor.is_abandoned and planned.start.legs[-1].world_size > 1 and not cursor.has_warned:
+            cursor.has_warned = True
+            warnings.warn(
+                "the last pass was not read to its end, so ranks may no longer agree on the "
+                "epoch; call loader.set_epoch(n) before each pass",
+                stacklevel=2,
+            )
+        run = self._start(planned, device)
+        this, cursor.stats = cursor.begin(planned.start, planned.plan.steps_left), run.stats
+        try:
+            for block in run.blocks():
+                batches = this.counted(self._batches(block), len(block.sizes))
+                self._note_stream(run, device)
+                yield from batches
+                self._note_stream(run, device)
+            cursor.end(this)
+        finally:
+            run.close()
+            # A whole pass is usually followed by another, which can use the same memory.
+            if this.taken < this.steps:
+                release_unused()
+
+    def _ranks(self) -> Ranks:
+        return self._given_ranks or found_ranks()
+
+    def _upcoming(self) -> Position:
+        return self._cursor.upcoming
+
+    def _planned(self, position: Position | None = None) -> Planned:
+        position = self._upcoming() if position is None else position
+        return self._planner.plan(
+            position, self._ranks(), self._layout.has_padding, self._transforms
+        )
+
+    def _leave_finished_epoch(self) -> None:
+        """For trainers that count epochs themselves, and would count an empty pass as one."""
+        if (planned := self._planned()).start.after(0).legs and not planned.plan.steps_left:
+            self._cursor.move_to(Position(planned.start.epoch + 1))
+
+    def _choose_device(self) -> int | None:
+        data_device = self._dataset._reader.device
+        return choose_device(self._given_device, self._consumer, data_device)[0]
+
+    def _start(self, planned: Planned, device: int | None) -> Run:
+        _, plan, reader, budget = planned
+        self._dataset._reader.require_fills()
+        cudf_bytes = None if device is None or why_no_cudf() else budget.piece_bytes
+        reader = reader.for_pass(Reading(plan.seed, plan.epoch, cudf_bytes))
+        reader, transforms = self._transforms.arranged(reader, device, self._consumer.why_32_bits())
+        advice = self._consumer.memory_advice
+        gatherer = Gatherer(reader.schema, device, self._planner.buffer_bytes, advice)
+        finishing = self._layout, transforms, self._planner.bucketing
+        run = Run(plan, reader, budget, gatherer, *finishing, self._threads or own_cores())
+        self._cursor.runs.add(run)
+        return run
+
+    def _note_stream(self, run: Run, device: int | None) -> None:
+        # Before and after each block, in case the loop has changed streams meanwhile.
+        if device is not None:
+            run.device.note_reader(*self._consumer.current_stream(device))
+
+    def _batches(self, block: Block) -> Iterable[Batch]:
+        raise NotImplementedError
+
+
+class Loader(BaseLoader[TensorTable]):
+    """Yields `TensorTable`s of NumPy or CuPy arrays. Every row comes exactly once in an epoch.
+
+    A batch is writable, stays valid while it is held, and shares no element with another batch
+    or with the source.
+
+    Args:
+        dataset: A `Dataset`, or anything that one can be made from.
+        batch_size: Rows in a batch, on each rank.
+        shuffle: True mixes partitions and rows; "local" keeps the partitions in order and mixes
+            the rows within each window; "global" is a true permutation, for data in memory or
+            wholly cached.
+        seed: With the epoch's number, it decides the order.
+        drop_last: Leave out the rows that do not fill a batch on every rank.
+        transforms: Applied in turn to many batches' rows at once, on the batches' device, and
+            never cached. See `gpuloader.transforms`.
+        bucket_by: A list or text column. Rows of like length in it share a batch.
+        bucket_batches: How many batches' rows are sorted together for that.
+        device: "cpu", "cuda" or "cuda:N". By default the current GPU, if CuPy finds one.
+        rank, world_size: This process's share of the rows. By default, as torch.distributed,
+            JAX, tf.distribute or torchrun's environment has them when a pass starts.
+        buffer_bytes: A bound on the data in flight. A quarter of it is shuffled at a time.
+        threads: For decoding and gathering; by default, this rank's share of the cores, up to 16.
+
+    >>> [batch["x"].tolist() for batch in Loader({"x": [1, 2, 3]}, batch_size=2)]
+    [[1, 2], [3]]
+    """
+
+    def _batches(self, block: Block) -> Iterable[TensorTable]:
+        columns = {name: _views(column) for name, column in block.columns.items()}
+        return map(TensorTable._trusted, rows_of(columns), block.sizes)
+
+
+def _views(column: BlockColumn) -> Iterable[Column]:
+    if isinstance(column, Lists):
+        return map(Ragged._trusted, _views(column.values), column.offsets.views())
+    assert isinstance(column, Dense | Padded)
+    return column.views()
+
+
+def rows_of(columns: dict[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:
+    """A dict for each position in `columns`, made without running Python code for each."""
+    return map(dict, map(zip, repeat(list(columns)), zip(*columns.values(), strict=True)))

@@ -1,0 +1,86 @@
+"""Where rows come from. A new format is one `Source`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gpuloader._sources.base import Note, Source
+from gpuloader._sources.dispatch import open_files
+from gpuloader._sources.filtered import ROW_NUMBER, FilteredSource
+from gpuloader._sources.indexed import FileSource
+from gpuloader._sources.python.container import ContainerSource
+from gpuloader._sources.python.generator import SpooledSource
+from gpuloader._sources.python.table import TableSource
+from gpuloader._sources.row_filter import RowFilter
+from gpuloader._table import Item
+from gpuloader._table.dataframes import is_a, named_columns, to_table
+
+__all__ = [
+    "ROW_NUMBER",
+    "FilteredSource",
+    "Note",
+    "RowFilter",
+    "Source",
+    "is_stream",
+    "open_source",
+]
+
+
+def is_stream(data: Any) -> bool:
+    """Whether it gives rows or tables one after another, and no more than that."""
+    return (
+        isinstance(data, Iterable) and not hasattr(data, "__len__") and not isinstance(data, Source)
+    )
+
+
+def _is_container(data: Any) -> bool:
+    is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    return is_indexed and not isinstance(data, Source | bytes) and not hasattr(data, "__array__")
+
+
+def open_source(
+    data: Any,
+    may_need: Callable[[str], bool],
+    row_filter: RowFilter | None,
+    storage_options: Mapping[str, Any],
+    counts_every_row: bool,
+    casts: Mapping[str, Item],
+    scratch: Path | None,
+) -> tuple[Source, list[str]]:
+    """The source for whatever a user passed, not yet filtered, and the names of all its columns.
+
+    A dataframe's unwanted columns are left out of the source: converting them costs time,
+    and may fail. A generator's rows are kept in the folder `scratch`, or the system's.
+    """
+
+    def is_wanted(name: str) -> bool:
+        return may_need(name) or (row_filter is not None and row_filter.may_need(name))
+
+    objects = {name for name, item in casts.items() if item.kind == "object"}
+    if (columns := named_columns(data)) is not None:
+        wanted = {name: column for name, column in columns.items() if is_wanted(name)}
+        return TableSource(to_table(wanted, objects)), list(columns)
+    if is_a(data, "dask.dataframe", "DataFrame"):
+        from gpuloader._sources.python.dask import DaskSource
+
+        labels = [each for each in data.columns if is_wanted(str(each))]
+        return DaskSource(data[labels]), list(map(str, data.columns))
+    paths = data if isinstance(data, list | tuple) else [data]
+    if all(isinstance(item, str | os.PathLike) for item in paths):
+        data = open_files(data, storage_options, is_wanted, row_filter, counts_every_row)
+    if isinstance(data, FileSource):
+        data = data._opened(is_wanted, casts)
+    if is_stream(data):
+        data = SpooledSource(data, objects, scratch)
+    elif _is_container(data):
+        data = ContainerSource(data, objects, casts)
+    if not isinstance(data, Source):
+        raise TypeError(
+            f"cannot load from a {type(data).__name__}; pass a path, glob, URL or list of them, "
+            "a pyarrow, pandas, polars, cuDF or dask table, a dict of arrays, a Source, "
+            "a container of rows or a generator"
+        )
+    return data, list({name: None for schema in data._schemas().values() for name in schema.names})

@@ -1,0 +1,118 @@
+"""Arrow IPC files, in the file format (Feather 2) or the stream format."""
+
+from __future__ import annotations
+
+import io
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from gpuloader._errors import DataError, UnreadableError, naming, one_line
+from gpuloader._progress import map_with_progress
+from gpuloader._sources.indexed import (
+    FileSource,
+    Index,
+    IsWanted,
+    Partition,
+    Paths,
+    Run,
+    Stream,
+    all_names,
+    counts_of,
+)
+from gpuloader._table import Item
+from gpuloader._table.dataframes import require_unique
+from gpuloader._workers import own_cores
+
+_PARTITION_BYTES = 4 << 20  # small record batches are read together
+_BUFFER_BYTES = 1 << 18
+
+
+class ArrowIpc(FileSource):
+    """Arrow IPC or Feather files. One in the stream format can be read only from its start.
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of them.
+        storage_options: For the fsspec file system of a URL.
+
+    >>> import fsspec, gpuloader, pyarrow.feather
+    >>> with fsspec.open("memory://table.bin", "wb") as file:
+    ...     pyarrow.feather.write_feather(pyarrow.table({"items": [[1, 2], [3]]}), file)
+    >>> gpuloader.Dataset(ArrowIpc("memory://table.bin"))
+    Dataset(2 rows, items: list<int64>)
+    """
+
+    _suffixes = ("arrow", "arrows", "feather", "ipc")
+
+    def __init__(self, paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(paths, storage_options)
+
+    def _scan(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Index:
+        survey, files = partial(self._survey, is_wanted), range(len(self._files))
+        surveys = map_with_progress(survey, files, own_cores(), "Indexing")
+        self._stored = [schema.names for schema, _ in surveys]
+        return Index(
+            all_names(self._files, self._stored),
+            [pa.schema(f for f in schema if is_wanted(f.name)) for schema, _ in surveys],
+            [partition for _, partitions in surveys for partition in partitions],
+        )
+
+    def _survey(self, is_wanted: IsWanted, file: int) -> tuple[pa.Schema, list[Partition]]:
+        partitions, held = list[Partition](), 0
+        with self._reader(file, []) as reader:
+            require_unique(wanted := list(filter(is_wanted, reader.schema.names)))
+            is_seekable = isinstance(reader, pa.ipc.RecordBatchFileReader)
+            batches = (
+                map(reader.get_batch, range(reader.num_record_batches)) if is_seekable else reader
+            )
+            for number, batch in enumerate(batches):
+                batch.validate(full=True)  # Arrow would follow a damaged offset anywhere
+                if not batch.num_rows:
+                    continue
+                if not partitions or (is_seekable and held >= _PARTITION_BYTES):
+                    partitions.append(Partition(file, []))
+                    held = 0
+                counts = counts_of(pa.table(batch).select(wanted))
+                data = batch.serialize()
+                partitions[-1].runs.append(
+                    Run(number, number + 1, batch.num_rows, counts, zlib.crc32(data))
+                )
+                held += data.size
+            return reader.schema, partitions
+
+    def _tables(self, partition: Partition, columns: list[str]) -> Iterator[pa.Table]:
+        wanted = set(columns)
+        fields = [i for i, name in enumerate(self._stored[partition.file]) if name in wanted]
+        with self._reader(partition.file, fields or [0]) as reader:
+            batches: Iterable[pa.RecordBatch]
+            if isinstance(reader, pa.ipc.RecordBatchFileReader):
+                batches = (reader.get_batch(run.start) for run in partition.runs)
+            else:
+                batches = (batch for batch in reader if batch.num_rows)
+            yield from map(pa.table, batches)
+
+    @contextmanager
+    def _reader(self, file: int, fields: list[int]) -> Iterator[Any]:
+        name = self._files[file].name
+        stream = io.BufferedReader(Stream(self._files[file]), _BUFFER_BYTES)
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        try:
+            head = stream.peek(6)
+            if head.startswith(b"ARROW1"):
+                yield pa.ipc.open_file(stream, options=options)
+            elif head.startswith(b"\xff\xff\xff\xff"):
+                yield pa.ipc.open_stream(stream, options=options)
+            else:
+                raise pa.ArrowInvalid("it does not begin as one")
+        except DataError:
+            with naming(name):
+                raise
+        except (pa.ArrowException, OSError) as error:
+            raise UnreadableError(
+                f"{name} is not a readable Arrow IPC file: {one_line(error)}; rewrite it or "
+                "leave it out"
+            ) from None

@@ -1,0 +1,76 @@
+"""Which format some paths have, going by their files' names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from gpuloader._errors import DataError
+from gpuloader._sources.base import Source
+from gpuloader._sources.image_folder import ImageFolder, is_mostly_images
+from gpuloader._sources.indexed import FileSource, IsWanted, Paths, is_data, name_of
+from gpuloader._sources.parquet.footers import PARQUET_NAME, File
+from gpuloader._sources.parquet.opening import open_parquet
+from gpuloader._sources.row_filter import RowFilter
+from gpuloader._sources.storage.paths import Found, find_files
+
+
+def open_files(
+    paths: Paths,
+    options: Mapping[str, Any],
+    is_wanted: IsWanted,
+    row_filter: RowFilter | None,
+    counts_every_row: bool,
+) -> Source:
+    is_one_path = isinstance(paths, str | os.PathLike)
+    searches = find_files([paths] if isinstance(paths, str | os.PathLike) else paths, options)
+    if (
+        isinstance(paths, str | os.PathLike)
+        and not _names_parquet(searches[0])
+        and is_mostly_images(searches[0])
+    ):
+        return ImageFolder(paths, storage_options=options)
+    examples: dict[Any, Found] = {}
+    for search in searches:
+        examples |= _formats_in(search)
+    if len(examples) > 1:
+        first, second, *_ = (file.store.describe(file.entry.path) for file in examples.values())
+        raise DataError(
+            f"{first} and {second} are in different formats; choose one with a glob such as "
+            "'*.csv', or load them separately"
+        )
+    if source_class := next(iter(examples)):
+        return source_class(searches)
+    return open_parquet(searches, is_one_path, is_wanted, row_filter, counts_every_row)
+
+
+def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
+    """A file of each. None is Parquet, beside which other files are taken for notes."""
+    formats: dict[type[FileSource] | None, Found] = {}
+    if not _names_parquet(search):
+        from gpuloader._sources.arrow_ipc import ArrowIpc  # these are slow to import
+        from gpuloader._sources.text.base import TextLines
+        from gpuloader._sources.text.csv import Csv
+        from gpuloader._sources.text.json_lines import JsonLines
+
+        classes: list[type[FileSource]] = [Csv, JsonLines, TextLines, ArrowIpc]
+        unclaimed = []
+        for file in filter(is_data, search):
+            if source_class := next((each for each in classes if each._claims(file)), None):
+                formats.setdefault(source_class, file)
+            else:
+                unclaimed.append(file)
+        if formats and not any(map(_is_parquet, unclaimed)):
+            return formats
+    return {None: search[0]}
+
+
+def _names_parquet(search: list[Found]) -> bool:
+    return any(PARQUET_NAME.search(name_of(file)) for file in search)
+
+
+def _is_parquet(found: Found) -> bool:
+    """Hive writes it with no suffix."""
+    file = File(found, {})
+    return file.read(0, min(file.size, 4)) in (b"PAR1", b"PARE")

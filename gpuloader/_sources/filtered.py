@@ -1,0 +1,184 @@
+"""The rows of another source that a filter keeps."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from itertools import accumulate, chain, count
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpuloader._errors import DataError, naming, one_line
+from gpuloader._progress import map_with_progress
+from gpuloader._sources.base import Sizes, Source
+from gpuloader._sources.pieces import in_pieces, taken
+from gpuloader._sources.row_filter import RowFilter
+from gpuloader._table import Field, Path
+from gpuloader._table.device_table import with_columns
+from gpuloader._workers import FETCH_THREADS, Background, Workers, never, own_cores
+
+# Can be asked for like a column: each row's number in the source, before the filter.
+ROW_NUMBER = "\0row"
+_COUNTING_ROWS = 1 << 16
+
+
+class FilteredSource(Source):
+    """Opening reads the filter's columns where metadata cannot tell how many rows it keeps.
+
+    Only those counts are stored. Each pass applies the filter anew, so memory stays flat.
+    """
+
+    def __init__(self, source: Source, row_filter: RowFilter) -> None:
+        if source._device is not None:
+            raise ValueError("filter: Arrow cannot filter data on a GPU; filter it there first")
+        self._source, self._unfiltered, self._filter = source, source, row_filter
+        self.schema = source.schema
+        common, self._casts = _common_types(source, row_filter)
+        self._inputs = row_filter.columns_in(common, source.describe())
+        self._checksums: dict[int, int] = {}  # of the rows kept, where those are only some
+        self._first_rows = list(accumulate(source.partition_rows, initial=0))
+
+    @cached_property
+    def partition_rows(self) -> list[int]:  # type: ignore[override]
+        rows, verdicts = list(self._source.partition_rows), self._source._verdicts()
+        unknown = [
+            index for index, verdict in enumerate(verdicts) if verdict is None and rows[index]
+        ]
+        threads = FETCH_THREADS if self._source._is_remote else own_cores()
+        fetchers = Workers(FETCH_THREADS)
+        try:
+            counting = partial(self._count, fetchers.submit)
+            counts = map_with_progress(counting, unknown, threads, "Filtering")
+        finally:
+            fetchers.close()
+        counted = dict(zip(unknown, counts, strict=True))
+        return [counted.get(i, n if verdicts[i] else 0) for i, n in enumerate(rows)]
+
+    def read(self, partition: int, columns: list[str]) -> pa.Table:
+        return next(self._pieces(partition, columns, self._source.partition_rows[partition], never))
+
+    def describe(self, partition: int | None = None) -> str:
+        return self._source.describe(partition)
+
+    def _pieces(
+        self, partition: int, columns: list[str], rows: int, background: Background
+    ) -> Iterator[Any]:
+        stored = [name for name in columns if name != ROW_NUMBER]
+        first_rows = count(self._first_rows[partition], rows)
+        if self._is_whole(partition):
+            tables = self._unfiltered._pieces(partition, stored, rows, background)
+            return map(_numbered, tables, first_rows) if ROW_NUMBER in columns else tables
+
+        def kept(table: pa.Table, first_row: int) -> pa.Table:
+            positions = self._rows_kept(table)
+            numbers = {ROW_NUMBER: pa.array(positions + first_row)} if ROW_NUMBER in columns else {}
+            return with_columns(taken(table.select(stored), positions), numbers)
+
+        needed = list(dict.fromkeys([*stored, *self._inputs]))
+        tables = self._source._pieces(partition, needed, rows, background)
+        return in_pieces(map(kept, tables, first_rows), rows)
+
+    def _count(self, background: Background, partition: int) -> int:
+        if not self._inputs:  # a constant
+            return self._source.partition_rows[partition] * len(
+                self._rows_kept(pa.table({"": [0]}))
+            )
+        with naming(self.describe(partition)):
+            tables = self._source._pieces(partition, self._inputs, _COUNTING_ROWS, background)
+            kept = checksum = 0
+            for positions in map(self._rows_kept, tables):
+                kept, checksum = kept + len(positions), zlib.crc32(positions.tobytes(), checksum)
+        if 0 < kept < self._source.partition_rows[partition]:
+            self._checksums[partition] = checksum
+        return kept
+
+    def _rows_kept(self, table: pa.Table) -> Any:
+        inputs = table.select(self._inputs or table.column_names[:1])
+        try:
+            casts = {
+                n: _as_type(inputs[n], self._casts[n]) for n in self._inputs if n in self._casts
+            }
+            return self._filter.rows_kept(with_columns(inputs, casts))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise DataError(
+                f"the filter fails on its rows ({one_line(error)}); change it"
+            ) from None
+
+    def _is_whole(self, partition: int) -> bool:
+        return self.partition_rows[partition] == self._source.partition_rows[partition]
+
+    def _marks(self) -> Iterable[bytes]:
+        return [*self._source._marks(), repr(sorted(self._checksums.items())).encode()]
+
+    def _fingerprint(self) -> Iterable[Any] | None:
+        exact = self._source._fingerprint()
+        return None if exact is None else chain(exact, self._marks(), [str(self._filter)])
+
+    def _with_files(self, replace: Callable[[Any], Any]) -> Source | None:
+        if (inner := self._source._with_files(replace)) is None:
+            return None
+        source = copy.copy(self)
+        source._source = source._unfiltered = inner
+        return source
+
+    def _sample(self) -> Iterable[Any]:
+        return self._source._sample()
+
+    def _sizes(self, path: Path, field: Field) -> Sizes:
+        shares = np.divide(self.partition_rows, np.maximum(self._source.partition_rows, 1))
+        return Sizes(
+            *((shares * each).astype(np.int64) for each in self._source._sizes(path, field))
+        )
+
+    def _with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+        return filter(self._is_whole, self._source._with_nulls(path, field))
+
+    def _narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+        # The filter may look at any field of its inputs.
+        whole = [path[:1] if path[0] in self._inputs else path for path in leaves]
+        self._source._narrow(whole, microseconds)
+
+    def _decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> Source:
+        source = copy.copy(self)
+        source._unfiltered = self._source._decoding_with_cudf(fields, piece_bytes)
+        return source
+
+    def _repartitioned(self, rows: int) -> Source:
+        inner = self._source._repartitioned(
+            rows * self._first_rows[-1] // max(sum(self.partition_rows), 1)
+        )
+        return self if inner is self._source else FilteredSource(inner, self._filter)
+
+
+def _numbered(table: Any, first_row: int) -> Any:
+    return with_columns(table, {ROW_NUMBER: pa.array(np.arange(table.num_rows) + first_row)})
+
+
+def _as_type(column: pa.ChunkedArray, arrow_type: pa.DataType) -> Any:
+    is_vacant = column.null_count == len(column)
+    return pa.nulls(len(column), arrow_type) if is_vacant else column.cast(arrow_type)
+
+
+def _common_types(
+    source: Source, row_filter: RowFilter
+) -> tuple[pa.Schema, dict[str, pa.DataType]]:
+    """One type for each column that the filter may read, and those to which some file is cast."""
+    schemas = source._schemas().values()
+    names = {name for schema in schemas for name in schema.names if row_filter.may_need(name)}
+    common, casts = {}, []
+    for name in sorted(names):
+        indices = ((schema, schema.get_field_index(name)) for schema in schemas)
+        types = list(dict.fromkeys(pa.null() if i < 0 else s.field(i).type for s, i in indices))
+        if len(types) > 1:
+            casts.append(name)
+            types = [each.value_type if pa.types.is_dictionary(each) else each for each in types]
+        try:
+            versions = [pa.schema({name: each}) for each in types]
+            common[name] = pa.unify_schemas(versions, promote_options="permissive").field(0).type
+        except pa.ArrowException:
+            common[name] = types[0]  # an error only if the filter does read it, and then by file
+    return pa.schema(common), {name: common[name] for name in casts}

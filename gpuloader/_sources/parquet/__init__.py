@@ -1,0 +1,1 @@
+"""Parquet: `opening` reads the footers, and `row_group` decodes."""

@@ -1,0 +1,118 @@
+"""From files to a `ParquetSource`: read the footers of those that matter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+from gpuloader._progress import map_with_progress
+from gpuloader._sources.parquet.footers import File, Layout
+from gpuloader._sources.parquet.nvtabular import read_notes
+from gpuloader._sources.parquet.source import ParquetSource, with_keys
+from gpuloader._sources.row_filter import RowFilter
+from gpuloader._sources.storage.hive import Keys, keys_of
+from gpuloader._sources.storage.paths import Found
+
+# A parsed footer takes about 1 kB for each column of each row group. Beyond this many of those, a
+# footer is read anew for each row group, unless the file has so many that this would dominate.
+_KEPT_CHUNKS = 1 << 16
+_MOST_REREADS = 16
+_FILES_WORTH_THREADS = 64
+
+
+def open_parquet(
+    searches: list[list[Found]],
+    is_one_path: bool,
+    is_wanted: Callable[[str], bool],
+    row_filter: RowFilter | None,
+    counts_every_row: bool,
+) -> ParquetSource:
+    """Unless it `counts_every_row`, files in folders that the filter rules out are not opened."""
+    found = [file for files in searches for file in files]
+    store, keys = found[0].store, keys_of(found)
+    # The URL of one file on the web implies no folder to look in.
+    notes = {} if store.is_http and found[0].was_named else read_notes(store, found[0].root)
+    targets = {name for name, note in notes.items() if "target" in note.tags}
+    opener = _Opener(found, keys, lambda name: name in targets or is_wanted(name), row_filter)
+
+    spared = set() if counts_every_row else opener.ruled_out()
+    files = opener.open_all([index for index in range(len(found)) if index not in spared])
+    for search, stop in zip(searches, accumulate(map(len, searches)), strict=True):
+        if not any(files.get(index, True) for index in range(stop - len(search), stop)):
+            raise FileNotFoundError(
+                f"{search[0].store.describe(search[0].root)}: no data files found"
+            )
+
+    # Whoever lists `day=1` and `day=2` wants to be told the day; whoever passes `day=1` knows it.
+    optional = keys.outer if is_one_path else set()
+    for layout in opener.layouts.values():
+        optional = (optional - set(layout.schema.names)) | _unnamed_index(layout.schema)
+    return ParquetSource([file for _, file in sorted(files.items()) if file], notes, optional)
+
+
+class _Opener:
+    """Files go by their index in `found`. None stands for what is no data, such as a README."""
+
+    def __init__(
+        self,
+        found: list[Found],
+        keys: Keys,
+        is_wanted: Callable[[str], bool],
+        row_filter: RowFilter | None,
+    ) -> None:
+        self._found, self._keys, self._is_wanted, self._filter = found, keys, is_wanted, row_filter
+        self._files: dict[int, File | None] = {}
+        self._chunks = 0
+        self.layouts: dict[Any, Layout] = {}
+
+    def ruled_out(self) -> set[int]:
+        """By their folders. It takes one file to learn the types of the filter's other columns."""
+        if self._filter and self._keys.columns:
+            for index in range(len(self._found)):
+                if file := self.open_all([index])[index]:
+                    schema, keys = file.layout.schema, self._keys.columns
+                    own = {name: keys[name] for name in keys if name not in schema.names}
+                    return self._filter.files_ruled_out(with_keys(schema, file.keys), own)
+        return set()
+
+    def open_all(self, indices: list[int]) -> dict[int, File | None]:
+        """All that have been opened so far."""
+        indices, store = (
+            [index for index in indices if index not in self._files],
+            self._found[0].store,
+        )
+        threads = store.threads if store.is_remote or len(indices) >= _FILES_WORTH_THREADS else 1
+        files = map_with_progress(self._open, indices, threads, "Reading footers")
+        self._files.update(zip(indices, files, strict=True))
+        return self._files
+
+    def _open(self, index: int) -> File | None:
+        found, keys = self._found[index], self._keys.of(index)
+        file = File(found, keys)
+        if (tail := file.tail()) is None:
+            file.refuse_if_data(found.was_named)
+            return None
+        with file.parsing():
+            parsed = file.parse(tail)
+            footer, schema = parsed.metadata, parsed.schema_arrow
+            if (key := Layout.key(schema, footer)) not in self.layouts:
+                self.layouts.setdefault(key, Layout(schema, footer, self._is_wanted))
+        file.summarise(tail, footer, self.layouts[key])
+        self._chunks += footer.num_row_groups * footer.num_columns
+        if self._chunks <= _KEPT_CHUNKS or footer.num_row_groups > _MOST_REREADS:
+            file.kept_footer = footer
+        if self._filter:
+            own = {name: key for name, key in keys.items() if name not in file.layout.leaves}
+            file.verdicts = self._filter.verdicts(tail, len(file.rows), with_keys(schema, own), own)
+        return file
+
+
+def _unnamed_index(schema: Any) -> set[str]:
+    """fastparquet stores it as `index`, which only pandas' metadata tells from a real column."""
+    if "index" not in schema.names:
+        return set()
+    try:
+        return {"index"} if "index" in schema.pandas_metadata["index_columns"] else set()
+    except (TypeError, KeyError, ValueError):
+        return set()

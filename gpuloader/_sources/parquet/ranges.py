@@ -1,0 +1,143 @@
+"""A remote file as Arrow's reader sees it: the byte ranges of one row group, fetched ahead."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_right
+from functools import partial
+
+from gpuloader._sources.parquet.footers import File
+from gpuloader._stats import timing
+from gpuloader._workers import Background
+
+_MAX_PART_BYTES = 8 << 20
+_MIN_PART_BYTES = 1 << 18
+_STREAMING_BYTES = 32 << 20  # for one part of every column
+_MAX_GAP_BYTES = 1 << 12  # unwanted bytes that are cheaper to fetch than another request
+
+
+class _Part:
+    """One request. Its bytes are dropped once all the wanted ones have been read."""
+
+    def __init__(self, start: int, stop: int, continues: bool) -> None:
+        self.start, self.stop, self.unread = start, stop, stop - start
+        self.continues = continues  # a column that an earlier part began
+        self.lock = threading.Lock()
+        self.was_asked_for = False
+        self.data: bytes | None = None
+        self.error: Exception | None = None
+
+
+class RangeReader:
+    """A file object for one decoding thread.
+
+    A row group that is read whole is fetched at once. For one that is streamed, each column is
+    fetched a part ahead of where Arrow reads.
+    """
+
+    closed = False
+
+    def __init__(
+        self,
+        file: File,
+        spans: list[tuple[int, int]],
+        streaming: bool,
+        background: Background,
+    ) -> None:
+        self._file, self._background = file, background
+        self._position = 0
+        self._verifying = threading.Lock()
+        self._is_verified = True
+        most = _STREAMING_BYTES // len(spans) if streaming else _MAX_PART_BYTES
+        self._parts = _cut(spans, min(max(most, _MIN_PART_BYTES), _MAX_PART_BYTES))
+        self._pending: set[_Part] = set()
+        self._ask_for([part for part in self._parts if not (streaming and part.continues)])
+
+    def verify(self) -> None:
+        """See that the file was still the one that was opened when the last bytes came."""
+        with self._verifying:
+            if not self._is_verified:
+                self._is_verified = True
+                try:
+                    self._file.require_unchanged()
+                except BaseException:
+                    self._is_verified = False
+                    raise
+
+    def read(self, count: int) -> bytes:
+        start = self._position
+        self._position = stop = min(start + count, self._file.size)
+        parts, pieces = self._parts, []
+        index = max(bisect_right(parts, start, key=lambda part: part.start) - 1, 0)
+        while (
+            start < stop and index < len(parts) and parts[index].start <= start < parts[index].stop
+        ):
+            part, index = parts[index], index + 1
+            if index < len(parts) and parts[index].continues and not parts[index].was_asked_for:
+                self._ask_for([parts[index]])
+            if (data := self._fetch(part)) is None:
+                break
+            pieces.append(memoryview(data)[start - part.start : stop - part.start])
+            start, part.unread = start + len(pieces[-1]), part.unread - len(pieces[-1])
+            if part.unread <= 0:
+                part.data = None
+        if start < stop:  # Arrow reads past a column in files from some old writers
+            pieces.append(memoryview(self._file.read(start, stop)))
+            self._is_verified = False
+        return b"".join(pieces)
+
+    def readinto(self, target: memoryview) -> int:
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.unread, part.data, part.error = 0, None, None
+
+    def _ask_for(self, parts: list[_Part]) -> None:
+        self._pending.update(parts)
+        for part in parts:
+            part.was_asked_for = True
+            self._background(partial(self._prefetch, part))
+
+    def _prefetch(self, part: _Part) -> None:
+        self._fetch(part)
+        self._pending.discard(part)
+        if not self._pending:
+            self.verify()
+
+    def _fetch(self, part: _Part) -> bytes | None:
+        with timing("read"), part.lock:
+            if part.error is not None:
+                raise part.error
+            if part.data is None and part.unread > 0:
+                try:
+                    part.data = self._file.read(part.start, part.stop)
+                except Exception as error:
+                    part.error = error  # its retries are spent
+                    raise
+                self._is_verified = False
+            return part.data
+
+
+def _cut(spans: list[tuple[int, int]], most: int) -> list[_Part]:
+    """Requests of up to `most` bytes: large columns are split, and small neighbours joined."""
+    parts: list[_Part] = []
+    for start, stop in sorted(spans):
+        last = parts[-1] if parts else None
+        is_near = last and not last.continues and 0 <= start - last.stop <= _MAX_GAP_BYTES
+        if last and is_near and stop - last.start <= most:
+            last.stop, last.unread = stop, last.unread + stop - start
+        else:
+            parts += (
+                _Part(at, min(at + most, stop), at > start) for at in range(start, stop, most)
+            )
+    return parts

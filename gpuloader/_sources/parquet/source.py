@@ -1,0 +1,157 @@
+"""Parquet files, local or remote. Each row group is a partition."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import pyarrow as pa
+
+from gpuloader._errors import DataError
+from gpuloader._sources.base import Note, Sizes, Source
+from gpuloader._sources.parquet.footers import File
+from gpuloader._sources.parquet.row_group import RowGroup
+from gpuloader._table import Field, Path
+from gpuloader._workers import Background, never
+
+
+class ParquetSource(Source):
+    def __init__(self, files: list[File], notes: Mapping[str, Note], optional: set[str]) -> None:
+        self.files = files
+        self.row_groups = _row_groups(files)
+        self.partition_rows = [file.rows[index] for file, index in self.row_groups]
+        self._distinct = _distinct_schemas(files)
+        self.schema = next(iter(self._distinct.values()))
+        self._notes, self._optional = notes, optional
+        self._is_remote = any(file.store.is_remote for file in files)
+        self._needed: dict[str, set[Path]] = {}
+        self._microseconds: Collection[str] = ()
+
+    def read(self, partition: int, columns: list[str]) -> pa.Table:
+        return next(self.stream(partition, columns, self.partition_rows[partition]))
+
+    def stream(self, partition: int, columns: list[str], rows: int) -> Iterator[pa.Table]:
+        return self._pieces(partition, columns, rows, never)
+
+    def describe(self, partition: int | None = None) -> str:
+        return (self.files[0] if partition is None else self.row_groups[partition][0]).name
+
+    def _pieces(
+        self, partition: int, columns: list[str], rows: int, background: Background
+    ) -> Iterator[Any]:
+        file, index = self.row_groups[partition]
+        leaves = file.layout.leaves
+        stored = {name: self._to_read(name, leaves[name]) for name in columns if name in leaves}
+        return RowGroup(file, index, stored, rows, background).tables(columns, self._microseconds)
+
+    def _to_read(self, name: str, leaves: Mapping[int, Any]) -> list[int]:
+        if len(leaves) == 1 or name not in self._needed:
+            return list(leaves)
+        needed = self._needed[name]
+        if (name,) in needed:  # all of it
+            return list(leaves)
+        here = [index for index, leaf in leaves.items() if leaf.path in needed and leaf.separable]
+        # If this file lacks a field, the others still give the lengths of the lists around it.
+        return here if len(here) == len(needed) else list(leaves)
+
+    def _narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+        needed = defaultdict(set)
+        for path in leaves:
+            needed[path[0]].add(path)
+        self._needed, self._microseconds = dict(needed), microseconds
+
+    def _sizes(self, path: Path, field: Field) -> Sizes:
+        values, text_bytes = list[int](), list[int]()
+        for file in self.files:
+            slot = file.layout.slots.get(path)
+            values += file.rows if slot is None else file.chunks.values[:, slot].tolist()
+            text_bytes += (
+                [0] * len(file.rows) if slot is None else file.chunks.text_bytes[:, slot].tolist()
+            )
+        return Sizes(values, text_bytes)
+
+    def _with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+        counts = (count for file in self.files for count in _null_counts(file, path, field))
+        return compress(range(len(self.row_groups)), counts)
+
+    def _marks(self) -> Iterable[bytes]:
+        # Only keys in use, since the others may be of folders that the data has been moved out of.
+        for file in self.files:
+            keys = [(name, key.as_py()) for name, key in file.keys.items() if name in self._needed]
+            yield file.digest + repr(keys).encode()
+
+    def _fingerprint(self) -> Iterable[Any] | None:
+        # A footer can stay the same while values change.
+        return [*self._marks(), *(repr(sorted(f.version.items())).encode() for f in self.files)]
+
+    def _with_files(self, replace: Callable[[Any], Any]) -> Source | None:
+        source = copy.copy(self)
+        source.files = [replace(file) if file.store.is_remote else file for file in self.files]
+        source.row_groups = _row_groups(source.files)
+        return source if self._is_remote else None
+
+    def _verdicts(self) -> Sequence[bool | None]:
+        return [verdict for file in self.files for verdict in file.verdicts]
+
+    def _decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> Source:
+        from gpuloader._sources.parquet.cudf import CudfParquetSource
+
+        return CudfParquetSource(self, fields, piece_bytes)
+
+    def _schemas(self) -> Mapping[str, pa.Schema]:
+        return self._distinct
+
+
+def _row_groups(files: list[File]) -> list[tuple[File, int]]:
+    return [(file, index) for file in files for index in range(len(file.rows))]
+
+
+def _null_counts(file: File, path: Path, field: Field) -> list[int]:
+    """For each row group, how many of the field's values the footer shows to be null, at least."""
+    none, slot = [0] * len(file.rows), file.layout.slots.get(path)
+    if slot is None:
+        has_key = path[0] in file.keys and file.keys[path[0]].is_valid
+        return none if has_key or field.is_list else file.rows
+    if not field.is_list:
+        return file.chunks.nulls[:, slot].tolist()
+    leaf = file.layout.leaves[path[0]][slot]
+    are_values = leaf.nullable and len(leaf.levels) >= field.depth
+    return file.chunks.null_items[:, slot].tolist() if are_values else none
+
+
+def _distinct_schemas(files: list[File]) -> dict[str, pa.Schema]:
+    """Writers guess the type of what holds no value, so that counts only if there is no other."""
+    firsts: dict[Any, tuple[File, frozenset[str]]] = {}
+    for file in [file for file in files if any(file.rows)] or files:
+        layout, chunks = file.layout, file.chunks
+        is_vacant = layout.is_flat & (chunks.nulls == chunks.values).all(axis=0)
+        paths = compress(layout.slots, is_vacant) if is_vacant.any() else ()
+        vacant = frozenset(path[0] for path in paths if len(path) == 1)
+        firsts.setdefault((id(file.layout), vacant), (file, vacant))
+    filled = {
+        name for file, vacant in firsts.values() for name in file.layout.leaves.keys() - vacant
+    }
+    schemas: dict[str, pa.Schema] = {}
+    seen: set[str] = set()
+    for file, vacant in firsts.values():
+        schema, untyped = file.layout.schema, vacant & filled
+        if untyped:
+            schema = pa.schema(f.with_type(pa.null()) if f.name in untyped else f for f in schema)
+        if schemas and set(schema.names).isdisjoint(seen):
+            raise DataError(
+                f"{file.name} shares no column with {next(iter(schemas))}; load them separately"
+            )
+        seen.update(schema.names)
+        schemas[file.name] = with_keys(schema, file.keys)
+    return schemas
+
+
+def with_keys(schema: pa.Schema, keys: Mapping[str, pa.Scalar]) -> pa.Schema:
+    """A column in the file wins over a folder's of the same name."""
+    for name, value in keys.items():
+        if not schema.get_all_field_indices(name):
+            schema = schema.append(pa.field(name, value.type))
+    return schema

@@ -1,0 +1,1 @@
+"""Rows that are Python objects already: tables, collections, containers and generators."""

@@ -1,0 +1,114 @@
+"""From paths, globs, folders and URLs to files, in an order that every machine agrees on."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeAlias
+
+from gpuloader._errors import DataError
+from gpuloader._progress import map_with_progress
+from gpuloader._sources.storage.stores import Entry, Store, open_stores
+
+_Pattern: TypeAlias = tuple[str, ...]
+_EVERYTHING = ("**", "*")
+_TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+
+
+class Found(NamedTuple):
+    """A file, and the folder from which the search for it began."""
+
+    store: Store
+    entry: Entry
+    root: str
+    was_named: bool
+
+
+def find_files(
+    paths: Sequence[str | os.PathLike[str]], options: Mapping[str, Any]
+) -> list[list[Found]]:
+    """For each path, its files in order."""
+    if not paths:
+        raise ValueError("the list of paths is empty; pass at least one file, folder or glob")
+    places = open_stores([os.fspath(path) for path in paths], options)
+    threads = max(store.threads if store.is_remote else 1 for store, _ in places)
+    starts = map_with_progress(lambda place: _start(*place), places, threads, "Finding files")
+    found = []
+    for (store, path), (start, pattern) in zip(places, starts, strict=True):
+        if not start.is_folder:
+            found.append([Found(store, start, os.path.dirname(path), True)])
+            continue
+        root = start.path.rstrip("/") or start.path
+        entries = sorted(_walk(store, root, pattern), key=_natural_order)
+        if not entries:
+            raise FileNotFoundError(f"{store.describe(path)}: no data files found")
+        found.append([Found(store, entry, root, False) for entry in entries])
+    return found
+
+
+def _start(store: Store, path: str) -> tuple[Entry, _Pattern]:
+    """Where to begin, and what to look for there. A name that exists is never a pattern."""
+    wildcard = re.compile(r"^[^?]*\*" if store.is_http else r"[*?[]")
+    root, pattern = path, _Pattern()
+    while True:
+        is_glob = wildcard.search(root)
+        if store.is_http and not is_glob and (pattern or root.endswith("/")):
+            return Entry(root, True), pattern or _EVERYTHING
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if not (store.is_http and is_glob):
+                entry = store.stat(root)
+                if entry.is_folder or not pattern:
+                    return entry, pattern or _EVERYTHING
+        if not is_glob:
+            raise FileNotFoundError(f"{store.describe(path)}: no such file or folder")
+        root, name = os.path.split(root.rstrip("/"))
+        pattern = _EVERYTHING if name == "**" and not pattern else (name, *pattern)
+
+
+def _walk(store: Store, root: str, pattern: _Pattern) -> Iterator[Entry]:
+    """The files that match, and all those in folders that match."""
+    level = {root: {pattern}}
+    while level:
+        threads = store.threads if store.is_remote else 1
+        listings = map_with_progress(store.children, list(level), threads, "Listing folders")
+        above, level = level, {}
+        for patterns, entries in zip(above.values(), listings, strict=True):
+            for entry in entries:
+                name = store.names_in(entry.path)[-1]
+                if pattern == _EVERYTHING and name in _TABLE_FORMATS:
+                    raise DataError(
+                        f"{store.describe(entry.path)} marks a {_TABLE_FORMATS[name]} table, whose "
+                        "folder keeps deleted rows too; pass the list of its current files, or a "
+                        "glob to take them all"
+                    )
+                rests = {rest for each in patterns for rest in _after(each, name)}
+                if entry.is_folder and rests:
+                    level[entry.path] = {rest or _EVERYTHING for rest in rests}
+                elif () in rests:
+                    yield entry
+
+
+def _after(pattern: _Pattern, name: str) -> Iterator[_Pattern]:
+    """What is left of `pattern` once it has matched `name`. No wildcard stands for `_SUCCESS`."""
+    first, rest = pattern[0], pattern[1:]
+    if first == "**":
+        yield from _after(rest, name)
+        if not _is_bookkeeping(name):
+            yield pattern
+    elif name == first or (
+        fnmatchcase(name, first) and (first.startswith(("_", ".")) or not _is_bookkeeping(name))
+    ):
+        yield rest
+
+
+def _is_bookkeeping(name: str) -> bool:
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _natural_order(entry: Entry) -> tuple[list[int | str], str]:
+    """`part-2` before `part-10`."""
+    parts = re.split(r"([0-9]+)", entry.path)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], entry.path

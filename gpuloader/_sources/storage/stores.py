@@ -1,0 +1,232 @@
+"""Where files are kept: the local disk, or anything that fsspec reaches."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from stat import S_ISDIR
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+from gpuloader._errors import DataError, UnreadableError, one_line
+from gpuloader._workers import FETCH_THREADS, pause
+
+ATTEMPTS = 7
+FIRST_PAUSE_SECONDS = 0.1  # doubled after each attempt
+_SILENCE_SECONDS = 60
+_VERSION_KEYS = ("size", "ETag", "etag", "generation", "Last-Modified", "mtime", "last_modified")
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+
+Result = TypeVar("Result")
+
+
+class RefusedError(UnreadableError):
+    """A store has said no, and would again."""
+
+
+class Entry(NamedTuple):
+    """`version` has the size, and whatever else changes with the content. A listing may lack it."""
+
+    path: str
+    is_folder: bool
+    version: dict[str, Any] | None = None
+
+
+class Store:
+    """The local disk. A path that is not there raises `FileNotFoundError`."""
+
+    is_remote = False
+    is_http = False
+    threads = 4  # hides a network file system's latency, with few descriptors
+
+    def describe(self, path: str) -> str:
+        return path
+
+    def names_in(self, path: str) -> list[str]:
+        return path.split(os.sep)
+
+    def stat(self, path: str) -> Entry:
+        status = os.stat(path)
+        return Entry(
+            path, S_ISDIR(status.st_mode), {"size": status.st_size, "mtime": status.st_mtime_ns}
+        )
+
+    def find(self, path: str) -> Entry | None:
+        """For a file that the user did not ask for, and so may have no right to."""
+        try:
+            return self.stat(path)
+        except (FileNotFoundError, NotADirectoryError, PermissionError, RefusedError):
+            return None
+
+    def children(self, folder: str) -> list[Entry]:
+        entries = []
+        with os.scandir(folder) as listing:
+            for each in listing:
+                if each.is_symlink() and each.is_dir() and _leads_back(each.path):
+                    raise DataError(f"{each.path} links to a folder that holds it; remove the link")
+                if each.is_dir() or each.is_file() or each.is_symlink():  # no pipes or sockets
+                    entries.append(Entry(each.path, each.is_dir()))
+        return entries
+
+    def read(self, path: str, start: int, stop: int, size: int) -> bytes:
+        """Bytes `start` to `stop` of a file of `size` bytes."""
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+
+def _leads_back(link: str) -> bool:
+    above = link
+    while above != (above := os.path.dirname(above)):
+        if os.path.samefile(link, above):
+            return True
+    return False
+
+
+class RemoteStore(Store):
+    """Errors that may pass are retried. Nothing is cached, or a changed file would go unseen."""
+
+    is_remote = True
+    threads = FETCH_THREADS
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._url, self._options = url, dict(options)
+        self._protocol = url.partition("://")[0]
+        self.is_http = self._protocol in ("http", "https")
+        self._connections: dict[int, Any] = {}
+        self._files()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteStore, (self._url, self._options)
+
+    def describe(self, path: str) -> str:
+        return _without_secrets(path) if self.is_http else f"{self._protocol}://{path}"
+
+    def names_in(self, path: str) -> list[str]:
+        return list(map(unquote, path.split("/"))) if self.is_http else path.split("/")
+
+    def stat(self, path: str) -> Entry:
+        return self._entry(self._retrying(path, lambda: self._files().info(path)))._replace(
+            path=path
+        )
+
+    def children(self, folder: str) -> list[Entry]:
+        # Not `find` or `glob`, which take a folder that fails to list for an empty one.
+        asked = folder + "/" if self.is_http else folder
+        entries = map(
+            self._entry, self._retrying(folder, lambda: self._files().ls(asked, detail=True))
+        )
+        # A listing may name the folder itself, and a web page links to all sorts of things.
+        odd = "/?#" if self.is_http else "/"
+        inside = re.compile(rf"{re.escape(folder.rstrip('/'))}/(?!\.\.?$)[^{odd}]+")
+        found: dict[tuple[str, bool], Entry] = {}
+        for entry in entries:
+            path = entry.path.replace("/./", "/") if self.is_http else entry.path
+            if inside.fullmatch(path):
+                found[path, entry.is_folder] = entry._replace(path=path)
+        return list(found.values())
+
+    def read(self, path: str, start: int, stop: int, size: int) -> bytes:
+        def attempt() -> bytes:
+            data = self._files().cat_file(path, start=start, end=stop)
+            if len(data) == size > stop - start:
+                warnings.warn(
+                    "the server ignores byte ranges, so each read fetches a whole file; "
+                    "download the files, or serve them otherwise",
+                    stacklevel=1,
+                )
+                return data[start:stop]
+            if len(data) != stop - start:
+                raise ConnectionError(f"got {len(data)} bytes for a range of {stop - start}")
+            return data
+
+        return self._retrying(path, attempt) if start < stop else b""
+
+    def _files(self) -> Any:
+        """This process's file system: its connections do not survive a fork."""
+        if os.getpid() not in self._connections:
+            import fsspec
+
+            try:
+                options = {**self._defaults(), **self._options, "skip_instance_cache": True}
+                files, _ = fsspec.core.url_to_fs(self._url, **options)
+            except ImportError as error:
+                extra = _EXTRAS.get(self._protocol)
+                advice = f"install the extra gpuloader[{extra}]" if extra else one_line(error)
+                raise ImportError(f"cannot read {self._protocol}:// paths; {advice}") from error
+            files.dircache.use_listings_cache = False
+            self._connections.setdefault(os.getpid(), files)
+        return self._connections[os.getpid()]
+
+    def _defaults(self) -> dict[str, Any]:
+        if not self.is_http:
+            return {}
+        from aiohttp import ClientTimeout
+
+        timeout = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+        return {"client_kwargs": {"timeout": timeout}}
+
+    def _entry(self, info: Mapping[str, Any]) -> Entry:
+        is_page = self.is_http and info.get("mimetype") == "text/html"
+        version = {key: info[key] for key in _VERSION_KEYS if info.get(key) is not None}
+        return Entry(
+            info["name"].rstrip("/"),
+            is_page or info["type"] == "directory",
+            version if "size" in version else None,
+        )
+
+    def _retrying(self, path: str, request: Callable[[], Result]) -> Result:
+        attempts = 0
+        while True:
+            try:
+                return request()
+            except Exception as raised:
+                # fsspec reports any failure of a web server as a missing file.
+                is_wrapped = self.is_http and isinstance(raised, FileNotFoundError)
+                error = (is_wrapped and raised.__cause__) or raised
+                status = getattr(error, "status", None) or getattr(error, "code", None)
+                attempts += 1
+                if status == 404 or isinstance(error, FileNotFoundError | NotADirectoryError):
+                    raise FileNotFoundError(
+                        f"{self.describe(path)}: no such file or folder"
+                    ) from None
+                if attempts == ATTEMPTS or not _may_pass(error, status):
+                    raise (UnreadableError if attempts == ATTEMPTS else RefusedError)(
+                        f"{self.describe(path)} could not be read in {attempts} attempt(s) "
+                        f"({_without_secrets(one_line(error))}); check the connection and "
+                        "storage_options"
+                    ) from None
+                del error  # it would make a cycle with this frame
+            # Ranks that failed together should not come back together.
+            pause(FIRST_PAUSE_SECONDS * 2 ** (attempts - 1) * random.Random().uniform(0.75, 1.25))
+
+
+def _may_pass(error: BaseException, status: Any) -> bool:
+    if isinstance(status, int) and 400 <= status < 500:
+        return status in (408, 429)
+    lasting = PermissionError | ValueError | TypeError | NotImplementedError | MemoryError
+    return not isinstance(error, lasting) and "Credential" not in type(error).__name__
+
+
+def _without_secrets(text: str) -> str:
+    """A URL may carry a password, or a signature in its query."""
+    return re.sub(r"(?<=://)[^/@\s]*@|\?[^\s'\"]*", "", text)
+
+
+def open_stores(urls: list[str], options: Mapping[str, Any]) -> list[tuple[Store, str]]:
+    """Each URL's store, and its path there. URLs on one host share their connections."""
+    local, remote, opened = Store(), dict[Any, Store](), []
+    for url in urls:
+        if "://" not in url or url.startswith("file://"):
+            opened.append((local, os.path.abspath(os.path.expanduser(url.removeprefix("file://")))))
+            continue
+        import fsspec
+
+        host = (*url.split("/")[:3], url.partition("::")[2])
+        if host not in remote:
+            remote[host] = RemoteStore(url, options)
+        opened.append((remote[host], fsspec.core.strip_protocol(url.partition("::")[0])))
+    return opened

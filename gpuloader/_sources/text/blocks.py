@@ -1,0 +1,140 @@
+"""A text file as blocks of whole records in UTF-8, whatever its encoding and compression."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+from gpuloader._errors import DataError, UnreadableError, one_line
+from gpuloader._sources.indexed import Run, Stream, checked_bytes
+from gpuloader._sources.parquet.footers import File
+
+BLOCK_BYTES = 4 << 20  # decides the partitions, and so the order of a shuffle
+_MAX_RECORD_BYTES = 256 << 20  # or a quote left open would pull the whole file into memory
+
+_BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_TEXT = {
+    b"version https://git-lfs": "is a Git LFS pointer; fetch the data with `git lfs pull`",
+    b"PK\x03\x04": "is a zip archive or a spreadsheet; unpack it, or export it as text",
+    b"PAR1\x15": "is Parquet; give it the suffix .parquet",
+    **dict.fromkeys(
+        [b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"],
+        "is compressed, but not with gzip; unpack it",
+    ),
+}
+_ENCODING = "save the file as UTF-8, or pass encoding= to its class in gpuloader.formats"
+
+
+class Block(NamedTuple):
+    """`start` counts the bytes of text before it, and `line` is the number of its first line."""
+
+    data: bytes
+    start: int
+    line: int
+    file: str
+
+    def after(self, offset: int) -> Block:
+        line = self.line + _line_ends(self.data[:offset])
+        return Block(self.data[offset:], self.start + offset, line, self.file)
+
+    def error(self, offset: int, cause: str) -> DataError:
+        return DataError(f"{self.file}, line {self.after(offset).line}: {cause}")
+
+
+class TextFile:
+    def __init__(self, file: File, encoding: str) -> None:
+        self._file, self._encoding = file, encoding
+        self.is_seekable = False  # known once it has been read
+        self.bytes_read = 0
+
+    def blocks(self, border: Callable[[Block], int]) -> Iterator[Block]:
+        """`border` finds the end of a block's last whole record. Each ends with a line break."""
+        rest = Block(b"", 0, 1, self._file.name)
+        for chunk in chain(self._chunks(), [None]):
+            if chunk is None and not rest.data:
+                return
+            rest = rest._replace(data=rest.data + (chunk or b"\n"))
+            if not rest.start and rest.data.startswith(codecs.BOM_UTF8):
+                rest = rest.after(len(codecs.BOM_UTF8))
+            while rest.data and (stop := border(rest)):
+                yield _validated(rest._replace(data=rest.data[:stop]))
+                rest = rest.after(stop)
+            if len(rest.data) > _MAX_RECORD_BYTES or (chunk is None and rest.data):
+                raise rest.error(
+                    0, "this row does not end; close its quote, or split it if it is that long"
+                )
+
+    def reread(self, runs: list[Run]) -> Iterator[bytes]:
+        if self.is_seekable:
+            for run in runs:
+                yield _ended(checked_bytes(self._file, run.start, min(run.stop, self._file.size)))
+            return
+        chunks, held, position = self._chunks(), b"", 0
+        for run in runs:
+            while position + len(held) < run.stop and (chunk := next(chunks, None)):
+                held += chunk
+            yield _ended(held[run.start - position : run.stop - position])
+            held, position = held[run.stop - position :], run.stop
+
+    def _chunks(self) -> Iterator[bytes]:
+        name, raw = self._file.name, Stream(self._file)
+        stream: Any = io.BufferedReader(raw, BLOCK_BYTES)
+        try:
+            if is_packed := stream.peek(2).startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=stream)
+            head = stream.read(BLOCK_BYTES)
+            for signature, cause in _NOT_TEXT.items():
+                if head.startswith(signature):
+                    raise UnreadableError(f"{name} {cause}")
+            marked = (each for mark, each in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
+            encoding = next(marked, self._encoding)
+            self.is_seekable = encoding == "utf-8" and not is_packed
+            chunks: Iterable[bytes] = chain([head], iter(partial(stream.read, BLOCK_BYTES), b""))
+            if encoding != "utf-8":
+                chunks = map(str.encode, codecs.iterdecode(chunks, encoding))
+            for chunk in filter(None, chunks):
+                self.bytes_read = raw.tell()
+                yield chunk
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UnreadableError(
+                f"{name} is truncated or damaged ({one_line(error)}); restore it or leave it out"
+            ) from None
+        except UnicodeError as error:
+            raise DataError(f"{name} cannot be decoded ({error}); {_ENCODING}") from None
+
+
+def last_line_end(block: Block) -> int:
+    """A carriage return at the very end may be half of a line break."""
+    return max(block.data.rfind(b"\n"), block.data.rfind(b"\r", 0, -1)) + 1
+
+
+def _line_ends(data: bytes) -> int:
+    returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
+    return data.count(b"\n") + returns
+
+
+def _ended(data: bytes) -> bytes:
+    return data if data.endswith((b"\n", b"\r")) else data + b"\n"
+
+
+def _validated(block: Block) -> Block:
+    try:
+        block.data.decode()
+    except UnicodeDecodeError as error:
+        byte = block.data[error.start]
+        raise block.error(error.start, f"byte {byte:#x} is not UTF-8; {_ENCODING}") from None
+    if block.line == 1 and b"\0" in block.data[:4]:
+        raise block.error(0, f"it has zero bytes, as UTF-16 does; {_ENCODING}")
+    return block

@@ -1,0 +1,198 @@
+"""JSON Lines files. Arrow guesses each block's types, and this finds one schema for all."""
+
+from __future__ import annotations
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as arrow_json
+
+from gpuloader._errors import DataError, one_line
+from gpuloader._sources.indexed import IsWanted, all_names, counts_of
+from gpuloader._sources.text.base import Survey, TextSource
+from gpuloader._sources.text.blocks import Block
+from gpuloader._table import Item, Path, leaves_of
+from gpuloader._table.nesting import descend
+
+_ONE_TYPE = "give it one type, or leave it out with columns="
+_ONE_OBJECT = "write one JSON object on each line"
+
+
+class _Evidence(NamedTuple):
+    """Of one block. `long` has the leaves with integers that a float would round."""
+
+    place: str
+    names: list[str]
+    schema: pa.Schema
+    long: set[Path]
+
+
+class JsonLines(TextSource):
+    r"""Files with one JSON object on each line, plain or gzipped. A missing key is a null.
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of them.
+        encoding: Of files that have no byte order mark.
+        storage_options: For the fsspec file system of a URL.
+
+    >>> import fsspec, gpuloader
+    >>> fsspec.filesystem("memory").pipe("log.json", b'{"x": 1}\n{"x": 2.5, "a": {"b": [1]}}\n')
+    >>> gpuloader.Dataset(JsonLines("memory://log.json"))
+    Dataset(2 rows, x: float64, a.b: list<int64>)
+    """
+
+    _suffixes = ("jsonl", "ndjson")
+
+    def _survey(self, file: int, block: Block, is_wanted: IsWanted) -> Survey:
+        if block.data.isspace():
+            return Survey(0, {})
+        if stray := re.search(rb"\n[ \t]*+[^{\r\n]", b"\n" + block.data):  # Arrow can crash on it
+            raise block.error(stray.start(), f"it does not begin with {{; {_ONE_OBJECT}")
+        try:
+            table = _read(block.data)
+        except pa.ArrowInvalid:
+            table = _read_wanted(block, is_wanted)
+        names = table.column_names
+        schema = _retyped(pa.schema(f for f in table.schema if is_wanted(f.name)), _plain)
+        rows, table = table.num_rows, table.select(schema.names)
+        if table.schema != schema or not _is_sound(table):
+            table = _read(block.data, schema)
+        place = f"{block.file} from line {block.line}"
+        return Survey(rows, counts_of(table), _Evidence(place, names, schema, _long(table, block)))
+
+    def _settle(
+        self, types: list[list[Any]], is_wanted: IsWanted, casts: Mapping[str, Item]
+    ) -> tuple[list[str], pa.Schema]:
+        names = all_names(self._files, [[n for e in own for n in e.names] for own in types])
+        schema, long = pa.schema([]), set[Path]()
+        for each in (each for own in types for each in own):
+            try:
+                schema = pa.unify_schemas([schema, each.schema], promote_options="permissive")
+            except pa.ArrowException as error:
+                raise DataError(
+                    f"{each.place}: a column changes its type ({one_line(error)}); {_ONE_TYPE}"
+                ) from None
+            long |= each.long
+
+        def exact(path: Path, kind: pa.DataType) -> pa.DataType:
+            cast = casts.get(".".join(path), casts.get(path[0]))
+            is_rounded = kind == pa.float64() and path in long
+            return pa.uint64() if is_rounded and not (cast and cast.dtype.kind == "f") else kind
+
+        wide = _retyped(schema, exact)
+        for field in (field for field in wide if field != schema.field(field.name)):
+            self._require_fit(field)
+        return names, wide
+
+    def _require_fit(self, field: pa.Field) -> None:
+        """One more pass, for the rare column that only uint64 might hold."""
+        for block in (block for file in range(len(self._files)) for block in self._blocks(file)):
+            try:
+                _read(block.data, pa.schema([field]))
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"{block.file}: column {field.name!r} has integers that float64 would round, "
+                    f"and no integer type holds all its values ({one_line(error)}); write them "
+                    f"as strings, or round them with dtypes={{{field.name!r}: float}}"
+                ) from None
+
+    def _parse(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
+        return _read(data, schema)
+
+
+def _read(data: bytes, schema: pa.Schema | None = None) -> pa.Table:
+    if b"NaN" in data:  # Python writes it for what is missing, though JSON has no such word
+        data = re.sub(rb'("[^"\\]*(?:\\.[^"\\]*)*")|NaN', lambda match: match[1] or b"null", data)
+    return arrow_json.read_json(
+        pa.BufferReader(data),
+        arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        arrow_json.ParseOptions(schema, False, "infer" if schema is None else "ignore"),
+    )
+
+
+def _is_sound(table: pa.Table) -> bool:
+    """Older versions of Arrow miscount nulls in a list whose type they have yet to learn."""
+    try:
+        table.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _read_wanted(block: Block, is_wanted: IsWanted) -> pa.Table:
+    """Slowly, after Arrow has failed: the fault may lie in a column that is not wanted."""
+    starts, lines = [], []
+    for line in re.finditer(rb"[^\s][^\r\n]*", block.data):
+        try:
+            row = json.loads(line[0])
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise block.error(line.start(), f"it is not JSON ({cause}); {_ONE_OBJECT}") from None
+        if not isinstance(row, dict):
+            raise block.error(line.start(), f"it does not begin with {{; {_ONE_OBJECT}")
+        narrow = {key: row[key] if is_wanted(key) else None for key in row}
+        starts.append(line.start())
+        lines.append(line[0] if narrow == row else json.dumps(narrow).encode())
+
+    def fault(last: int) -> str:
+        try:
+            _read(b"\n".join(lines[: last + 1]))
+        except pa.ArrowInvalid as error:
+            return re.sub(r"^JSON parse error: | in row \d+$", "", one_line(error))
+        return ""
+
+    if not fault(len(lines)):
+        return _read(b"\n".join(lines))
+    first = bisect_left(range(len(lines)), True, key=lambda last: bool(fault(last)))
+    remedy = _ONE_TYPE if "changed from" in (cause := fault(first)) else "correct the line"
+    if "Invalid" in cause and b"Infinity" in lines[first]:
+        remedy = "JSON has no Infinity, so write null or a number"
+    raise block.error(starts[first], f"{cause}; {remedy}")
+
+
+def _plain(path: Path, kind: pa.DataType) -> pa.DataType:
+    """Arrow takes some strings for times, but only where a whole block looks so."""
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _retyped(schema: pa.Schema, change: Callable[[Path, pa.DataType], pa.DataType]) -> pa.Schema:
+    def walk(path: Path, kind: pa.DataType) -> pa.DataType:
+        if isinstance(kind, pa.StructType):
+            return pa.struct({f.name: walk((*path, f.name), f.type) for f in kind})
+        if isinstance(kind, pa.ListType):
+            return pa.list_(walk(path, kind.value_type))
+        return change(path, kind)
+
+    return pa.schema({field.name: walk((field.name,), field.type) for field in schema})
+
+
+def _long(table: pa.Table, block: Block) -> set[Path]:
+    """A float that large counts only if the text spells it as an integer."""
+    long = set()
+    for path, values in _numbers(table):
+        is_large = pc.greater_equal(pc.abs(values.cast(pa.float64(), safe=False)), 2.0**53)
+        if not len(large := values.filter(is_large)):
+            continue
+        if pa.types.is_floating(values.type):
+            spelled = re.findall(rb"[:,\[]\s*(-?\d{16,})(?=\s*[,\]}])", block.data)
+            large = set(large.to_pylist()).intersection(map(float, spelled))
+        if len(large):
+            long.add(path)
+    return long
+
+
+def _numbers(table: pa.Table) -> Iterator[tuple[Path, pa.Array]]:
+    for field in table.schema:
+        for leaf in leaves_of(field.name, field.type):
+            for chunk in (
+                table[field.name].chunks if leaf.type in (pa.int64(), pa.float64()) else ()
+            ):
+                values, rest = descend(chunk, leaf.path[1:])
+                while isinstance(values.type, pa.ListType):
+                    values, rest = descend(values.flatten(), rest)
+                yield leaf.path, values

@@ -1,0 +1,114 @@
+"""What a source reads on a GPU: the counterpart of an Arrow table, before casts and fills."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpuloader._table.casting import settle
+from gpuloader._table.devices import common_device, namespace_of
+from gpuloader._table.ragged import Array, Column, Ragged
+from gpuloader._table.schema import Field
+
+
+@dataclass(frozen=True)
+class DeviceColumn:
+    """CuPy arrays. `nulls` marks values; `offsets`, for lists, may cover only some of them.
+
+    `null_lists` marks rows, which `offsets` already shows as empty.
+    """
+
+    values: Array
+    nulls: Array | None = None
+    offsets: Array | None = None
+    null_lists: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.values) if self.offsets is None else len(self.offsets) - 1
+
+    @property
+    def type(self) -> pa.DataType:
+        item = pa.from_numpy_dtype(self.values.dtype)
+        for size in reversed(self.values.shape[1:]):
+            item = pa.list_(item, size)
+        return item if self.offsets is None else pa.large_list(item)
+
+    def slice(self, start: int, length: int) -> DeviceColumn:
+        def rows_of(marks: Array | None) -> Array | None:
+            return None if marks is None else marks[start : start + length]
+
+        if self.offsets is None:
+            return DeviceColumn(rows_of(self.values), rows_of(self.nulls))
+        offsets = self.offsets[start : start + length + 1]
+        return replace(self, offsets=offsets, null_lists=rows_of(self.null_lists))
+
+    def items(self) -> DeviceColumn:
+        """What the lists hold, end to end. Waits for the current stream."""
+        assert self.offsets is not None
+        with self.offsets.device:
+            first, last = int(self.offsets[0]), int(self.offsets[-1])
+        return DeviceColumn(self.values, self.nulls).slice(first, last - first)
+
+    def masks(self) -> list[Column]:
+        """What is null: among the rows, and for lists also among their items."""
+        marks = self.nulls if self.offsets is None else self.null_lists
+        if marks is None:
+            shape = self.values.shape if self.offsets is None else (len(self),)
+            marks = namespace_of(self.values).zeros(shape, bool)
+        if self.offsets is None:
+            return [marks]
+        return [marks, Ragged._trusted(self.items().masks()[0], self._own_offsets())]
+
+    def _own_offsets(self) -> Array:
+        assert self.offsets is not None
+        return (self.offsets - self.offsets[:1]).astype(np.int64, copy=False)
+
+    def settled(self, field: Field, fill: Any = None) -> Column:
+        if self.offsets is not None:
+            return Ragged._trusted(self.items().settled(field, fill), self._own_offsets())
+        has_nulls = self.nulls is not None and bool(self.nulls.any())  # waits for the stream
+        return settle(self.values, self.nulls if has_nulls else None, field, fill)
+
+
+@dataclass(frozen=True)
+class DeviceTable:
+    """The few methods of `pa.Table` that sources use. Some columns may be Arrow's, on the host."""
+
+    columns: dict[str, DeviceColumn | pa.ChunkedArray]
+
+    def __getitem__(self, name: str) -> DeviceColumn | pa.ChunkedArray:
+        return self.columns[name]
+
+    @property
+    def num_rows(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    @property
+    def device(self) -> int:
+        columns = {
+            name: each for name, each in self.columns.items() if isinstance(each, DeviceColumn)
+        }
+        return common_device({name: each.values for name, each in columns.items()}) or 0
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema({name: column.type for name, column in self.columns.items()})
+
+    def slice(self, start: int, length: int) -> DeviceTable:
+        return DeviceTable({name: each.slice(start, length) for name, each in self.columns.items()})
+
+
+def with_columns(table: pa.Table | DeviceTable, more: dict[str, Any]) -> Any:
+    """`table` with host columns added, or put in the place of those of the same name."""
+    if not more:
+        return table
+    chunked = {
+        name: pa.chunked_array([column]) if isinstance(column, pa.Array) else column
+        for name, column in more.items()
+    }
+    if isinstance(table, DeviceTable):
+        return DeviceTable(table.columns | chunked)
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | chunked)

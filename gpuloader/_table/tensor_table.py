@@ -1,0 +1,165 @@
+"""Equally long columns, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from gpuloader._table.arrow import column_to_arrow, settled_column
+from gpuloader._table.dataframes import (
+    named_columns,
+    require_equal_lengths,
+    require_unique,
+    to_table,
+)
+from gpuloader._table.devices import common_device, device_name, moved, parse_device, require_cuda
+from gpuloader._table.leaves import leaves_of
+from gpuloader._table.ragged import (
+    Array,
+    Column,
+    Ragged,
+    checked_array,
+    is_text,
+    nested,
+    text_kind,
+    unnested,
+)
+from gpuloader._table.schema import Field, Schema, flat_names
+
+
+class TensorTable(Mapping[str, Any]):
+    """A mapping of name to array or `Ragged`, all equally long and on one device.
+
+    Strings, binary and other Python values are arrays of objects, and always on the host.
+
+    >>> table = TensorTable({"age": [31, 47], "items": Ragged([5, 6, 7], [0, 1, 3])})
+    >>> table.num_rows, list(table.to_dict())
+    (2, ['age', 'items__values', 'items__offsets'])
+    """
+
+    __slots__ = ("_columns", "_num_rows")
+
+    def __init__(self, columns: Mapping[str, Column]) -> None:
+        self._columns: dict[str, Column] = {}
+        for name, column in columns.items():
+            if not isinstance(name, str):
+                raise TypeError(f"column names must be strings, not {name!r}")
+            if not isinstance(column, Ragged):
+                column = checked_array(column, f"column {name!r}")
+            self._columns[name] = column
+        self._num_rows = require_equal_lengths(self._columns)
+        _ = self.schema  # refuses names that would collide in `to_dict`
+        _ = self.device
+
+    @classmethod
+    def _trusted(cls, columns: dict[str, Column], num_rows: int) -> TensorTable:
+        table = cls.__new__(cls)
+        table._columns = columns
+        table._num_rows = num_rows
+        return table
+
+    @classmethod
+    def from_arrow(cls, table: pa.Table | pa.RecordBatch) -> TensorTable:
+        """Convert an Arrow table, sharing its memory where possible."""
+        require_unique(table.column_names)
+        return cls._settled(pa.table(table) if isinstance(table, pa.RecordBatch) else table)
+
+    @classmethod
+    def _settled(cls, table: Any) -> TensorTable:
+        leaves = [leaf for each in table.schema for leaf in leaves_of(each.name, each.type)]
+        require_unique(leaf.name for leaf in leaves)
+        columns = {}
+        for leaf in leaves:
+            field = leaf.field()
+            values, offsets = unnested(settled_column(table[leaf.path[0]], leaf.path, field).column)
+            if field.is_text:
+                values = values.to_numpy(zero_copy_only=False)
+            columns[leaf.name] = nested(values, offsets)
+        return cls(columns)
+
+    @classmethod
+    def from_df(cls, frame: Any) -> TensorTable:
+        """Convert a pandas, polars or cuDF dataframe, where it is. An index is left out."""
+        columns = named_columns(frame)
+        if columns is None:
+            raise TypeError(f"expected a DataFrame, not {type(frame).__name__}")
+        return cls._settled(to_table(columns))
+
+    @property
+    def num_rows(self) -> int:
+        return self._num_rows
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self._columns.values())
+
+    @property
+    def schema(self) -> Schema:
+        fields = []
+        for name, column in self._columns.items():
+            values, offsets = unnested(column)
+            kind = text_kind(values) if is_text(values) else "number"
+            fields.append(Field(name, values.dtype, values.shape[1:], len(offsets), kind))
+        return Schema(fields)
+
+    @property
+    def device(self) -> str:
+        values = {name: unnested(column)[0] for name, column in self._columns.items()}
+        numbers = {name: array for name, array in values.items() if not is_text(array)}
+        return device_name(common_device(numbers))
+
+    def to(self, device: Any) -> TensorTable:
+        """This table on "cpu", "cuda" or "cuda:N": itself if it is there, or else a copy."""
+        parsed = parse_device(device)
+        ordinal = require_cuda().cuda.runtime.getDevice() if parsed == "current" else parsed
+        if device_name(ordinal) == self.device:
+            return self
+        return self._on(ordinal)
+
+    def _on(self, ordinal: int | None) -> TensorTable:
+        return self._with_arrays(lambda array: moved(array, ordinal))
+
+    def _on_host(self) -> TensorTable:
+        return self._on(None)
+
+    def _with_arrays(self, replace: Callable[[Array], Array]) -> TensorTable:
+        """Text and its offsets are left as they are."""
+        columns = dict(self._columns)
+        for name, column in self._columns.items():
+            values, offsets = unnested(column)
+            if not (is_text(values) or isinstance(values, pa.Array)):
+                columns[name] = nested(replace(values), list(map(replace, offsets)))
+        return TensorTable._trusted(columns, self._num_rows)
+
+    def to_dict(self) -> dict[str, Array]:
+        """Plain arrays: a list column becomes `name__values` and `name__offsets`.
+
+        Each further level of lists adds one: `name__offsets_1`, and so on inwards.
+        """
+        arrays: dict[str, Array] = {}
+        for name, column in self._columns.items():
+            values, offsets = unnested(column)
+            arrays.update(zip(flat_names(name, len(offsets)), (values, *offsets), strict=True))
+        return arrays
+
+    def to_arrow(self) -> pa.Table:
+        return pa.table({name: column_to_arrow(column) for name, column in self.to("cpu").items()})
+
+    def to_df(self) -> Any:
+        """A pandas dataframe."""
+        return self.to_arrow().to_pandas()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        columns = "".join(f", {name}: {field.type}" for name, field in self.schema.items())
+        return f"TensorTable({self.num_rows} rows{columns})"

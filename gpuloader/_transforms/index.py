@@ -1,0 +1,158 @@
+"""Where each of many values lies among some distinct ones."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpuloader._errors import DataError
+from gpuloader._table import Array, Field
+from gpuloader._table.devices import device_of, kept_on, moved, namespace_of
+from gpuloader._table.memory import empty
+from gpuloader._table.nesting import joined, nulls_of
+from gpuloader._table.text import bytes_of
+
+
+def as_keys(values: Any, what: str) -> pa.Array:
+    """As int64, uint64, or Arrow's large strings or binary."""
+    try:
+        if isinstance(values, str | bytes | set):
+            raise TypeError(f"it is a {type(values).__name__}")
+        if not isinstance(values, pa.Array | pa.ChunkedArray):
+            values = pa.array(
+                values.get() if hasattr(values, "__cuda_array_interface__") else values
+            )
+        array = joined(values) if isinstance(values, pa.ChunkedArray) else values
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise TypeError(f"{what} must be a list of integers or of strings ({error})") from None
+    kind = array.type
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
+        return array if kind == pa.uint64() else array.cast(pa.int64())
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return array.cast(pa.large_string())
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        return array.cast(pa.large_binary())
+    raise TypeError(f"{what} must be integers or strings, not {kind}")
+
+
+def key_type(field: Field) -> pa.DataType:
+    if field.is_text:
+        return pa.large_string() if field.kind == "string" else pa.large_binary()
+    return pa.uint64() if field.dtype == np.uint64 else pa.int64()
+
+
+class Index:
+    """A hash table on the host, and a sorted copy on each GPU that asks.
+
+    Arrow's `index_in` would build its table anew for every block.
+    """
+
+    def __init__(self, keys: pa.Array, what: str, are_distinct: bool = False) -> None:
+        if keys.null_count:
+            raise ValueError(f"{what} has a null; leave it out")
+        if not are_distinct and len(keys.unique()) < len(keys):
+            counted = keys.value_counts()
+            twice = counted.field(0)[int(counted.field(1).to_numpy().argmax())].as_py()
+            raise DataError(f"{what} has {twice!r} more than once; each needs one id")
+        self.keys, self._what = keys, what
+        self._on_gpus: dict[int, tuple[Array, Array]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.keys, self._what, True)
+
+    def suits(self, field: Field) -> bool:
+        return not len(self.keys) or key_type(field) == self.keys.type
+
+    def find(self, values: Array, first: int, absent: int) -> Array:
+        """For flat values, `first` plus their places, or `absent`, as int64."""
+        from gpuloader._backends.cpu import lookup
+
+        is_text = isinstance(values, pa.Array)
+        if not len(self.keys):
+            return (np if is_text else namespace_of(values)).full(len(values), absent, np.int64)
+        if not is_text and (device := device_of(values)) is not None:
+            return self._find_on_gpu(values, device, first, absent)
+        found = np.empty(len(values), np.int64)
+        if not is_text:
+            lookup.find_words(self._slots, _words(values), first, absent, found)
+            return found
+        lookup.find_text(
+            self._slots, _words(values), *_where(values), *_where(self.keys), False, found
+        )
+        found = np.where(found < 0, absent, found + first)
+        if (nulls := nulls_of(values)) is not None:
+            found[nulls] = absent
+        return found
+
+    @cached_property
+    def _slots(self) -> Array:
+        from gpuloader._backends.cpu import lookup
+
+        slots = _empty_slots(len(self.keys))
+        is_text = not pa.types.is_integer(self.keys.type)
+        lookup.fill(slots, _words(self.keys if is_text else self.keys.to_numpy()))
+        return slots
+
+    def _find_on_gpu(self, values: Array, device: int, first: int, absent: int) -> Array:
+        if device not in self._on_gpus:
+            order = np.argsort(keys := self.keys.to_numpy())
+            self._on_gpus[device] = kept_on(keys[order], device), kept_on(order, device)
+        (rising, places), xp = self._on_gpus[device], namespace_of(values)
+        values = values.astype(rising.dtype, copy=False)
+        nearest = xp.minimum(xp.searchsorted(rising, values), len(rising) - 1)
+        return xp.where(rising[nearest] == values, places[nearest] + first, absent)
+
+
+def counted_text(text: pa.Array, weights: Array | None) -> pa.Table:
+    """Its distinct values, which must not be null, as columns `value` and `count`."""
+    from gpuloader._backends.cpu import lookup
+
+    slots = _empty_slots(len(text) * 2 // 3)  # room even if all are distinct
+    firsts = empty((len(text),), np.int64)
+    lookup.find_text(slots, _words(text), *_where(text), *_where(text), True, firsts)
+    counts = np.bincount(firsts, weights)
+    found = np.flatnonzero(counts)
+    return pa.table({"value": text.take(found), "count": counts[found].astype(np.int64)})
+
+
+def rising_order(keys: pa.Array) -> Array:
+    """Of distinct keys. Arrow compares text slowly, and short text sorts as its words do."""
+    import pyarrow.compute as pc
+
+    if pa.types.is_integer(keys.type):
+        return np.argsort(keys.to_numpy())
+    beginnings = _words(pc.binary_slice(keys.cast(pa.large_binary()), 0, 7))
+    order = np.argsort(beginnings)
+    is_next_alike = np.diff(beginnings[order]) == 0
+    tied = np.flatnonzero(np.r_[is_next_alike, False] | np.r_[False, is_next_alike])
+    order[tied] = order[tied][pc.sort_indices(keys.take(order[tied])).to_numpy()]
+    return order
+
+
+def _empty_slots(values: int) -> Array:
+    slots = empty((2 << values.bit_length(), 2), np.int64)
+    slots.fill(-1)
+    return slots
+
+
+def first_where(values: Array, marks: Array) -> Any:
+    """For an error message."""
+    place = int(moved(marks, None).argmax())
+    return values[place].as_py() if isinstance(values, pa.Array) else values[place].item()
+
+
+def _words(values: Array) -> Array:
+    if not isinstance(values, pa.Array):
+        return values.astype(np.int64, copy=False)
+    from gpuloader._backends.cpu import lookup
+
+    lookup.words_of_text(*_where(values), words := empty((len(values),), np.int64))
+    return words
+
+
+def _where(text: pa.Array) -> tuple[int, Array]:
+    data, offsets = bytes_of(text)
+    return data.ctypes.data, offsets

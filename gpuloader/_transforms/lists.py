@@ -1,0 +1,177 @@
+"""Cutting, shifting and padding lists."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from gpuloader._columns.names import name_list
+from gpuloader._errors import DataError, unknown_column, whole_number
+from gpuloader._rows import spanned
+from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable
+from gpuloader._table.casting import holds
+from gpuloader._table.devices import device_of, moved, namespace_of
+from gpuloader._table.schema import Padding
+from gpuloader._transforms.columnwise import Columnwise
+
+
+class Truncate(Columnwise):
+    """Lists of at most `length` items: the "first" or the "last".
+
+    >>> Truncate("x", 2, keep="last")({"x": Ragged([1, 2, 3, 4], [0, 3, 4])})["x"].tolist()
+    [[2, 3], [4]]
+    """
+
+    def __init__(
+        self, columns: str | Iterable[str], length: int, *, keep: Literal["first", "last"] = "first"
+    ) -> None:
+        super().__init__(columns)
+        self._length = whole_number("length", length, 1)
+        self._keep = _one_of("keep", keep, "first", "last")
+
+    def _fields(self, schema: Schema) -> Mapping[str, Field]:
+        for field in self._inputs(schema):
+            if not field.is_list:
+                raise self._unfit(field, "a list")
+        return {name: schema[name] for name in self.columns}
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        return {name: _truncated(table[name], self._length, self._keep) for name in self.columns}
+
+
+class Pad(Columnwise):
+    """Lists as `[rows, length]` arrays. They are cut at once, but padded only in batches.
+
+    Args:
+        length: The width of every batch. Without it, a batch is as wide as its longest list.
+        max_length: The most that can then be.
+        side: Where the padding goes.
+        keep: Which items of a longer list are kept.
+        value: The padding.
+        lengths: Add `name__lengths`, how many items each row has kept.
+        mask: Add `name__mask`, which is True at items and False at padding.
+
+    >>> lists = {"x": Ragged([1, 2, 3, 4, 5], [0, 4, 5, 5])}
+    >>> padded = Pad("x", 3, keep="last", side="left", lengths=True)(lists)
+    >>> padded["x"].tolist(), padded["x__lengths"].tolist()
+    ([[2, 3, 4], [0, 0, 5], [0, 0, 0]], [3, 1, 0])
+    """
+
+    def __init__(
+        self,
+        columns: str | Iterable[str],
+        length: int | None = None,
+        *,
+        max_length: int | None = None,
+        side: Literal["right", "left"] = "right",
+        keep: Literal["first", "last"] = "first",
+        value: float = 0,
+        lengths: bool = False,
+        mask: bool = False,
+    ) -> None:
+        super().__init__(columns)
+        if length is not None and max_length is not None:
+            raise ValueError("Pad: pass length for a fixed width or max_length for a cap, not both")
+        width = None if length is None else whole_number("length", length, 1)
+        self._cap = width if max_length is None else whole_number("max_length", max_length, 1)
+        value = value.item() if isinstance(value, np.generic) else value
+        self._padding = Padding(width, _one_of("side", side, "right", "left") == "left", value)
+        self._keep = _one_of("keep", keep, "first", "last")
+        self._has_lengths, self._has_mask = bool(lengths), bool(mask)
+
+    def _fields(self, schema: Schema) -> Mapping[str, Field]:
+        fields = []
+        for field in self._inputs(schema):
+            if field.depth != 1 or field.is_text:
+                raise self._unfit(field, "a list of numbers; a loader's lists='padded' takes any")
+            if not holds(field.dtype, self._padding.value):
+                raise self._unfit(field, f"of a type that can hold {self._padding.value!r}")
+            fields.append(replace(field, padding=self._padding))
+            if self._has_lengths:
+                name = self._new_name(schema, f"{field.name}__lengths")
+                fields.append(Field(name, np.dtype(np.int64)))
+            if self._has_mask:
+                name, padding = f"{field.name}__mask", self._padding._replace(value=0)
+                fields.append(
+                    Field(self._new_name(schema, name), np.dtype(bool), (), 1, padding=padding)
+                )
+        return {field.name: field for field in fields}
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        columns: dict[str, Column] = {}
+        for name in self.columns:
+            lists = columns[name] = _truncated(table[name], self._cap, self._keep)
+            if self._has_lengths:
+                columns[f"{name}__lengths"] = _lengths(lists)
+            if self._has_mask:
+                ones = namespace_of(lists.offsets).ones(len(lists.values), bool)
+                columns[f"{name}__mask"] = Ragged._trusted(ones, lists.offsets)
+        return columns
+
+
+class Shift(Columnwise):
+    """Next-item inputs and targets from lists that are equally long in each row.
+
+    Each column loses its last item. Each of `targets`, by default the first column, also gives
+    `name__next`, which has lost its first instead.
+
+    >>> shifted = Shift("x")({"x": Ragged([1, 2, 3, 4], [0, 3, 4])})
+    >>> shifted["x"].tolist(), shifted["x__next"].tolist()
+    ([[1, 2], []], [[2, 3], []])
+    """
+
+    def __init__(
+        self, columns: str | Iterable[str], *, targets: str | Iterable[str] | None = None
+    ) -> None:
+        super().__init__(columns)
+        self._targets = list(self.columns[:1]) if targets is None else name_list("targets", targets)
+        for name in self._targets:
+            if name not in self.columns:
+                raise unknown_column(name, self.columns, "targets", "Shift's columns")
+
+    def _fields(self, schema: Schema) -> Mapping[str, Field]:
+        for field in self._inputs(schema):
+            if not field.is_list or field.padding:
+                raise self._unfit(field, "a list that is yet to be padded")
+        made = {self._new_name(schema, f"{name}__next"): schema[name] for name in self._targets}
+        kept = {name: schema[name] for name in self.columns}
+        return kept | {name: replace(field, name=name) for name, field in made.items()}
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        first, columns = table[self.columns[0]].offsets, {}
+        for name in self.columns:
+            lists = table[name]
+            if (moved(first, device_of(lists.offsets)) != lists.offsets).any():
+                raise DataError(
+                    f"in some row, {name!r} is not as long as {self.columns[0]!r}; shift only "
+                    "aligned lists together"
+                )
+            lengths = namespace_of(lists.offsets).maximum(_lengths(lists) - 1, 0)
+            columns[name] = spanned(lists.values, lists.offsets[:-1], lengths)
+            if name in self._targets:
+                columns[f"{name}__next"] = spanned(
+                    lists.values, lists.offsets[1:] - lengths, lengths
+                )
+        return columns
+
+
+def _lengths(lists: Ragged) -> Array:
+    return lists.offsets[1:] - lists.offsets[:-1]
+
+
+def _truncated(lists: Ragged, most: int | None, keep: str) -> Ragged:
+    lengths = _lengths(lists)
+    if most is None or not len(lists) or int(lengths.max()) <= most:
+        return lists
+    lengths = namespace_of(lengths).minimum(lengths, most)
+    starts = lists.offsets[:-1] if keep == "first" else lists.offsets[1:] - lengths
+    return spanned(lists.values, starts, lengths)
+
+
+def _one_of(argument: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{argument} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value

@@ -1,0 +1,195 @@
+"""Transforms that need nothing but arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuloader._columns.names import by_name, name_list
+from gpuloader._dataset.dataset import as_dataset
+from gpuloader._errors import DataError, whole_number
+from gpuloader._readers.passes import over_partitions
+from gpuloader._rows.hashing import hashed
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
+from gpuloader._table.casting import as_item, settle
+from gpuloader._table.devices import device_of, moved, namespace_of
+from gpuloader._table.memory import empty
+from gpuloader._transforms.columnwise import Columnwise
+
+_ROUNDING = 1e-13  # of its mean: what a constant column can seem to deviate by
+
+
+class Hash(Columnwise):
+    """Integers or text as one of `buckets` int64 ids, the same in any process and on any device.
+
+    The ids begin at `first_id`; make that 1 to leave 0 for padding.
+
+    >>> Hash("city", 1000)({"city": ["Oslo", "Lima", "Oslo"]})["city"].tolist()
+    [680, 93, 680]
+    """
+
+    def __init__(
+        self, columns: str | Iterable[str], buckets: int, *, first_id: int = 0, seed: int = 0
+    ) -> None:
+        super().__init__(columns)
+        self._buckets = whole_number("buckets", buckets, 1)
+        self._first_id = whole_number("first_id", first_id, 0)
+        self._seed = whole_number("seed", seed)
+        if self._first_id + self._buckets > 1 << 63:
+            raise ValueError(f"Hash: {buckets} buckets are more than int64 can number")
+
+    def _fields(self, schema: Schema) -> Mapping[str, Field]:
+        fields = {}
+        for field in self._inputs(schema):
+            self._require_ids(field)
+            fields[field.name] = as_ids(field, self._first_id + self._buckets)
+        return fields
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        def ids(values: Array, _: str) -> Array:
+            buckets = hashed(values, self._seed, "hash") % np.uint64(self._buckets)
+            return buckets.view(np.int64) + self._first_id
+
+        return self._valuewise(table, ids)
+
+
+def as_ids(field: Field, count: int) -> Field:
+    return replace(field, dtype=np.dtype(np.int64), kind="number", unit=None, cardinality=count)
+
+
+class _Moments(NamedTuple):
+    rows: Any = 0
+    mean: Any = 0.0
+    squares: Any = 0.0  # of the distances from the mean
+
+    def merged(self, other: _Moments) -> _Moments:
+        rows, gap = self.rows + other.rows, other.mean - self.mean
+        share = other.rows / np.maximum(rows, 1)
+        squares = self.squares + other.squares + gap * gap * self.rows * share
+        return _Moments(rows, self.mean + gap * share, squares)
+
+
+class Normalize(Columnwise):
+    """Numbers as float32, less their mean and over their standard deviation. NaN stays NaN.
+
+    Args:
+        statistics: `(mean, deviation)` by column, as `fit` finds them. It is JSON, so it can be
+            saved with a model. A dense column has them for each of its features.
+        log1p: Take `log(1 + x)` first. The statistics are then of that.
+
+    >>> normalize = Normalize.fit({"x": [1, 3]}, "x")
+    >>> normalize.statistics, normalize({"x": [2, 4]})["x"].tolist()
+    ({'x': (2.0, 1.0)}, [0.0, 2.0])
+    """
+
+    def __init__(self, statistics: Mapping[str, tuple[Any, Any]], *, log1p: bool = False) -> None:
+        super().__init__(by_name("statistics", statistics))
+        self.statistics, self._log1p = dict(statistics), bool(log1p)
+
+    @classmethod
+    def fit(
+        cls, dataset: Any, columns: str | Iterable[str], *, log1p: bool = False, client: Any = None
+    ) -> Normalize:
+        """One pass, on threads or on a `dask.distributed.Client`. NaN is left out."""
+        reader, names = as_dataset(dataset)._reader, name_list("columns", columns)
+        blank = cls(dict.fromkeys(names, (0, 1)), log1p=log1p)
+        blank._fields(reader.schema)
+        totals = dict.fromkeys(names, _Moments())
+        for part in over_partitions(reader, names, blank._moments, "Measuring", client):
+            totals = {name: total.merged(part[name]) for name, total in totals.items()}
+        statistics = {}
+        for name, (rows, mean, squares) in totals.items():
+            if not (np.all(rows) and np.isfinite([mean, squares]).all()):
+                raise DataError(
+                    f"Normalize: column {name!r} has no numbers, or infinite ones; filter or map it"
+                )
+            deviation = np.sqrt(squares / rows)
+            deviation = deviation * (deviation > _ROUNDING * abs(mean))
+            statistics[name] = np.asarray(mean).tolist(), deviation.tolist()
+        return cls(statistics, log1p=log1p)
+
+    def _fields(self, schema: Schema) -> Mapping[str, Field]:
+        for field in self._inputs(schema):
+            if field.is_text:
+                raise self._unfit(field, "numbers")
+        floats = partial(replace, dtype=np.dtype("f4"), kind="number", unit=None, cardinality=None)
+        return {name: floats(schema[name]) for name in self.columns}
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        def normalized(values: Array, name: str) -> Array:
+            mean, deviation = (np.asarray(each, np.float64) for each in self.statistics[name])
+            given = mean, np.where(deviation, deviation, 1.0)
+            mean, deviation = (moved(each, device_of(values)) for each in given)
+            return ((self._floats(values, name) - mean) / deviation).astype(np.float32)
+
+        return self._valuewise(table, normalized)
+
+    def _floats(self, values: Array, name: str) -> Array:
+        floats = values.astype(np.float64)
+        if self._log1p and (floats <= -1).any():
+            raise DataError(
+                f"column {name!r} has a value of -1 or less, which has no log1p; clip it with map"
+            )
+        return namespace_of(floats).log1p(floats) if self._log1p else floats
+
+    def _moments(self, pieces: Iterator[TensorTable]) -> dict[str, _Moments]:
+        found: dict[str, list[_Moments]] = {name: [] for name in self.columns}
+        for piece in pieces:
+            for name, own in found.items():
+                floats = self._floats(unnested(piece[name])[0], name)
+                rows = (~np.isnan(floats)).sum(0)
+                with np.errstate(invalid="ignore"):  # infinities are reported by `fit`
+                    mean = np.nansum(floats, 0) / np.maximum(rows, 1)
+                    own.append(_Moments(rows, mean, np.nansum((floats - mean) ** 2, 0)))
+        return {name: reduce(_Moments.merged, own) for name, own in found.items()}
+
+
+class Stack(Columnwise):
+    """Scalar columns as one `[rows, n]` array called `name`, in their place.
+
+    They must have one dtype, or else be cast to `dtype`. First among a loader's `transforms`, or in
+    `map`, it takes the place of a step of the shuffle, and so costs nothing.
+
+    >>> Stack(["a", "b"], "both")({"a": [1, 2], "b": [3, 4]})["both"].tolist()
+    [[1, 3], [2, 4]]
+    """
+
+    _saves_gathering = True
+
+    def __init__(self, columns: Iterable[str], name: str, *, dtype: Any = None) -> None:
+        super().__init__(columns)
+        (self._name,) = name_list("name", [name])
+        self._dtype = None if dtype is None else as_item(dtype, name).dtype
+
+    def _fields(self, schema: Schema) -> Mapping[str, Field | None]:
+        first = self._field(schema, self.columns[0])
+        for field in self._inputs(schema):
+            if field.is_list or field.is_text or field.shape:
+                raise self._unfit(field, "one number a row")
+            if self._dtype is None and field.dtype != first.dtype:
+                raise self._unfit(field, f"{first.dtype} like {first.name!r}; pass dtype=")
+        name = self._name if self._name in self.columns else self._new_name(schema, self._name)
+        stacked = Field(
+            name, first.dtype if self._dtype is None else self._dtype, (len(self.columns),)
+        )
+        return dict.fromkeys(self.columns) | {name: stacked}
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        arrays = [table[name] for name in self.columns]
+        if self._dtype is not None:
+            casts = zip(arrays, (Field(name, self._dtype) for name in self.columns), strict=True)
+            arrays = [settle(array, None, field, None) for array, field in casts]
+        if not isinstance(arrays[0], np.ndarray):
+            return {self._name: namespace_of(arrays[0]).stack(arrays, 1)}
+        from gpuloader._backends.cpu.records import grouped, interleaved
+
+        parts = list(map(interleaved, grouped({arrays[0].dtype: arrays})))
+        if len(parts) > 1:
+            parts = [
+                np.concatenate(parts, 1, out=empty((table.num_rows, len(arrays)), parts[0].dtype))
+            ]
+        return {self._name: parts[0]}

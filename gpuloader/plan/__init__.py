@@ -1,7 +1,0 @@
-"""Which rows go to which rank and step. Integers in, integers out; no I/O."""
-
-from gpuloader.plan.epoch import Batches, Plan, Segment, Shuffle, Window
-from gpuloader.plan.legs import Leg, owed_after
-from gpuloader.plan.random import Permutation
-
-__all__ = ["Batches", "Leg", "Permutation", "Plan", "Segment", "Shuffle", "Window", "owed_after"]
