@@ -13,7 +13,7 @@ from pathlib import Path as _Path
 from gpuloader._cache import CacheStore
 from gpuloader._dataset.dataset import Dataset, mix
 from gpuloader._errors import DataError
-from gpuloader._loader.base import Loader
+from gpuloader._loader.plain import Loader
 from gpuloader._sources import Source
 from gpuloader._table import Ragged, Schema, TensorTable
 

@@ -1,38 +1,12 @@
-"""Checks of the arguments that choose rows."""
+"""Checks of users' arguments. Each error names the argument."""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-
-from gpuloader._table import Array
-from gpuloader._table.devices import as_array, moved
-
-
-def row_numbers(rows: Any, count: int) -> range | Array:
-    """From a slice, a mask, or numbers that may count from the end. An array is our own."""
-    if isinstance(rows, slice):
-        return range(count)[rows]
-    if (
-        isinstance(rows, range)
-        and rows
-        and 0 <= min(rows[0], rows[-1]) <= max(rows[0], rows[-1]) < count
-    ):
-        return rows
-    array = moved(as_array(rows), None)
-    if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
-        raise TypeError(f"rows must be a slice, or a flat list of integers or bools: {rows!r:.60}")
-    if array.dtype == bool:
-        if len(array) != count:
-            raise IndexError(f"the mask has {len(array)} entries, and the dataset {count} rows")
-        return np.flatnonzero(array)
-    for row in (int(array.min()), int(array.max())) if len(array) else ():
-        if not -count <= row < count:
-            raise IndexError(f"there is no row {row} in a dataset of {count} rows")
-    array = array.astype(np.int64)
-    array[array < 0] += count
-    return array
 
 
 def shares_of(argument: str, shares: Any) -> list[float]:
@@ -45,3 +19,39 @@ def shares_of(argument: str, shares: Any) -> list[float]:
             f"{argument} must be a list of numbers, none below 0 and some above, not {shares!r}"
         )
     return array.tolist()
+
+
+def whole_number(argument: str, value: Any, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{argument} must be an integer, not {value!r}")
+    if minimum is not None and value < minimum:
+        raise ValueError(f"{argument} must be at least {minimum}, not {value}")
+    return operator.index(value)
+
+
+def name_list(argument: str, names: str | Iterable[str]) -> list[str]:
+    # Sets are sorted: their own order would differ from one rank to the next.
+    names = (
+        [names] if isinstance(names, str) else sorted(names) if isinstance(names, set) else names
+    )
+    listed = list(names) if isinstance(names, Iterable) else [names]
+    for name in listed:
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} takes column names, which are strings, not {name!r}")
+    if len(set(listed)) < len(listed):
+        repeated = next(name for name in listed if listed.count(name) > 1)
+        raise ValueError(f"{argument} has {repeated!r} twice; each name can be used once")
+    return listed
+
+
+def by_name(argument: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{argument} must be a dict by column name, not {value!r}")
+    return value or {}
+
+
+def one_of(argument: str, value: Any, *choices: Any) -> Any:
+    if value not in choices:
+        *others, last = map(repr, choices)
+        raise ValueError(f"{argument} must be {', '.join(others)} or {last}, not {value!r}")
+    return value

@@ -1,12 +1,10 @@
-"""Errors, and the checks and phrases that several layers share."""
+"""Errors, and the phrases that several layers share."""
 
 from __future__ import annotations
 
 import difflib
-import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 class DataError(ValueError):
@@ -36,13 +34,12 @@ def unknown_column(name: object, known: Iterable[str], argument: str, place: str
     return ValueError(f"{argument}: no column {name!r} in {place}; {hint}")
 
 
-def whole_number(argument: str, value: Any, minimum: int | None = None) -> int:
-    """`value` as a Python int, or an error that names `argument`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{argument} must be an integer, not {value!r}")
-    if minimum is not None and value < minimum:
-        raise ValueError(f"{argument} must be at least {minimum}, not {value}")
-    return operator.index(value)
+def require_version(what: object, found: object, known: int) -> None:
+    if found != known:
+        raise DataError(
+            f"{what} has format version {found!r}, and this gpuloader knows only {known}; "
+            "upgrade gpuloader"
+        )
 
 
 @contextmanager

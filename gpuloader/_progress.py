@@ -35,7 +35,8 @@ def on_threads(
         yield from map(function, items)
         return
     with closing(Workers(threads)) as workers:
-        yield from _ahead(workers, function, items, threads)
+        tasks = (workers.submit(partial(function, item)) for item in items)
+        yield from map(workers.result, ahead(tasks, deque(), 4 * threads))
 
 
 def with_progress(results: Iterable[Result], total: int | None, doing: str) -> Iterator[Result]:
@@ -55,11 +56,9 @@ def with_progress(results: Iterable[Result], total: int | None, doing: str) -> I
             bar.close()
 
 
-def _ahead(
-    workers: Workers, function: Callable[[Item], Result], items: Sequence[Item], threads: int
-) -> Iterator[Result]:
-    tasks = (workers.submit(partial(function, item)) for item in items)
-    running = deque(islice(tasks, 4 * threads))
+def ahead(tasks: Iterator[Item], running: deque[Item], count: int) -> Iterator[Item]:
+    """Each of `tasks`, once `count` more have been started. Those wait in `running`."""
+    running.extend(islice(tasks, count))
     while running:
         running.extend(islice(tasks, 1))
-        yield workers.result(running.popleft())
+        yield running.popleft()

@@ -19,7 +19,7 @@ from gpuloader._table.devices import device_of, moved, namespace_of
 from gpuloader._table.text import as_arrow
 
 # What a random transform's generator is derived from.
-Position: TypeAlias = tuple[int | str, ...]
+Purpose: TypeAlias = tuple[int | str, ...]
 
 
 class Transform(ABC):
@@ -79,12 +79,10 @@ class Step:
             self.sample, self.schema = self._call(sample, ("sample",), None, False)
         self.growth = _weight(self.sample, self.schema) / max(_weight(sample, given), 1)
 
-    def apply(
-        self, table: TensorTable, position: Position, is_private: bool = False
-    ) -> TensorTable:
+    def apply(self, table: TensorTable, purpose: Purpose, is_private: bool = False) -> TensorTable:
         """Unless `table` `is_private`, a user's function gets a copy, as it may write to it."""
         if not self.is_ours:
-            return self._call(table, position, self.schema, is_private)[0]
+            return self._call(table, purpose, self.schema, is_private)[0]
         table = plain(table)
         with naming(self._place, "in"):
             columns = {**table, **self.transform._columns(table)}
@@ -94,7 +92,7 @@ class Step:
         return self.is_ours and self.transform._fields(self._given).keys().isdisjoint(names)
 
     def _call(
-        self, table: TensorTable, position: Position, expected: Schema | None, is_private: bool
+        self, table: TensorTable, purpose: Purpose, expected: Schema | None, is_private: bool
     ) -> tuple[TensorTable, Schema]:
         table, given = with_padding(plain(table), self._given, fixed_only=True)
         own = {
@@ -103,7 +101,7 @@ class Step:
         table = with_python_text(TensorTable._trusted(own, table.num_rows), given)
         inputs = dict(table)
         with naming(self._place, "in"):
-            rng = [np.random.default_rng(derive_keys(*position))] if self.is_random else []
+            rng = [np.random.default_rng(derive_keys(*purpose))] if self.is_random else []
             result = self.transform(table, *rng)
             if not isinstance(result, Mapping) or not result:
                 raise TypeError(f"it must return a TensorTable or a dict, not {result!r:.60}")

@@ -1,9 +1,154 @@
-"""Sources for files other than Parquet. `Dataset` picks one by suffix; these take options too."""
+"""Files other than Parquet, with options. Without any, `Dataset` picks the format by suffix.
 
-from gpuloader._sources.arrow_ipc import ArrowIpc
-from gpuloader._sources.image_folder import ImageFolder
-from gpuloader._sources.text.base import TextLines
-from gpuloader._sources.text.csv import Csv
-from gpuloader._sources.text.json_lines import JsonLines
+Each class is made to be a `Dataset`'s source.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gpuloader._sources.arrow_ipc import ArrowIpcSource
+from gpuloader._sources.base import Format
+from gpuloader._sources.image_folder import ImageSource
+from gpuloader._sources.storage.paths import Paths, find_files
+from gpuloader._sources.text.csv import CsvSource
+from gpuloader._sources.text.json_lines import JsonLinesSource
+from gpuloader._sources.text.lines import LinesSource
 
 __all__ = ["ArrowIpc", "Csv", "ImageFolder", "JsonLines", "TextLines"]
+
+
+class Csv(Format):
+    r"""CSV or TSV files, plain or gzipped. Each column gets a type that holds all its values.
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of them.
+        delimiter: By default a comma, semicolon, tab or bar, going by each file's first rows.
+        names: The columns of files that have no header.
+        skip_rows: Lines to pass over at the top of each file, such as a title.
+        decimal: "." or ",".
+        quoting: False if double quotes are text like any other.
+        encoding: Of files that have no byte order mark.
+        storage_options: For the fsspec file system of a URL.
+
+    >>> _ = Path("rents.csv").write_bytes(b"Rents\nzip;rent\n01067;8,5\n")
+    >>> gpuloader.Dataset(Csv("rents.csv", skip_rows=1, decimal=","))
+    Dataset(1 row, zip: string, rent: float64)
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        delimiter: str | None = None,
+        names: Sequence[str] | None = None,
+        skip_rows: int = 0,
+        decimal: str = ".",
+        quoting: bool = True,
+        encoding: str = "utf-8",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        searches = find_files(paths, storage_options)
+        self._source = CsvSource(searches, delimiter, names, skip_rows, decimal, quoting, encoding)
+
+
+class JsonLines(Format):
+    r"""Files with one JSON object on each line, plain or gzipped. A missing key is a null.
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of them.
+        encoding: Of files that have no byte order mark.
+        storage_options: For the fsspec file system of a URL.
+
+    >>> _ = Path("log.json").write_bytes(b'{"x": 1}\n{"x": 2.5, "a": {"b": [1]}}\n')
+    >>> gpuloader.Dataset(JsonLines("log.json"))
+    Dataset(2 rows, x: float64, a.b: list<int64>)
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        encoding: str = "utf-8",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._source = JsonLinesSource(find_files(paths, storage_options), encoding)
+
+
+class TextLines(Format):
+    r"""Text files, plain or gzipped, as the one column `text`. Empty lines are rows too.
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of them.
+        encoding: Of files that have no byte order mark.
+        storage_options: For the fsspec file system of a URL.
+
+    >>> _ = Path("notes.log").write_bytes(b"caf\xe9\r\ntea")
+    >>> gpuloader.Dataset(TextLines("notes.log", encoding="latin-1")).column("text").tolist()
+    ['café', 'tea']
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        encoding: str = "utf-8",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._source = LinesSource(find_files(paths, storage_options), encoding)
+
+
+class ArrowIpc(Format):
+    """Arrow IPC or Feather files. One in the stream format can be read only from its start.
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of them.
+        storage_options: For the fsspec file system of a URL.
+
+    >>> import pyarrow.feather
+    >>> pyarrow.feather.write_feather(pa.table({"items": [[1, 2], [3]]}), "table.bin")
+    >>> gpuloader.Dataset(ArrowIpc("table.bin"))
+    Dataset(2 rows, items: list<int64>)
+    """
+
+    def __init__(self, paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> None:
+        self._source = ArrowIpcSource(find_files(paths, storage_options))
+
+
+class ImageFolder(Format):
+    """`root/class/file` as the columns `image` (the file's bytes), `label` and `path`.
+
+    Only `image` opens files. `transforms.DecodeImages` makes pixels of it.
+
+    Args:
+        root: A folder, or the URL of one.
+        classes: In the order of their labels; by default, the folders' names, sorted. Pass those
+            of the training set for a test set, which may lack some.
+        storage_options: For the fsspec file system of a URL.
+
+    >>> from PIL import Image
+    >>> Path("pets/dog").mkdir(parents=True)
+    >>> Image.new("RGB", (4, 3)).save("pets/dog/rex.png")
+    >>> pets = ImageFolder("pets", classes=["cat", "dog"])
+    >>> pets.classes, gpuloader.Dataset(pets).column("label").tolist()
+    (['cat', 'dog'], [1])
+    """
+
+    _source: ImageSource
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        classes: Iterable[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        (found,) = find_files([root], storage_options)
+        self._source = ImageSource(found, classes)
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label."""
+        return list(self._source.classes)

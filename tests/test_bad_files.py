@@ -117,9 +117,9 @@ def nested_lists(depth):
 
 
 def test_the_limit_on_nesting(tmp_path):
-    deepest = nested_lists(limits.MAX_NESTING)
+    deepest = nested_lists(_limits.MAX_NESTING)
     assert column_of(Loader(write(tmp_path / "x.parquet", {"id": deepest}), 1)) == deepest
-    path = write(tmp_path / "x.parquet", {"id": [1], "x": nested_lists(limits.MAX_NESTING + 1)})
+    path = write(tmp_path / "x.parquet", {"id": [1], "x": nested_lists(_limits.MAX_NESTING + 1)})
     with pytest.raises(DataError, match=r"x.parquet: column 'x' is nested more than 32 deep"):
         Dataset(path)
     assert len(Dataset(path, columns="id")) == 1

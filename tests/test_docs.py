@@ -3,9 +3,12 @@
 import doctest
 import importlib
 import re
+from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
+import gpuloader
 from tests.helpers import ROOT, write
 
 
@@ -24,13 +27,16 @@ def test_code_in_the_manual_runs(tmp_path, monkeypatch):
     assert names["loader"].state_dict()["epoch"] == 3
 
 
+ASSUMED_NAMES = {"gpuloader": gpuloader, "pa": pa, "Path": Path}
+ASSUMED_NAMES |= {name: getattr(gpuloader, name) for name in gpuloader.__all__}
 SOURCES = [path for name in ("gpuloader", "frameworks") for path in (ROOT / name).rglob("*.py")]
 
 
 @pytest.mark.parametrize(
     "path", sorted(p for p in SOURCES if ">>> " in p.read_text()), ids=lambda p: p.stem
 )
-def test_docstring_examples(path):
+def test_docstring_examples(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     name = ".".join(["gpuloader", *path.relative_to(ROOT).with_suffix("").parts[1:]])
-    failed, attempted = doctest.testmod(importlib.import_module(name))
+    failed, attempted = doctest.testmod(importlib.import_module(name), extraglobs=ASSUMED_NAMES)
     assert attempted > failed == 0

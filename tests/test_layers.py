@@ -6,9 +6,9 @@ from tests.helpers import ROOT
 
 # Each may import only those before it.
 LAYERS = """
-    errors limits workers stats progress table names arguments drift plan backends rows sources
-    selection steps readers cache opening dataset placement ranks state pipeline planner cursor
-    loader adapter formats transforms __init__ cli __main__
+    _errors _limits _arguments _environment _workers _stats _progress _table _plan _backends _rows
+    _sources _columns _steps _readers _cache _dataset _pipeline _loader _transforms formats
+    transforms __init__ _cli __main__
 """.split()  # noqa: SIM905
 FRAMEWORKS = {"jax", "keras", "tensorflow", "torch"}
 

@@ -227,6 +227,7 @@ def test_a_state_of_format_1_still_resumes():
         "shuffle": True,
         "drop_last": False,
         "buffer_bytes": 9000,
+        "bucketing": None,
         "rows": 60,
         "data": "cd11b23286af64ba",
         "columns": "67abbbe61281771c",

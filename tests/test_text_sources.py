@@ -96,10 +96,10 @@ def test_shards_resume_filters_and_pickles(tmp_path, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_changed_or_removed_file(tmp_path, name):
     data = Dataset(path := save_rows(tmp_path / name))
-    before = list(data._reader.source._fingerprint())
-    assert before == list(Dataset(path)._reader.source._fingerprint())
+    before = list(data._reader.source.fingerprint())
+    assert before == list(Dataset(path)._reader.source.fingerprint())
     os.utime(path, (1, 1))
-    assert before != list(Dataset(path)._reader.source._fingerprint())
+    assert before != list(Dataset(path)._reader.source.fingerprint())
     with pytest.raises(DataError, match=f"{name} has changed"):
         list(Loader(data, 8))
     path.unlink()
@@ -107,11 +107,12 @@ def test_a_changed_or_removed_file(tmp_path, name):
         list(Loader(data, 8))
 
 
-def test_options_change_the_fingerprint(tmp_path):
+def test_options_change_a_caches_key(tmp_path):
     path = save(tmp_path / "a.csv", "a,b\n1,x\n")
     sources = [Csv(path), Csv(path, quoting=False), Csv(path, encoding="cp1252"), TextLines(path)]
-    sources += [Dataset(path, dtypes={"a": str})._reader.source]
-    assert len({tuple(each._fingerprint()) for each in sources}) == 5
+    for data in [*map(Dataset, sources), Dataset(path, dtypes={"a": str})]:
+        data.cache(tmp_path / "cache")
+    assert len(list((tmp_path / "cache").iterdir())) == 5
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.csv.gz", "a.feather", "a.arrow"])
@@ -371,7 +372,7 @@ def test_arrow_keeps_nested_and_dictionary_types(tmp_path):
     with pa.ipc.new_file(tmp_path / "a.bin", table.schema) as writer:
         writer.write_table(table, 2)
     source = pickle.loads(pickle.dumps(ArrowIpc(tmp_path / "a.bin")))
-    assert source.read(0, ["l", "d"]).equals(table)
+    assert Dataset(source).column("l").tolist() == [[1], [], [2, 3]]
     assert loaded(source, columns="d") == [{"d": "x"}, {"d": "y"}, {"d": "x"}]
 
 

@@ -1,5 +1,7 @@
 """Decoded rows, kept in memory or on disk. `docs/cache.md` describes the format."""
 
+from gpuloader._cache.disk import DiskStore
+from gpuloader._cache.interface import CacheStore
 from gpuloader._cache.key import key_of
 from gpuloader._cache.making import (
     cached,
@@ -11,7 +13,6 @@ from gpuloader._cache.making import (
 )
 from gpuloader._cache.manifest import cache_folders, folder_of, only_cache_in
 from gpuloader._cache.reader import Cached
-from gpuloader._cache.stores import CacheStore, DiskStore
 
 __all__ = [
     "CacheStore",

@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from gpuloader._cache.disk import DiskStore
+from gpuloader._cache.interface import CacheStore
 from gpuloader._cache.manifest import MANIFEST, Manifest, folder_of
 from gpuloader._cache.part import DamagedError
 from gpuloader._cache.raw import KeptFile
 from gpuloader._cache.reader import Cached
 from gpuloader._cache.shelf import Shelf, part_borders
-from gpuloader._cache.stores import CacheStore, DiskStore, MemoryStore
+from gpuloader._cache.stores import CustomStore, MemoryStore, PartStore
 from gpuloader._readers import Reader, SourceReader
 from gpuloader._readers.passes import run_jobs
 from gpuloader._readers.source import PYTHON_OBJECT_BYTES
@@ -26,7 +28,7 @@ _PART_BYTES, _MAX_PART_BYTES, _MANY_PARTS = 32 << 20, 256 << 20, 4096
 _FEWEST_PARTS = 16  # under `max_bytes`, so that little of it goes unused
 
 
-def open_store(path: Any, max_bytes: int | None, device: Any) -> CacheStore:
+def open_store(path: Any, max_bytes: int | None, device: Any) -> PartStore:
     if path is None:
         return MemoryStore(math.inf if max_bytes is None else max_bytes, device)
     if max_bytes is not None or device is not None:
@@ -35,7 +37,7 @@ def open_store(path: Any, max_bytes: int | None, device: Any) -> CacheStore:
             "cache(path).cache(max_bytes=..., device=...)"
         )
     if isinstance(path, CacheStore):
-        return path
+        return CustomStore(path)
     if not isinstance(path, str | os.PathLike) or "://" in str(path):
         raise TypeError(f"path must be a local folder or a CacheStore, not {path!r}")
     root = Path(path).expanduser().absolute()
@@ -45,7 +47,7 @@ def open_store(path: Any, max_bytes: int | None, device: Any) -> CacheStore:
 
 
 def cached(
-    parent: Reader, targets: tuple[str, ...], store: CacheStore, key: str, client: Any
+    parent: Reader, targets: tuple[str, ...], store: PartStore, key: str, client: Any
 ) -> Cached:
     """On disk, it is built now. Any other store is filled as the rows are first read."""
     total = int(parent.partition_bytes.sum())
@@ -87,9 +89,9 @@ def has_all_parts(cache: Cached) -> bool:
     return set(os.listdir(shelf.store.root / shelf.folder)).issuperset(names)
 
 
-def with_raw_bytes(reader: Reader, store: CacheStore) -> Reader:
+def with_raw_bytes(reader: Reader, store: PartStore) -> Reader:
     if isinstance(reader, SourceReader) and (
-        source := reader.source._with_files(partial(KeptFile, store=store))
+        source := reader.source.with_files(partial(KeptFile, store=store))
     ):
         return reader.over(source)
     raise ValueError("raw=True is for remote Parquet files, straight after Dataset(url)")
@@ -122,7 +124,7 @@ def _build_job(shelf: Shelf, wait: bool, job: range) -> list[int] | None:
         if missing := [part for part in job if not _opens(shelf, part)]:
             parts = range(missing[0], missing[-1] + 1)
             for part, table in zip(parts, shelf.make(parts), strict=True):
-                store._save(shelf.name_of(part), table)
+                store.save(shelf.name_of(part), table)
     return [(store.root / shelf.name_of(part)).stat().st_size for part in job]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuloader._cache.part import DamagedError, checksum
-from gpuloader._errors import DataError
+from gpuloader._errors import require_version
 from gpuloader._table import Field, Schema
 from gpuloader._table.schema import Padding
 
@@ -54,11 +54,7 @@ class Manifest:
             is_sound = False
         if not is_sound:
             raise DamagedError(f"{folder / MANIFEST} is damaged; build the cache again")
-        if version != VERSION:
-            raise DataError(
-                f"{folder} has format version {version!r}, and this gpuloader knows only "
-                f"{VERSION}; upgrade gpuloader"
-            )
+        require_version(folder, version, VERSION)
         schema = Schema(map(_field_from_json, contents["schema"]))
         return cls(**{**contents, "schema": schema, "targets": tuple(contents["targets"])})
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from gpuloader._cache.manifest import FOLDER_PREFIX
 from gpuloader._cache.part import checksum
-from gpuloader._cache.stores import CacheStore
+from gpuloader._cache.stores import PartStore
 from gpuloader._readers.base import digest
-from gpuloader._sources.parquet.footers import File
+from gpuloader._sources.parquet.footers import ParquetFile
 
 RAW_FOLDER = f"{FOLDER_PREFIX}raw1"  # the number is the version of this format
 
 
-class KeptFile(File):
+class KeptFile(ParquetFile):
     """Each range is followed by its checksum."""
 
-    def __init__(self, file: File, store: CacheStore) -> None:
+    def __init__(self, file: ParquetFile, store: PartStore) -> None:
         vars(self).update(vars(file))
         self._remote, self._kept = file, store
         self._key = digest([repr((file.name, sorted(file.version.items()))).encode(), file.digest])

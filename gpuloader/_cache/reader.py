@@ -29,7 +29,7 @@ class Cached(Reader):
     def __init__(self, shelf: Shelf, is_whole: bool) -> None:
         super().__init__(shelf.manifest.schema)
         self.shelf, self.is_seekable = shelf, is_whole
-        self.device = shelf.store._device
+        self.device = shelf.store.device
         self.is_stored = self.device is None
         self.fills_blocks = self.is_stored and is_whole
         self._borders = np.array(shelf.manifest.borders, np.int64)

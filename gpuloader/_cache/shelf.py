@@ -16,7 +16,7 @@ import numpy as np
 
 from gpuloader._cache.manifest import Manifest
 from gpuloader._cache.part import DamagedError, Part
-from gpuloader._cache.stores import CacheStore
+from gpuloader._cache.stores import PartStore
 from gpuloader._readers import Reader
 from gpuloader._rows import copied, joined, plain, sliced, stored
 from gpuloader._stats import timing
@@ -48,7 +48,7 @@ class Shelf:
     """
 
     def __init__(
-        self, store: CacheStore, folder: str, manifest: Manifest, parent: Reader | None
+        self, store: PartStore, folder: str, manifest: Manifest, parent: Reader | None
     ) -> None:
         self.store, self.folder, self.manifest, self.parent = store, folder, manifest, parent
         starts = manifest.borders[:-1]
@@ -72,7 +72,7 @@ class Shelf:
 
     def load(self, part: int) -> Part | None:
         start, stop = self.manifest.borders[part : part + 2]
-        return self.store._load(self.name_of(part), self.manifest.schema, stop - start)
+        return self.store.load(self.name_of(part), self.manifest.schema, stop - start)
 
     def fetch(self, parts: Iterable[int], background: Background = never) -> list[Part] | None:
         """None if there is no room for one of them."""
@@ -111,13 +111,13 @@ class Shelf:
 
     def _compact(self, table: TensorTable) -> TensorTable:
         """A view would keep more alive than it counts for, and text must start at its buffer."""
-        if self.store._device is not None:
+        if self.store.device is not None:
             columns = {name: copied(column) for name, column in table.items()}
             return TensorTable._trusted(columns, table.num_rows)
         table = stored(table)
         grouped = {name for names in records_of(table) for name in names}
         for name, field in self.manifest.schema.items():
-            if name not in grouped and (field.is_text or not self.store._copies):
+            if name not in grouped and (field.is_text or not self.store.copies):
                 table._columns[name] = copied(table[name])
         return table
 
@@ -139,29 +139,29 @@ class Shelf:
         if self.parent is None:
             raise DamagedError("it is missing")
         job = self._job_of(index)
-        if job in self._declined or not self.store._has_room(self.manifest.part_bytes[index] / 2):
+        if job in self._declined or not self.store.has_room(self.manifest.part_bytes[index] / 2):
             return None
         for part, table in zip(job, self.make(job, background), strict=True):
-            self.store._save(self.name_of(part), table)
+            self.store.save(self.name_of(part), table)
             if self.load(part) is None:
                 self._declined.add(job)
                 break
         return self.load(index)
 
     def _mended(self, index: int, error: DamagedError) -> Part:
-        problem = f"{self.store._describe(self.name_of(index))} is damaged: {error}"
+        problem = f"{self.store.describe(self.name_of(index))} is damaged: {error}"
         if self.parent is None:
             raise DamagedError(
                 f"{problem}; `gpuloader cache verify --remove` it, and build the cache again"
             ) from None
         warnings.warn(f"{problem}; it is made anew", stacklevel=1)
         (table,) = self.make(range(index, index + 1))
-        self.store._save(self.name_of(index), table)
+        self.store.save(self.name_of(index), table)
         self._open.pop(index, None)
         return Part(table)
 
     def _keep(self, index: int, part: Part) -> Part:
-        if self.store._is_at_hand:
+        if self.store.is_at_hand:
             self._open[index] = part
         return part
 

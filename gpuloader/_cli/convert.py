@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import signal
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,8 @@ from tqdm import tqdm
 
 from gpuloader._cli.shared import printable
 from gpuloader._errors import DataError, naming, one_line, unknown_column
-from gpuloader._sources import Source, open_source
+from gpuloader._sources import BaseSource, open_source
+from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table.casting import as_item
 from gpuloader.formats import Csv
 
@@ -49,7 +49,7 @@ def convert(
         raise ValueError(f"OUT must be a local path that ends in .parquet, not {out!r}")
     wanted, texts = ([n.strip() for each in ns for n in each.split(",")] for ns in (columns, text))
     data: Any = paths[0] if len(paths) == 1 else list(paths)
-    with _whole_or_nothing(Path(out), overwrite) as file:
+    with _writing(Path(out), overwrite) as file:
         if csv is not None:
             data = Csv(data, storage_options=storage_options, **csv)
         casts = {name: as_item(str, name) for name in texts}
@@ -65,7 +65,7 @@ def convert(
         for argument, listed in (("--columns", wanted), ("--text", texts)):
             for name in set(listed).difference(names):
                 raise unknown_column(name, names, argument, source.describe())
-        schema = _one_schema(source, wanted or [n for n in names if n not in source._optional])
+        schema = _one_schema(source, wanted or [n for n in names if n not in source.optional])
         rows, groups = sum(source.partition_rows), 0
         with (
             pq.ParquetWriter(file, schema, write_page_checksum=True) as writer,
@@ -79,34 +79,26 @@ def convert(
 
 
 @contextmanager
-def _whole_or_nothing(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
-    """Searches pass over hidden names, so not even a killed run leaves a file that would load."""
-
+def _writing(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
     def require_free() -> None:
         if os.path.lexists(out) and not overwrite:
             raise FileExistsError(f"{out} exists; pass --overwrite to replace it")
 
     require_free()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    draft = out.with_name(f".{uuid.uuid4().hex}.part")
     on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with draft.open("xb") as file:
+        with whole_or_nothing(out) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        require_free()
-        draft.replace(out)
+            require_free()
     finally:
-        draft.unlink(missing_ok=True)
         signal.signal(signal.SIGTERM, on_term)
 
 
-def _one_schema(source: Source, names: list[str]) -> pa.Schema:
+def _one_schema(source: BaseSource, names: list[str]) -> pa.Schema:
     if not names:
         raise DataError(f"{source.describe()} has no columns; there is nothing to write")
     common = pa.schema(dict.fromkeys(names, pa.null()))
-    for place, schema in source._schemas().items():
+    for place, schema in source.schemas().items():
         own = pa.schema(field for field in schema if field.name in names)
         try:
             common = pa.unify_schemas([common, own], promote_options="permissive")
@@ -118,7 +110,7 @@ def _one_schema(source: Source, names: list[str]) -> pa.Schema:
     return common
 
 
-def _tables(source: Source, schema: pa.Schema) -> Iterator[pa.Table]:
+def _tables(source: BaseSource, schema: pa.Schema) -> Iterator[pa.Table]:
     for partition, rows in enumerate(source.partition_rows):
         with naming(source.describe(partition)):
             for table in source.stream(partition, schema.names, _PIECE_ROWS) if rows else ():

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sized
 from typing import Any
 
 import click
 
 from gpuloader._cli.shared import data_options, open_dataset, print_pairs
 from gpuloader._readers import SourceReader
-from gpuloader._sources.image_folder import ImageFolder
-from gpuloader._sources.indexed import FileSource
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._table import Field, flat_names
 
@@ -26,13 +23,9 @@ def inspect(
     reader = dataset._reader
     source = reader.source if isinstance(reader, SourceReader) else None
     sizes = reader.partition_rows
-    files: Sized = sizes  # a cache has one for each partition
-    if isinstance(source, ImageFolder):
-        files = range(reader.rows)
-    elif isinstance(source, ParquetSource | FileSource):
-        files = source.files if isinstance(source, ParquetSource) else source._files
+    files = source.count_files() if source else len(sizes)  # a cache has one for each partition
     report = {
-        "files": len(files),
+        "files": files,
         "row_groups": len(sizes),
         "rows": len(dataset),
         "decoded_bytes": int(reader.partition_bytes.sum()),
@@ -44,7 +37,7 @@ def inspect(
     spread = f" of {min(sizes):,} to {max(sizes):,} rows" if sizes else ""
     print_pairs(
         [
-            ("files", f"{len(files):,}"),
+            ("files", f"{files:,}"),
             (
                 "row groups" if isinstance(source, ParquetSource) else "partitions",
                 f"{len(sizes):,}{spread}",

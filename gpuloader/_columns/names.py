@@ -59,24 +59,3 @@ def starts_of(name: str) -> list[str]:
     """`a.b` may be a column, or lie in the column `a`."""
     parts = name.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
-
-
-def name_list(argument: str, names: str | Iterable[str]) -> list[str]:
-    # Sets are sorted: their own order would differ from one rank to the next.
-    names = (
-        [names] if isinstance(names, str) else sorted(names) if isinstance(names, set) else names
-    )
-    listed = list(names) if isinstance(names, Iterable) else [names]
-    for name in listed:
-        if not isinstance(name, str):
-            raise TypeError(f"{argument} takes column names, which are strings, not {name!r}")
-    if len(set(listed)) < len(listed):
-        repeated = next(name for name in listed if listed.count(name) > 1)
-        raise ValueError(f"{argument} has {repeated!r} twice; each name can be used once")
-    return listed
-
-
-def by_name(argument: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if value is not None and not isinstance(value, Mapping):
-        raise TypeError(f"{argument} must be a dict by column name, not {value!r}")
-    return value or {}

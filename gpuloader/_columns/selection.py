@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuloader._arguments import by_name, name_list
 from gpuloader._columns.drift import common_field, find_leaves, require_one_structure
-from gpuloader._columns.names import Names, by_name, name_list, starts_of
+from gpuloader._columns.names import Names, starts_of
 from gpuloader._errors import DataError
 from gpuloader._limits import MAX_COLUMNS
-from gpuloader._sources import Note, Source
+from gpuloader._sources import BaseSource, Note
 from gpuloader._table import Field, Item, Path
 from gpuloader._table.casting import as_item, holds, suits
 from gpuloader._table.dataframes import is_pandas_index
@@ -84,7 +85,7 @@ class Selection:
         }
 
     def resolve(
-        self, source: Source, names: list[str], dtypes: Any, fill_null: Any, null_masks: Any
+        self, source: BaseSource, names: list[str], dtypes: Any, fill_null: Any, null_masks: Any
     ) -> tuple[list[Selected], tuple[str, ...]]:
         """Check every argument against `source`, whose columns are `names`.
 
@@ -92,8 +93,8 @@ class Selection:
         """
         targets = self._targets
         if targets is None:
-            targets = [name for name in names if "target" in source._notes.get(name, Note()).tags]
-        found = find_leaves(source._schemas(), lambda name: self.may_need(name) or name in targets)
+            targets = [name for name in names if "target" in source.notes.get(name, Note()).tags]
+        found = find_leaves(source.schemas(), lambda name: self.may_need(name) or name in targets)
         known = Names(names, found, self._rename, source.describe())
 
         by_target = {}
@@ -126,7 +127,7 @@ class Selection:
         return selected, tuple(dict.fromkeys(chain(*in_batch)))
 
     def _listed(
-        self, source: Source, names: list[str], found: Iterable[Path], known: Names
+        self, source: BaseSource, names: list[str], found: Iterable[Path], known: Names
     ) -> list[Path]:
         """The leaves that `columns` stands for."""
         if self._columns is not None:
@@ -135,7 +136,7 @@ class Selection:
             )
             return [path for name in listed for path in known.leaves(name, "columns")]
         usual = (
-            name for name in names if name not in source._optional and not is_pandas_index(name)
+            name for name in names if name not in source.optional and not is_pandas_index(name)
         )
         place = {name: index for index, name in enumerate(usual)}
         return sorted((path for path in found if path[0] in place), key=lambda path: place[path[0]])
@@ -171,7 +172,7 @@ class _Fills:
         return None
 
 
-def _require_some(columns: int, source: Source) -> None:
+def _require_some(columns: int, source: BaseSource) -> None:
     if not columns:
         raise ValueError(f"no columns to load from {source.describe()}; name at least one")
     if columns > MAX_COLUMNS:
@@ -181,15 +182,15 @@ def _require_some(columns: int, source: Source) -> None:
         )
 
 
-def _annotated(field: Field, path: Path, source: Source) -> Field:
+def _annotated(field: Field, path: Path, source: BaseSource) -> Field:
     """With what the source notes of it. Lists of one length become an axis, as in Merlin."""
-    if (note := source._notes.get(field.name)) is None:
+    if (note := source.notes.get(field.name)) is None:
         return field
     field = replace(field, tags=note.tags, cardinality=note.cardinality)
     if note.length is None or field.depth != 1 or field.shape or field.is_text:
         return field
     if np.array_equal(
-        source._sizes(path, field).values, np.multiply(source.partition_rows, note.length)
+        source.sizes(path, field).values, np.multiply(source.partition_rows, note.length)
     ):
         return replace(field, depth=0, shape=(note.length,))
     warnings.warn(

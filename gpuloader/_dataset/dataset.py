@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._arguments import row_numbers, shares_of
+from gpuloader._arguments import name_list, shares_of, whole_number
 from gpuloader._cache import CacheStore
-from gpuloader._columns.names import name_list
+from gpuloader._dataset.caching import cached
+from gpuloader._dataset.indexing import row_numbers
 from gpuloader._dataset.opening import Opened, Recipe
-from gpuloader._errors import unknown_column, whole_number
+from gpuloader._errors import unknown_column
 from gpuloader._readers import Mapped, Mixed, Packed, Picks, Reader, draws, subset_of
 from gpuloader._readers.mapped import sample_of
 from gpuloader._rows import plain, rows_as_dicts, selected, with_padding, with_python_text
@@ -248,7 +249,7 @@ class Dataset:
         >>> Dataset({"x": [1, 2]}).cache()
         Dataset(2 rows, x: int64)
         """
-        return _dataset(self._origin.cached(path, max_bytes, device, version, raw, client))
+        return _dataset(cached(self._origin, path, max_bytes, device, version, raw, client))
 
     @property
     def _reader(self) -> Reader:

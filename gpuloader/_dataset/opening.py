@@ -1,4 +1,4 @@
-"""From a dataset's arguments to its reader, and from that to a cache."""
+"""From a dataset's arguments to its reader."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuloader import _cache as cache
-from gpuloader._columns.names import name_list
+from gpuloader import _cache
+from gpuloader._arguments import name_list
 from gpuloader._columns.selection import Selection
-from gpuloader._errors import unknown_column, whole_number
+from gpuloader._errors import unknown_column
 from gpuloader._readers import Reader, SourceReader
 from gpuloader._sources import FilteredSource, RowFilter, is_stream, open_source
-from gpuloader._table.devices import parse_device, require_cuda
 
 
 class Opened(NamedTuple):
@@ -22,27 +21,6 @@ class Opened(NamedTuple):
 
     def opened(self) -> Opened:
         return self
-
-    def cached(
-        self, path: Any, max_bytes: Any, device: Any, version: Any, raw: bool, client: Any
-    ) -> Opened:
-        max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes, 0)
-        ordinal = None if device is None else parse_device(device)
-        if ordinal is not None:
-            cupy = require_cuda(0 if ordinal == "current" else ordinal)
-            ordinal = cupy.cuda.runtime.getDevice() if ordinal == "current" else ordinal
-        store = cache.open_store(path, max_bytes, ordinal)
-        if client is not None and (raw or not isinstance(store, cache.DiskStore)):
-            raise ValueError("client builds a cache of decoded rows in a folder; pass a path")
-        if raw:
-            return self._replace(reader=cache.with_raw_bytes(self.reader, store))
-        if self.reader.is_random:
-            raise ValueError(
-                "a random transform comes before this cache, which would freeze its draws; map it "
-                "after the cache, or give it to the loader's transforms="
-            )
-        key = "" if path is None else cache.key_of(self.reader.makings(), version)
-        return self._replace(reader=cache.cached(self.reader, self.targets, store, key, client))
 
 
 @dataclass
@@ -82,27 +60,6 @@ class Recipe:
             raise self._outcome
         return self._outcome
 
-    def cached(
-        self, path: Any, max_bytes: Any, device: Any, version: Any, raw: bool, client: Any
-    ) -> Opened:
-        """With a version and a finished cache, the generator is not run at all."""
-        store = cache.open_store(path, max_bytes, device)
-        if not isinstance(store, cache.DiskStore) or raw or client is not None:
-            return self.opened().cached(path, max_bytes, device, version, raw, client)
-        store.root.mkdir(parents=True, exist_ok=True)
-        options = [getattr(self, each.name) for each in fields(self)[1:]]
-        options = [str(each) if each is self.filter else each for each in options]
-        makings = self.opened(store.root).reader.makings() if version is None else [options]
-        folder = cache.folder_of(key := cache.key_of(makings, version))
-        with store.claim(f"{folder}/generator", wait=True):
-            found = cache.found_on_disk(store.root / folder)
-            if not (found and cache.has_all_parts(found)):
-                # Two runs of a generator may differ, so their parts must not be mixed.
-                store.clear(folder)
-                cache.cached(*self.opened(store.root), store, key, None)
-        reader = cache.opened(store.root / folder)
-        return Opened(reader, reader.shelf.manifest.targets)
-
     def _from_source(self, scratch: Path | None) -> Opened:
         selection, row_filter = self._selection, None
         if self.filter is not None:
@@ -122,11 +79,11 @@ class Recipe:
         coarse = {each.path[0] for each in selected if each.field.unit not in (None, "ns")}
         if row_filter:
             source = FilteredSource(source, row_filter)
-        source._narrow([each.path for each in selected], coarse)
+        source.narrow([each.path for each in selected], coarse)
         return Opened(SourceReader(source, selected, self.row_index), targets)
 
     def _from_cache(self) -> Opened | None:
-        if not (folder := cache.only_cache_in(self.source)):
+        if not (folder := _cache.only_cache_in(self.source)):
             return None
         for each in fields(self)[3:]:
             if (value := getattr(self, each.name)) is not None and value is not False:
@@ -134,7 +91,7 @@ class Recipe:
                     f"{each.name}: {folder} is a cache, whose rows are settled; pass it to the "
                     "dataset that is cached, or use map or subset"
                 )
-        reader = cache.opened(folder)
+        reader = _cache.opened(folder)
         stored = reader.shelf.manifest.targets
         targets = stored if self.targets is None else tuple(name_list("targets", self.targets))
         if self.columns is None:

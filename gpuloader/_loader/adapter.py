@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, repeat
 from typing import Any, Literal, Self, TypeAlias
 
-from gpuloader._columns.names import by_name
-from gpuloader._errors import unknown_column, whole_number
+from gpuloader._arguments import by_name, whole_number
+from gpuloader._errors import unknown_column
 from gpuloader._loader.base import (
     DEFAULT_BUCKET_BATCHES,
     DEFAULT_BUFFER_BYTES,

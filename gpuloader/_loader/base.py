@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import repeat
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
+from gpuloader._arguments import one_of, whole_number
 from gpuloader._dataset.dataset import Dataset, as_dataset
-from gpuloader._errors import whole_number
 from gpuloader._loader.cursor import Cursor
 from gpuloader._loader.placement import Consumer, choose_device, why_no_cudf
 from gpuloader._loader.planner import Planned, Planner, ShuffleArgument
@@ -17,19 +17,16 @@ from gpuloader._loader.ranks import Ranks, found_ranks, given_ranks
 from gpuloader._loader.state import Position, from_state, to_state
 from gpuloader._pipeline import (
     Block,
-    BlockColumn,
     Bucketing,
-    Dense,
+    Filler,
     Gatherer,
     Layout,
-    Lists,
-    Padded,
     Run,
     Transforms,
 )
 from gpuloader._readers import Reading
 from gpuloader._stats import Stats
-from gpuloader._table import Column, Ragged, Schema, TensorTable
+from gpuloader._table import Schema
 from gpuloader._table.devices import device_name
 from gpuloader._table.memory import release_unused
 from gpuloader._workers import own_cores
@@ -71,8 +68,7 @@ class BaseLoader(Generic[Batch]):
         batch_size = whole_number("batch_size", batch_size, 1)
         buffer_bytes = whole_number("buffer_bytes", buffer_bytes, 1)
         self._given_ranks = given_ranks(rank, world_size)
-        if shuffle not in (False, True, "local", "global"):
-            raise ValueError(f"shuffle must be True, False, 'local' or 'global', not {shuffle!r}")
+        one_of("shuffle", shuffle, True, False, "local", "global")
         shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         seed = whole_number("seed", seed)
         self._threads = None if threads is None else whole_number("threads", threads, 1)
@@ -237,8 +233,8 @@ class BaseLoader(Generic[Batch]):
         reader, transforms = self._transforms.arranged(reader, device, self._consumer.why_32_bits())
         advice = self._consumer.memory_advice
         gatherer = Gatherer(reader.schema, device, self._planner.buffer_bytes, advice)
-        finishing = self._layout, transforms, self._planner.bucketing
-        run = Run(plan, reader, budget, gatherer, *finishing, self._threads or own_cores())
+        filler = Filler(plan, gatherer, self._layout, transforms, self._planner.bucketing)
+        run = Run(plan, reader, budget, filler, self._threads or own_cores())
         self._cursor.runs.add(run)
         return run
 
@@ -249,46 +245,6 @@ class BaseLoader(Generic[Batch]):
 
     def _batches(self, block: Block) -> Iterable[Batch]:
         raise NotImplementedError
-
-
-class Loader(BaseLoader[TensorTable]):
-    """Yields `TensorTable`s of NumPy or CuPy arrays. Every row comes exactly once in an epoch.
-
-    A batch is writable, stays valid while it is held, and shares no element with another batch
-    or with the source.
-
-    Args:
-        dataset: A `Dataset`, or anything that one can be made from.
-        batch_size: Rows in a batch, on each rank.
-        shuffle: True mixes partitions and rows; "local" keeps the partitions in order and mixes
-            the rows within each window; "global" is a true permutation, for data in memory or
-            wholly cached.
-        seed: With the epoch's number, it decides the order.
-        drop_last: Leave out the rows that do not fill a batch on every rank.
-        transforms: Applied in turn to many batches' rows at once, on the batches' device, and
-            never cached. See `gpuloader.transforms`.
-        bucket_by: A list or text column. Rows of like length in it share a batch.
-        bucket_batches: How many batches' rows are sorted together for that.
-        device: "cpu", "cuda" or "cuda:N". By default the current GPU, if CuPy finds one.
-        rank, world_size: This process's share of the rows. By default, as torch.distributed,
-            JAX, tf.distribute or torchrun's environment has them when a pass starts.
-        buffer_bytes: A bound on the data in flight. A quarter of it is shuffled at a time.
-        threads: For decoding and gathering; by default, this rank's share of the cores, up to 16.
-
-    >>> [batch["x"].tolist() for batch in Loader({"x": [1, 2, 3]}, batch_size=2)]
-    [[1, 2], [3]]
-    """
-
-    def _batches(self, block: Block) -> Iterable[TensorTable]:
-        columns = {name: _views(column) for name, column in block.columns.items()}
-        return map(TensorTable._trusted, rows_of(columns), block.sizes)
-
-
-def _views(column: BlockColumn) -> Iterable[Column]:
-    if isinstance(column, Lists):
-        return map(Ragged._trusted, _views(column.values), column.offsets.views())
-    assert isinstance(column, Dense | Padded)
-    return column.views()
 
 
 def rows_of(columns: dict[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
+from gpuloader._environment import setting
 from gpuloader._errors import one_line
 from gpuloader._table.devices import device_name, parse_device, why_no_cuda
 
@@ -62,7 +62,7 @@ def choose_device(
 
 def why_no_cudf() -> str | None:
     """Why Parquet for a GPU is decoded by Arrow on the host, if it is."""
-    if os.environ.get("GPULOADER_CUDF") == "0":
+    if setting("GPULOADER_CUDF") == "0":
         return "GPULOADER_CUDF is 0"
     try:
         import pylibcudf  # noqa: F401

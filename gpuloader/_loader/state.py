@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gpuloader._errors import whole_number
+from gpuloader._arguments import whole_number
+from gpuloader._errors import require_version
 from gpuloader._plan import Leg
 
 VERSION = 1
@@ -54,13 +55,9 @@ def from_state(state: Any, identity: Mapping[str, Any]) -> Position:
     """Refuses a state that a loader with another `identity` wrote."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a loader's state; pass what state_dict() returned")
-    if state["version"] != VERSION:
-        raise ValueError(
-            f"the state has format version {state['version']!r}, and this gpuloader knows only "
-            f"{VERSION}; upgrade gpuloader"
-        )
+    require_version("the state", state["version"], VERSION)
     try:
-        saved = {key: {"bucketing": None, **state}[key] for key in identity}
+        saved = {key: state[key] for key in identity}
         legs = tuple(Leg(*(whole_number("legs", n, 1) for n in leg)) for leg in state["legs"])
         cut = Cut(*(whole_number("cut", n, 1) for n in state["cut"])) if legs else None
         position = Position(whole_number("epoch", state["epoch"], 0), legs, cut)

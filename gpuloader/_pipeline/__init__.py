@@ -3,6 +3,7 @@
 from gpuloader._pipeline.block import Block, BlockColumn, Dense, Keyed, Lists, Padded
 from gpuloader._pipeline.bucketing import Bucketing
 from gpuloader._pipeline.budget import Budget
+from gpuloader._pipeline.filler import Filler
 from gpuloader._pipeline.gatherer import Gatherer
 from gpuloader._pipeline.keyed import Keys
 from gpuloader._pipeline.layout import Layout
@@ -15,6 +16,7 @@ __all__ = [
     "Bucketing",
     "Budget",
     "Dense",
+    "Filler",
     "Gatherer",
     "Keyed",
     "Keys",

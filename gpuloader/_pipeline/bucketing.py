@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuloader._errors import unknown_column, whole_number
+from gpuloader._arguments import whole_number
+from gpuloader._errors import unknown_column
 from gpuloader._plan import Permutation
 from gpuloader._plan.epoch import even_cuts
 from gpuloader._plan.random import derive_keys

@@ -9,25 +9,18 @@ from __future__ import annotations
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from gpuloader._pipeline.block import Block
-from gpuloader._pipeline.bucketing import Bucketing
 from gpuloader._pipeline.budget import Budget
-from gpuloader._pipeline.gatherer import Gatherer
-from gpuloader._pipeline.layout import Layout
-from gpuloader._pipeline.transforming import Transforms
-from gpuloader._plan import Batches, Permutation, Plan, Window
+from gpuloader._pipeline.filler import Filler
+from gpuloader._plan import Plan, Window
 from gpuloader._plan.legs import Line
 from gpuloader._readers import Permuted, Reader
 from gpuloader._readers.base import cuts_of
-from gpuloader._stats import Clock
-from gpuloader._table import TensorTable
 from gpuloader._workers import FETCH_THREADS, Task, Workers
 
 
@@ -41,27 +34,13 @@ class _Piece(NamedTuple):
 
 class Run:
     def __init__(
-        self,
-        plan: Plan,
-        reader: Reader,
-        budget: Budget,
-        gatherer: Gatherer,
-        layout: Layout,
-        transforms: Transforms,
-        bucketing: Bucketing | None,
-        threads: int,
+        self, plan: Plan, reader: Reader, budget: Budget, filler: Filler, threads: int
     ) -> None:
-        clock = Clock(gatherer.device.nvtx)
-        self.stats, self._timing = clock.stats, clock.timing
-        self._uploading = "gather" if gatherer.ordinal is None else "transfer"
+        self.stats, self.device = filler.clock.stats, filler.device
         self._plan = plan
         self._reader = reader
         self._budget = budget
-        self.device = gatherer.device
-        self._gatherer = gatherer
-        self._layout = layout
-        self._transforms = transforms
-        self._bucketing = bucketing
+        self._filler = filler
         self._threads = threads
         self._workers = Workers(threads)
         self._fetchers = Workers(FETCH_THREADS)  # none starts unless a source is remote
@@ -89,26 +68,22 @@ class Run:
             self.device.close()
 
     def _wait_for(self, task: Task) -> Block:
-        with self._timing("wait"):
+        with self._filler.clock.timing("wait"):
             return self._workers.result(task)
 
     def _block_tasks(self, read_ahead: bool) -> Iterator[Task]:
-        reader, is_on_host = self._reader, self._gatherer.ordinal is None
-        if (
-            isinstance(reader, Permuted)
-            and reader.fills_blocks
-            and is_on_host
-            and not self._bucketing
-        ):
+        reader = self._reader
+        if isinstance(reader, Permuted) and reader.fills_blocks and self._filler.takes_tables:
             return self._taking_tasks(reader)
         return self._reading_tasks(read_ahead)
 
     def _taking_tasks(self, reader: Permuted) -> Iterator[Task]:
+        """A true permutation of a cache needs no window: each block takes its own rows."""
         firsts = reader.first_rows.tolist()
         line = Line(range(firsts[at] + a, firsts[at] + b) for at, a, b in self._plan.segments())
         for window in self._plan.windows():
             take = partial(reader.block, list(line.cut(window.start, window.stop)))
-            yield self._workers.submit(partial(self._take, take, *window.blocks))
+            yield self._workers.submit(partial(self._filler.take, take, *window.blocks))
 
     def _reading_tasks(self, read_ahead: bool) -> Iterator[Task]:
         unread, pieces, read_to = self._pieces(), deque[_Piece](), 0
@@ -141,7 +116,9 @@ class Run:
         position = 0
         for segment in self._plan.segments():
             size = self._budget.piece_rows(segment.partition)
-            decode = partial(self._decode, self._reader.read(segment, size, self._fetchers.submit))
+            decode = partial(
+                self._filler.decode, self._reader.read(segment, size, self._fetchers.submit)
+            )
             # Parquet cannot seek inside a row group, so each piece of one waits for the one before.
             previous: list[Task] = []
             for start, stop in cuts_of(segment, size):
@@ -153,69 +130,16 @@ class Run:
         submit = partial(self._workers.submit, urgent=True)
         if window.order is None:
             for batches in window.blocks:
-                yield submit(partial(self._copy, batches, skip), pieces)
+                yield submit(partial(self._filler.copy, batches, skip), pieces)
         else:
-            joined = submit(partial(self._join, skip, window.order, window.first_sizes), pieces)
+            joined = submit(
+                partial(self._filler.join, skip, window.order, window.first_sizes), pieces
+            )
             for batches in window.blocks:
                 if not batches.sizes:
-                    self._fragments.append(submit(partial(self._fragment, batches), [joined]))
+                    self._fragments.append(
+                        submit(partial(self._filler.fragment, batches), [joined])
+                    )
                     continue
                 inputs, self._fragments = [joined, *self._fragments], []
-                yield submit(partial(self._gather, batches), inputs)
-
-    # The rest runs on the workers.
-
-    def _decode(self, tables: Iterator[TensorTable], *_previous: Any) -> Any:
-        with self._timing(self._uploading), self.device.reading():
-            with self._timing("decode"):
-                table = next(tables)
-            lengths = self._bucketing.lengths(table) if self._bucketing else None
-            piece = self._gatherer.upload(table)
-        with self._timing("gather"):
-            return (self._gatherer.stage(piece), lengths) if self._plan.shuffle else piece
-
-    def _join(self, skip: int, order: Permutation, sizes: list[int], *decoded: Any) -> Any:
-        with self._timing("gather"), self.device.filling():
-            staged, lengths = zip(*decoded, strict=True)
-            window = self._gatherer.join(staged, skip)
-            if self._bucketing:
-                return window, self._bucketing.order(np.concatenate(lengths)[skip:], order, sizes)
-            return window, order
-
-    def _copy(self, batches: Batches, skip: int, *pieces: Any) -> Block:
-        with self.device.filling():
-            with self._timing("gather"):
-                rows = self._gatherer.concatenate(pieces, skip + batches.start, batches.rows)
-            return self._finished(self._gatherer.whole(rows), batches)
-
-    def _take(self, take: Callable[[], TensorTable], batches: Batches) -> Block:
-        with self._timing("gather"):
-            table = take()
-        return self._finished(table, batches)
-
-    def _fragment(self, batches: Batches, joined: Any) -> Any:
-        with self._timing("gather"), self.device.filling():
-            window, order = joined
-            return self._gatherer.gather(window, order, batches.start, batches.rows)
-
-    def _gather(self, batches: Batches, joined: Any, *fragments: Any) -> Block:
-        with self.device.filling():
-            with self._timing("gather"):
-                window, order = joined
-                rows = self._gatherer.gather(window, order, batches.start, batches.rows)
-                if fragments:
-                    rows = self._gatherer.concatenate([*fragments, rows], 0, sum(batches.sizes))
-            return self._finished(self._gatherer.whole(rows), batches)
-
-    def _finished(self, table: TensorTable, batches: Batches) -> Block:
-        plan, gatherer, sizes = self._plan, self._gatherer, batches.sizes
-        if self._transforms.steps:
-            with self._timing("transform"):
-                # A resumed block is transformed whole, to come out as in the unbroken run.
-                done = max(plan.legs[-1].steps - batches.step, 0)
-                position = plan.seed, plan.epoch, "block", len(plan.legs), plan.rank, batches.step
-                place = self.device.backend, gatherer.ordinal
-                table = self._transforms.apply(table, position, sum(sizes[:done]), *place)
-                sizes = sizes[done:]
-        with self._timing("gather"):
-            return self._layout.cut(table, self._transforms.schema, sizes, gatherer)
+                yield submit(partial(self._filler.gather, batches), inputs)

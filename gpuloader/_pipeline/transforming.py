@@ -11,7 +11,7 @@ from gpuloader._backends import Backend
 from gpuloader._readers import Mapped, Reader
 from gpuloader._readers.mapped import sample_of
 from gpuloader._rows import no_rows, sliced
-from gpuloader._steps import Position, Step, Transform
+from gpuloader._steps import Purpose, Step, Transform
 from gpuloader._table import Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.casting import dtype_in_32_bits, in_32_bits
 from gpuloader._table.devices import using
@@ -53,14 +53,14 @@ class Transforms:
         return reader, Transforms(reader.schema, steps)
 
     def apply(
-        self, table: TensorTable, position: Position, skip: int, backend: Backend, device: Any
+        self, table: TensorTable, purpose: Purpose, skip: int, backend: Backend, device: Any
     ) -> TensorTable:
         """Less its first `skip` rows, and fit to be handed over."""
         own = {id(values): values for values, _ in map(unnested, table.values())}
         # Only random steps are counted, since others may have moved into the reader.
         for index, step in enumerate(self.steps):
             number = sum(each.is_random for each in self.steps[:index])
-            table = step.apply(table, (*position, number), is_private=True)._on(device)
+            table = step.apply(table, (*purpose, number), is_private=True)._on(device)
         is_trusted = device is None and all(step.is_ours for step in self.steps)
         columns = {}
         for name, column in sliced(table, skip, table.num_rows).items():

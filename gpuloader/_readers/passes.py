@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, TypeVar
 
-from gpuloader._progress import on_threads, with_progress
+from gpuloader._progress import ahead, on_threads, with_progress
 from gpuloader._readers.base import Reader
 from gpuloader._rows import plain, selected
 from gpuloader._table import TensorTable
@@ -57,11 +56,9 @@ def _on_cluster(job: Callable[[Item], Result], items: Iterable[Item], client: An
         raise TypeError(f"client must be a dask.distributed.Client, not {client!r}")
     (sent,) = client.scatter([job], hash=False)  # once, since it carries all the footers
     futures = (client.submit(_call, sent, item, pure=False) for item in items)
-    running = deque(islice(futures, _TASKS_AHEAD + 2 * sum(client.nthreads().values())))
+    running, count = deque[Any](), _TASKS_AHEAD + 2 * sum(client.nthreads().values())
     try:
-        while running:
-            running.extend(islice(futures, 1))
-            yield running.popleft().result()
+        yield from (future.result() for future in ahead(futures, running, count))
     finally:
         client.cancel(list(running))
 

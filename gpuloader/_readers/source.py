@@ -16,7 +16,7 @@ from gpuloader._columns.selection import Selected
 from gpuloader._errors import DataError, naming
 from gpuloader._plan import Segment
 from gpuloader._readers.base import Reader, Reading, Unknown, digest, types_of
-from gpuloader._sources import ROW_NUMBER, FilteredSource, Source
+from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
 from gpuloader._table.arrow import settled_column
 from gpuloader._table.casting import unfilled_nulls
@@ -29,7 +29,7 @@ _INNER_OFFSET_BYTES = 2  # for each value: metadata does not count inner lists, 
 
 
 class SourceReader(Reader):
-    def __init__(self, source: Source, selected: list[Selected], row_index: str | None) -> None:
+    def __init__(self, source: BaseSource, selected: list[Selected], row_index: str | None) -> None:
         self.source, self._selected, self._row_index = source, selected, row_index
         fields = [field for column in selected for field in column.batch_fields()]
         self._columns = list(dict.fromkeys(column.path[0] for column in selected))
@@ -37,10 +37,10 @@ class SourceReader(Reader):
             fields.append(Field(row_index, np.dtype(np.int64)))
             self._columns += [ROW_NUMBER] * isinstance(source, FilteredSource)
         super().__init__(Schema(fields))
-        self.device, self.is_seekable = source._device, source._is_seekable
+        self.device, self.is_seekable = source.device, source.is_seekable
         self._set_partitions(source.partition_rows, self._weigh())
 
-    def over(self, source: Source) -> SourceReader:
+    def over(self, source: BaseSource) -> SourceReader:
         """The same columns of the same partitions, got in another way."""
         reader = copy.copy(self)
         reader.source = source
@@ -50,7 +50,7 @@ class SourceReader(Reader):
         return self.source.describe(partition)
 
     def arranged(self, rows: int, any_order: bool = False) -> Reader:
-        source = self.source._repartitioned(rows)
+        source = self.source.repartitioned(rows)
         is_same = source is self.source
         return self if is_same else SourceReader(source, self._selected, self._row_index)
 
@@ -67,11 +67,11 @@ class SourceReader(Reader):
         fields = {
             each.path[0]: each.field for each in self._selected if each.field.kind == "number"
         }
-        return self.over(self.source._decoding_with_cudf(fields, reading.cudf_piece_bytes))
+        return self.over(self.source.decoding_with_cudf(fields, reading.cudf_piece_bytes))
 
     def take(self, rows: Array) -> TensorTable:
         with naming(self.source.describe()):
-            if len(rows) and (table := self.source._take(rows, self._columns)) is not None:
+            if len(rows) and (table := self.source.take(rows, self._columns)) is not None:
                 return self._convert(table, rows)
         return super().take(rows)
 
@@ -84,12 +84,12 @@ class SourceReader(Reader):
         return digest([repr((types_of(self.schema), paths, fills)).encode()])
 
     def marks(self) -> Iterable[bytes]:
-        sample = (array for table in self.source._sample() for array in self._arrays_of(table))
-        return chain([repr(self.partition_rows).encode()], self.source._marks(), sample)
+        sample = (array for table in self.source.sample() for array in self._arrays_of(table))
+        return chain([repr(self.partition_rows).encode()], self.source.marks(), sample)
 
     def makings(self) -> Iterator[Any]:
         yield self.partition_rows, self.digest_of_columns(), self._row_index
-        exact = self.source._fingerprint()
+        exact = self.source.fingerprint()
         yield from [Unknown(self.source.describe()), *self.marks()] if exact is None else exact
 
     def _arrays_of(self, table: Any) -> Iterator[bytes]:
@@ -115,7 +115,7 @@ class SourceReader(Reader):
     def read(
         self, segment: Segment, piece_rows: int, background: Background
     ) -> Iterator[TensorTable]:
-        tables = self.source._pieces(segment.partition, self._columns, piece_rows, background)
+        tables = self.source.pieces(segment.partition, self._columns, piece_rows, background)
         return self._converted(tables, segment, piece_rows)
 
     def _converted(
@@ -168,7 +168,7 @@ class SourceReader(Reader):
             if not (field.is_list or field.is_text):
                 row_bytes += math.prod(field.shape) * value_bytes
                 continue
-            values, text_bytes = self.source._sizes(column.path, field)
+            values, text_bytes = self.source.sizes(column.path, field)
             value_bytes += PYTHON_OBJECT_BYTES * field.is_text
             value_bytes += _INNER_OFFSET_BYTES * max(field.depth - 1, 0)
             total += (
@@ -187,7 +187,7 @@ class SourceReader(Reader):
         for column in self._selected:
             field = column.field
             if column.fill is None and field.dtype.kind in "biu" and all(field.shape):
-                for partition in self.source._with_nulls(column.path, field):
+                for partition in self.source.with_nulls(column.path, field):
                     if self.partition_rows[partition]:
                         return partition, field
         return None

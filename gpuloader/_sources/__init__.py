@@ -1,4 +1,4 @@
-"""Where rows come from. A new format is one `Source`."""
+"""Where rows come from. A new format is one `BaseSource`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpuloader._sources.base import Note, Source
+from gpuloader._sources.base import BaseSource, Format, Note
 from gpuloader._sources.dispatch import open_files
 from gpuloader._sources.filtered import ROW_NUMBER, FilteredSource
 from gpuloader._sources.indexed import FileSource
+from gpuloader._sources.interface import Source
 from gpuloader._sources.python.container import ContainerSource
-from gpuloader._sources.python.generator import SpooledSource
+from gpuloader._sources.python.custom import CustomSource
+from gpuloader._sources.python.generator import GeneratorSource
 from gpuloader._sources.python.table import TableSource
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._table import Item
@@ -20,6 +22,7 @@ from gpuloader._table.dataframes import is_a, named_columns, to_table
 
 __all__ = [
     "ROW_NUMBER",
+    "BaseSource",
     "FilteredSource",
     "Note",
     "RowFilter",
@@ -49,7 +52,7 @@ def open_source(
     counts_every_row: bool,
     casts: Mapping[str, Item],
     scratch: Path | None,
-) -> tuple[Source, list[str]]:
+) -> tuple[BaseSource, list[str]]:
     """The source for whatever a user passed, not yet filtered, and the names of all its columns.
 
     A dataframe's unwanted columns are left out of the source: converting them costs time,
@@ -71,16 +74,20 @@ def open_source(
     paths = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in paths):
         data = open_files(data, storage_options, is_wanted, row_filter, counts_every_row)
+    elif isinstance(data, Format):
+        data = data._source
+    elif isinstance(data, Source):
+        data = CustomSource(data)
     if isinstance(data, FileSource):
-        data = data._opened(is_wanted, casts)
+        data = data.opened(is_wanted, casts)
     if is_stream(data):
-        data = SpooledSource(data, objects, scratch)
+        data = GeneratorSource(data, objects, scratch)
     elif _is_container(data):
         data = ContainerSource(data, objects, casts)
-    if not isinstance(data, Source):
+    if not isinstance(data, BaseSource):
         raise TypeError(
             f"cannot load from a {type(data).__name__}; pass a path, glob, URL or list of them, "
             "a pyarrow, pandas, polars, cuDF or dask table, a dict of arrays, a Source, "
             "a container of rows or a generator"
         )
-    return data, list({name: None for schema in data._schemas().values() for name in schema.names})
+    return data, list({name: None for schema in data.schemas().values() for name in schema.names})

@@ -18,12 +18,11 @@ from gpuloader._sources.indexed import (
     Index,
     IsWanted,
     Partition,
-    Paths,
-    Run,
-    Stream,
+    Stretch,
     all_names,
     counts_of,
 )
+from gpuloader._sources.storage.file import Stream
 from gpuloader._table import Item
 from gpuloader._table.dataframes import require_unique
 from gpuloader._workers import own_cores
@@ -32,24 +31,8 @@ _PARTITION_BYTES = 4 << 20  # small record batches are read together
 _BUFFER_BYTES = 1 << 18
 
 
-class ArrowIpc(FileSource):
-    """Arrow IPC or Feather files. One in the stream format can be read only from its start.
-
-    Args:
-        paths: A file, folder, glob or URL, or a list of them.
-        storage_options: For the fsspec file system of a URL.
-
-    >>> import fsspec, gpuloader, pyarrow.feather
-    >>> with fsspec.open("memory://table.bin", "wb") as file:
-    ...     pyarrow.feather.write_feather(pyarrow.table({"items": [[1, 2], [3]]}), file)
-    >>> gpuloader.Dataset(ArrowIpc("memory://table.bin"))
-    Dataset(2 rows, items: list<int64>)
-    """
-
-    _suffixes = ("arrow", "arrows", "feather", "ipc")
-
-    def __init__(self, paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> None:
-        super().__init__(paths, storage_options)
+class ArrowIpcSource(FileSource):
+    suffixes = ("arrow", "arrows", "feather", "ipc")
 
     def _scan(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Index:
         survey, files = partial(self._survey, is_wanted), range(len(self._files))
@@ -78,8 +61,8 @@ class ArrowIpc(FileSource):
                     held = 0
                 counts = counts_of(pa.table(batch).select(wanted))
                 data = batch.serialize()
-                partitions[-1].runs.append(
-                    Run(number, number + 1, batch.num_rows, counts, zlib.crc32(data))
+                partitions[-1].stretches.append(
+                    Stretch(number, number + 1, batch.num_rows, counts, zlib.crc32(data))
                 )
                 held += data.size
             return reader.schema, partitions
@@ -90,7 +73,7 @@ class ArrowIpc(FileSource):
         with self._reader(partition.file, fields or [0]) as reader:
             batches: Iterable[pa.RecordBatch]
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
-                batches = (reader.get_batch(run.start) for run in partition.runs)
+                batches = (reader.get_batch(stretch.start) for stretch in partition.stretches)
             else:
                 batches = (batch for batch in reader if batch.num_rows)
             yield from map(pa.table, batches)

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuloader._errors import DataError
-from gpuloader._sources.base import Source
-from gpuloader._sources.image_folder import ImageFolder, is_mostly_images
-from gpuloader._sources.indexed import FileSource, IsWanted, Paths, is_data, name_of
-from gpuloader._sources.parquet.footers import PARQUET_NAME, File
+from gpuloader._sources.base import BaseSource
+from gpuloader._sources.image_folder import ImageSource, is_mostly_images
+from gpuloader._sources.indexed import FileSource, IsWanted
+from gpuloader._sources.parquet.footers import PARQUET_NAME
 from gpuloader._sources.parquet.opening import open_parquet
 from gpuloader._sources.row_filter import RowFilter
-from gpuloader._sources.storage.paths import Found, find_files
+from gpuloader._sources.storage.file import File
+from gpuloader._sources.storage.paths import Found, Paths, find_files, is_data, name_of
 
 
 def open_files(
@@ -22,15 +23,11 @@ def open_files(
     is_wanted: IsWanted,
     row_filter: RowFilter | None,
     counts_every_row: bool,
-) -> Source:
+) -> BaseSource:
     is_one_path = isinstance(paths, str | os.PathLike)
-    searches = find_files([paths] if isinstance(paths, str | os.PathLike) else paths, options)
-    if (
-        isinstance(paths, str | os.PathLike)
-        and not _names_parquet(searches[0])
-        and is_mostly_images(searches[0])
-    ):
-        return ImageFolder(paths, storage_options=options)
+    searches = find_files(paths, options)
+    if is_one_path and not _names_parquet(searches[0]) and is_mostly_images(searches[0]):
+        return ImageSource(searches[0])
     examples: dict[Any, Found] = {}
     for search in searches:
         examples |= _formats_in(search)
@@ -49,15 +46,15 @@ def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
     """A file of each. None is Parquet, beside which other files are taken for notes."""
     formats: dict[type[FileSource] | None, Found] = {}
     if not _names_parquet(search):
-        from gpuloader._sources.arrow_ipc import ArrowIpc  # these are slow to import
-        from gpuloader._sources.text.base import TextLines
-        from gpuloader._sources.text.csv import Csv
-        from gpuloader._sources.text.json_lines import JsonLines
+        from gpuloader._sources.arrow_ipc import ArrowIpcSource  # these are slow to import
+        from gpuloader._sources.text.csv import CsvSource
+        from gpuloader._sources.text.json_lines import JsonLinesSource
+        from gpuloader._sources.text.lines import LinesSource
 
-        classes: list[type[FileSource]] = [Csv, JsonLines, TextLines, ArrowIpc]
+        classes: list[type[FileSource]] = [CsvSource, JsonLinesSource, LinesSource, ArrowIpcSource]
         unclaimed = []
         for file in filter(is_data, search):
-            if source_class := next((each for each in classes if each._claims(file)), None):
+            if source_class := next((each for each in classes if each.claims(file)), None):
                 formats.setdefault(source_class, file)
             else:
                 unclaimed.append(file)

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from gpuloader._errors import DataError, naming, one_line
 from gpuloader._progress import map_with_progress
-from gpuloader._sources.base import Sizes, Source
+from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import in_pieces, taken
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._table import Field, Path
@@ -26,14 +26,14 @@ ROW_NUMBER = "\0row"
 _COUNTING_ROWS = 1 << 16
 
 
-class FilteredSource(Source):
+class FilteredSource(BaseSource):
     """Opening reads the filter's columns where metadata cannot tell how many rows it keeps.
 
     Only those counts are stored. Each pass applies the filter anew, so memory stays flat.
     """
 
-    def __init__(self, source: Source, row_filter: RowFilter) -> None:
-        if source._device is not None:
+    def __init__(self, source: BaseSource, row_filter: RowFilter) -> None:
+        if source.device is not None:
             raise ValueError("filter: Arrow cannot filter data on a GPU; filter it there first")
         self._source, self._unfiltered, self._filter = source, source, row_filter
         self.schema = source.schema
@@ -44,11 +44,11 @@ class FilteredSource(Source):
 
     @cached_property
     def partition_rows(self) -> list[int]:  # type: ignore[override]
-        rows, verdicts = list(self._source.partition_rows), self._source._verdicts()
+        rows, verdicts = list(self._source.partition_rows), self._source.verdicts()
         unknown = [
             index for index, verdict in enumerate(verdicts) if verdict is None and rows[index]
         ]
-        threads = FETCH_THREADS if self._source._is_remote else own_cores()
+        threads = FETCH_THREADS if self._source.is_remote else own_cores()
         fetchers = Workers(FETCH_THREADS)
         try:
             counting = partial(self._count, fetchers.submit)
@@ -59,18 +59,18 @@ class FilteredSource(Source):
         return [counted.get(i, n if verdicts[i] else 0) for i, n in enumerate(rows)]
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
-        return next(self._pieces(partition, columns, self._source.partition_rows[partition], never))
+        return next(self.pieces(partition, columns, self._source.partition_rows[partition], never))
 
     def describe(self, partition: int | None = None) -> str:
         return self._source.describe(partition)
 
-    def _pieces(
+    def pieces(
         self, partition: int, columns: list[str], rows: int, background: Background
     ) -> Iterator[Any]:
         stored = [name for name in columns if name != ROW_NUMBER]
         first_rows = count(self._first_rows[partition], rows)
         if self._is_whole(partition):
-            tables = self._unfiltered._pieces(partition, stored, rows, background)
+            tables = self._unfiltered.pieces(partition, stored, rows, background)
             return map(_numbered, tables, first_rows) if ROW_NUMBER in columns else tables
 
         def kept(table: pa.Table, first_row: int) -> pa.Table:
@@ -79,7 +79,7 @@ class FilteredSource(Source):
             return with_columns(taken(table.select(stored), positions), numbers)
 
         needed = list(dict.fromkeys([*stored, *self._inputs]))
-        tables = self._source._pieces(partition, needed, rows, background)
+        tables = self._source.pieces(partition, needed, rows, background)
         return in_pieces(map(kept, tables, first_rows), rows)
 
     def _count(self, background: Background, partition: int) -> int:
@@ -88,7 +88,7 @@ class FilteredSource(Source):
                 self._rows_kept(pa.table({"": [0]}))
             )
         with naming(self.describe(partition)):
-            tables = self._source._pieces(partition, self._inputs, _COUNTING_ROWS, background)
+            tables = self._source.pieces(partition, self._inputs, _COUNTING_ROWS, background)
             kept = checksum = 0
             for positions in map(self._rows_kept, tables):
                 kept, checksum = kept + len(positions), zlib.crc32(positions.tobytes(), checksum)
@@ -111,44 +111,44 @@ class FilteredSource(Source):
     def _is_whole(self, partition: int) -> bool:
         return self.partition_rows[partition] == self._source.partition_rows[partition]
 
-    def _marks(self) -> Iterable[bytes]:
-        return [*self._source._marks(), repr(sorted(self._checksums.items())).encode()]
+    def marks(self) -> Iterable[bytes]:
+        return [*self._source.marks(), repr(sorted(self._checksums.items())).encode()]
 
-    def _fingerprint(self) -> Iterable[Any] | None:
-        exact = self._source._fingerprint()
-        return None if exact is None else chain(exact, self._marks(), [str(self._filter)])
+    def fingerprint(self) -> Iterable[Any] | None:
+        exact = self._source.fingerprint()
+        return None if exact is None else chain(exact, self.marks(), [str(self._filter)])
 
-    def _with_files(self, replace: Callable[[Any], Any]) -> Source | None:
-        if (inner := self._source._with_files(replace)) is None:
+    def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
+        if (inner := self._source.with_files(replace)) is None:
             return None
         source = copy.copy(self)
         source._source = source._unfiltered = inner
         return source
 
-    def _sample(self) -> Iterable[Any]:
-        return self._source._sample()
+    def sample(self) -> Iterable[Any]:
+        return self._source.sample()
 
-    def _sizes(self, path: Path, field: Field) -> Sizes:
+    def sizes(self, path: Path, field: Field) -> Sizes:
         shares = np.divide(self.partition_rows, np.maximum(self._source.partition_rows, 1))
         return Sizes(
-            *((shares * each).astype(np.int64) for each in self._source._sizes(path, field))
+            *((shares * each).astype(np.int64) for each in self._source.sizes(path, field))
         )
 
-    def _with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        return filter(self._is_whole, self._source._with_nulls(path, field))
+    def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+        return filter(self._is_whole, self._source.with_nulls(path, field))
 
-    def _narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+    def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
         # The filter may look at any field of its inputs.
         whole = [path[:1] if path[0] in self._inputs else path for path in leaves]
-        self._source._narrow(whole, microseconds)
+        self._source.narrow(whole, microseconds)
 
-    def _decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> Source:
+    def decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> BaseSource:
         source = copy.copy(self)
-        source._unfiltered = self._source._decoding_with_cudf(fields, piece_bytes)
+        source._unfiltered = self._source.decoding_with_cudf(fields, piece_bytes)
         return source
 
-    def _repartitioned(self, rows: int) -> Source:
-        inner = self._source._repartitioned(
+    def repartitioned(self, rows: int) -> BaseSource:
+        inner = self._source.repartitioned(
             rows * self._first_rows[-1] // max(sum(self.partition_rows), 1)
         )
         return self if inner is self._source else FilteredSource(inner, self._filter)
@@ -164,10 +164,10 @@ def _as_type(column: pa.ChunkedArray, arrow_type: pa.DataType) -> Any:
 
 
 def _common_types(
-    source: Source, row_filter: RowFilter
+    source: BaseSource, row_filter: RowFilter
 ) -> tuple[pa.Schema, dict[str, pa.DataType]]:
     """One type for each column that the filter may read, and those to which some file is cast."""
-    schemas = source._schemas().values()
+    schemas = source.schemas().values()
     names = {name for schema in schemas for name in schema.names if row_filter.may_need(name)}
     common, casts = {}, []
     for name in sorted(names):

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._columns.names import name_list
+from gpuloader._arguments import name_list
 from gpuloader._errors import DataError, RemovedError
 from gpuloader._progress import map_with_progress
-from gpuloader._sources.base import Note, Sizes, Source, partitions_of
-from gpuloader._sources.storage.paths import Found, find_files
+from gpuloader._sources.base import Note, SeekableSource, Sizes
+from gpuloader._sources.storage.paths import Found
 from gpuloader._stats import timing
 from gpuloader._table import Array, Field, Path
 
@@ -24,27 +23,10 @@ _SAMPLE_FILES = 64  # whose sizes stand for all
 _MOST_ROWS = 256
 
 
-class ImageFolder(Source):
-    """`root/class/file` as columns `image` (the file's bytes), `label` and `path`.
-
-    Only `image` opens files. `transforms.DecodeImages` makes pixels of it.
-
-    Args:
-        classes: In the order of their labels; by default, the folders' names, sorted. Pass those
-            of the training set for a test set, which may lack some.
-    """
-
+class ImageSource(SeekableSource):
     schema = pa.schema({"image": pa.large_binary(), "label": pa.int64(), "path": pa.string()})
-    _is_seekable = True
 
-    def __init__(
-        self,
-        root: str | os.PathLike[str],
-        *,
-        classes: Iterable[str] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        (found,) = find_files([root], storage_options or {})
+    def __init__(self, found: list[Found], classes: Iterable[str] | None = None) -> None:
         self._store, self._root = found[0].store, found[0].root
         self._paths = [file.entry.path for file in found if IMAGE_NAME.search(file.entry.path)]
         if not self._paths:
@@ -55,51 +37,41 @@ class ImageFolder(Source):
         if unknown := next((name for name in owners if name not in labels), None):
             raise ValueError(f"{self.describe()} has a folder {unknown!r}; add it to classes")
         self._labels = np.array([labels[name] for name in owners], np.int64)
-        self._notes = {"label": Note(cardinality=len(self.classes))}
-        self._is_remote = self._store.is_remote
+        self.notes = {"label": Note(cardinality=len(self.classes))}
+        self.is_remote = self._store.is_remote
         sample = self._versions(self._paths[:: len(self._paths) // _SAMPLE_FILES + 1])
         self._file_bytes = float(np.mean([version["size"] for version in sample]))
-        self._cut(_MOST_ROWS)
+        super().__init__(len(self._paths), _MOST_ROWS)
 
-    def read(self, partition: int, columns: list[str]) -> pa.Table:
-        first = partition * self._rows_each
-        return self._take(first + np.arange(self.partition_rows[partition]), columns)
+    def count_files(self) -> int:
+        return len(self._paths)
 
     def describe(self, partition: int | None = None) -> str:
         return self._store.describe(self._root)
 
-    def _take(self, rows: Array, columns: list[str]) -> pa.Table:
+    def take(self, rows: Array, columns: list[str]) -> pa.Table:
         paths = [self._paths[row] for row in rows.tolist()]
         table = {"label": self._labels[rows]}
         if "path" in columns:
             names = (os.fsencode(self._store.describe(path)) for path in paths)
             table["path"] = pa.array([name.decode(errors="backslashreplace") for name in names])
         if "image" in columns:
-            threads = self._store.threads if self._is_remote else 1
+            threads = self._store.threads if self.is_remote else 1
             with timing("read"):
                 files = map_with_progress(self._bytes, paths, threads, None)
             table["image"] = pa.array(files, pa.large_binary())
         return pa.table(table)
 
-    def _sizes(self, path: Path, field: Field) -> Sizes:
+    def sizes(self, path: Path, field: Field) -> Sizes:
         each = self._file_bytes if path == ("image",) else len(self._inner(self._paths[0]))
         return Sizes(self.partition_rows, np.multiply(self.partition_rows, each))
 
-    def _marks(self) -> Iterable[bytes]:
+    def marks(self) -> Iterable[bytes]:
         return [repr((self.classes, list(map(self._inner, self._paths)))).encode()]
 
-    def _fingerprint(self) -> Iterable[Any]:
+    def fingerprint(self) -> Iterable[Any]:
         versions = [sorted(version.items()) for version in self._versions(self._paths)]
-        return [*self._marks(), repr((self.describe(), versions)).encode()]
-
-    def _repartitioned(self, rows: int) -> Source:
-        source = copy.copy(self)
-        source._cut(min(rows, _MOST_ROWS))
-        return source
-
-    def _cut(self, each: int) -> None:
-        self._rows_each = each
-        self.partition_rows = partitions_of(len(self._paths), each)
+        return [*self.marks(), repr((self.describe(), versions)).encode()]
 
     def _inner(self, path: str) -> str:
         return path[len(self._root) :].lstrip("/")
@@ -113,7 +85,7 @@ class ImageFolder(Source):
         return folder
 
     def _versions(self, paths: list[str]) -> list[dict[str, Any]]:
-        threads = self._store.threads if self._is_remote else 1
+        threads = self._store.threads if self.is_remote else 1
         return map_with_progress(self._version, paths, threads, "Looking at images")
 
     def _version(self, path: str) -> dict[str, Any]:

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import copy
-import io
-import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import pyarrow as pa
 
 from gpuloader._errors import DataError
-from gpuloader._sources.base import Sizes, Source
-from gpuloader._sources.parquet.footers import File
-from gpuloader._sources.parquet.source import with_keys
-from gpuloader._sources.pieces import in_pieces
-from gpuloader._sources.python.table import measure
-from gpuloader._sources.storage.hive import keys_of
-from gpuloader._sources.storage.paths import Found, find_files
+from gpuloader._sources.base import BaseSource, Sizes
+from gpuloader._sources.pieces import in_pieces, measure
+from gpuloader._sources.storage.file import File
+from gpuloader._sources.storage.hive import keys_of, with_keys
+from gpuloader._sources.storage.paths import Found, is_data, name_of
 from gpuloader._table import Field, Item, Path, leaves_of
 from gpuloader._table.nesting import descend
 
-Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 IsWanted: TypeAlias = Callable[[str], bool]
-
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 
 
 class Count(NamedTuple):
@@ -36,7 +28,7 @@ class Count(NamedTuple):
     has_nulls: bool
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Rows that are decoded at once. `start` and `stop` count whatever the format seeks by."""
 
     start: int
@@ -48,7 +40,7 @@ class Run(NamedTuple):
 
 class Partition(NamedTuple):
     file: int
-    runs: list[Run]
+    stretches: list[Stretch]
 
 
 class Index(NamedTuple):
@@ -59,64 +51,50 @@ class Index(NamedTuple):
     partitions: list[Partition]
 
 
-class FileSource(Source):
-    """The pass waits until a dataset has said which columns it wants, and as what."""
+class FileSource(BaseSource):
+    """It has no rows until it is `opened`, when a dataset says which columns it wants, as what."""
 
-    _suffixes: tuple[str, ...]
+    suffixes: tuple[str, ...]
+    _index: Index
 
-    def __init__(self, paths: Paths, storage_options: Mapping[str, Any] | None) -> None:
-        listed: Any = [paths] if isinstance(paths, str | os.PathLike) else paths
-        is_found = bool(listed) and isinstance(listed[0], list)  # by `open_files`, a moment ago
-        searches = listed if is_found else find_files(listed, storage_options or {})
+    def __init__(self, searches: list[list[Found]]) -> None:
         found = [file for search in searches for file in self._among(search)]
         keys = keys_of(found)
         self._files = [File(file, keys.of(index)) for index, file in enumerate(found)]
         self._outer = keys.outer if len(searches) == 1 else set()
-        self._is_remote = any(file.store.is_remote for file in found)
+        self.is_remote = any(file.store.is_remote for file in found)
 
     @classmethod
-    def _claims(cls, file: Found) -> bool:
+    def claims(cls, file: Found) -> bool:
         """Other compressions than gzip count too, so that such a file is refused and not missed."""
-        pattern = rf"\.({'|'.join(cls._suffixes)})(\.(gz|bz2|xz|zst|zip|lz4))?$"
+        pattern = rf"\.({'|'.join(cls.suffixes)})(\.(gz|bz2|xz|zst|zip|lz4))?$"
         return is_data(file) and bool(re.search(pattern, name_of(file), re.IGNORECASE))
 
     def _among(self, search: list[Found]) -> list[Found]:
-        return list(filter(self._claims, search)) or list(filter(is_data, search)) or search
+        return list(filter(self.claims, search)) or list(filter(is_data, search)) or search
 
     @abstractmethod
     def _scan(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Index: ...
 
     @abstractmethod
     def _tables(self, partition: Partition, columns: list[str]) -> Iterator[pa.Table]:
-        """One for each run, with those of `columns` that the file has."""
+        """One for each stretch, with those of `columns` that the file has."""
 
     def _settings(self) -> bytes:
         """All that decides the rows, besides the files' bytes."""
-        return type(self).__name__.encode()
+        return self.suffixes[0].encode()
 
-    def _opened(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Self:
+    def opened(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Self:
         source = copy.copy(self)
-        for name in ("schema", "partition_rows"):
-            vars(source).pop(name, None)
         source._index = source._scan(is_wanted, casts)
         if not source._index.names:
             raise DataError(
                 f"{self.describe()} is empty, with not even a column's name; restore it"
             )
-        source._optional = self._outer - set(source._index.names)
+        source.optional = self._outer - set(source._index.names)
+        source.schema = next(iter(source.schemas().values()))
+        source.partition_rows = [sum(s.rows for s in p.stretches) for p in source._index.partitions]
         return source
-
-    @cached_property
-    def _index(self) -> Index:
-        return self._scan(lambda name: True, {})
-
-    @cached_property
-    def schema(self) -> pa.Schema:
-        return next(iter(self._schemas().values()))
-
-    @cached_property
-    def partition_rows(self) -> list[int]:  # type: ignore[override]
-        return [sum(run.rows for run in each.runs) for each in self._index.partitions]
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
         return pa.concat_tables(self.stream(partition, columns, self.partition_rows[partition]))
@@ -125,19 +103,22 @@ class FileSource(Source):
         part = self._index.partitions[partition]
         keys, nothing = self._files[part.file].keys, pa.scalar(None)
 
-        def completed(table: pa.Table, run: Run) -> pa.Table:
+        def completed(table: pa.Table, stretch: Stretch) -> pa.Table:
             own = dict(zip(table.column_names, table.columns, strict=True))
             lacking = {
-                n: pa.repeat(keys.get(n, nothing), run.rows) for n in columns if n not in own
+                n: pa.repeat(keys.get(n, nothing), stretch.rows) for n in columns if n not in own
             }
             return pa.table(own | lacking)
 
-        return in_pieces(map(completed, self._tables(part, columns), part.runs), rows)
+        return in_pieces(map(completed, self._tables(part, columns), part.stretches), rows)
+
+    def count_files(self) -> int:
+        return len(self._files)
 
     def describe(self, partition: int | None = None) -> str:
         return self._files[0 if partition is None else self._index.partitions[partition].file].name
 
-    def _schemas(self) -> Mapping[str, pa.Schema]:
+    def schemas(self) -> Mapping[str, pa.Schema]:
         firsts: dict[pa.Schema, File] = {}
         for file in [each.file for each in self._index.partitions] or range(len(self._files)):
             firsts.setdefault(self._index.schemas[file].remove_metadata(), self._files[file])
@@ -148,71 +129,34 @@ class FileSource(Source):
         unwanted = [(name, pa.null()) for name in self._index.names if name not in known]
         return schemas | {first: pa.schema([*schema, *unwanted])}
 
-    def _sizes(self, path: Path, field: Field) -> Sizes:
+    def sizes(self, path: Path, field: Field) -> Sizes:
         def total(part: Partition) -> tuple[int, int]:
-            counts = [run.counts.get(path, Count(run.rows, 0, True)) for run in part.runs]
+            counts = [
+                stretch.counts.get(path, Count(stretch.rows, 0, True)) for stretch in part.stretches
+            ]
             return sum(each.values for each in counts), sum(each.text_bytes for each in counts)
 
         totals = list(map(total, self._index.partitions))
         return Sizes([values for values, _ in totals], [text_bytes for _, text_bytes in totals])
 
-    def _with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        for index, (file, runs) in enumerate(() if field.is_list else self._index.partitions):
+    def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+        for index, (file, stretches) in enumerate(() if field.is_list else self._index.partitions):
             key = self._files[file].keys.get(path[0])
             absent = Count(0, 0, key is None or not key.is_valid)
-            if any(run.counts.get(path, absent).has_nulls for run in runs):
+            if any(stretch.counts.get(path, absent).has_nulls for stretch in stretches):
                 yield index
 
-    def _marks(self) -> Iterable[bytes]:
+    def marks(self) -> Iterable[bytes]:
         yield self._settings()
-        for file, runs in self._index.partitions:
+        for file, stretches in self._index.partitions:
             keys = self._files[file].keys.items()
             inner = [(name, key.as_py()) for name, key in keys if name not in self._outer]
-            yield repr((inner, [run.checksum for run in runs])).encode()
+            yield repr((inner, [stretch.checksum for stretch in stretches])).encode()
 
-    def _fingerprint(self) -> Iterable[bytes] | None:
+    def fingerprint(self) -> Iterable[bytes] | None:
         versions = [repr((file.name, sorted(file.version.items()))) for file in self._files]
-        types = [repr(list(schema)) for schema in self._schemas().values()]
-        return [*self._marks(), *map(str.encode, versions + types)]
-
-
-class Stream(io.RawIOBase):
-    """A file as a seekable stream, which gives no byte of a version other than the one opened."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        stop = min(self._position + len(buffer), self._file.size)
-        data = checked_bytes(self._file, self._position, stop) if self._position < stop else b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
-def checked_bytes(file: File, start: int, stop: int) -> bytes:
-    try:
-        return file.read(start, stop)
-    finally:
-        file.require_unchanged()  # which may be why the read failed
-
-
-def name_of(file: Found) -> str:
-    return file.store.names_in(file.store.describe(file.entry.path))[-1]
-
-
-def is_data(file: Found) -> bool:
-    return file.was_named or not _PAPERWORK.fullmatch(name_of(file))
+        types = [repr(list(schema)) for schema in self.schemas().values()]
+        return [*self.marks(), *map(str.encode, versions + types)]
 
 
 def all_names(files: Iterable[File], names: Iterable[Sequence[str]]) -> list[str]:

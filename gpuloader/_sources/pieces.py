@@ -1,4 +1,4 @@
-"""Cutting Arrow tables anew."""
+"""Cutting, taking from and measuring Arrow tables."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+
+from gpuloader._table import Path
+from gpuloader._table.device_table import DeviceColumn
+from gpuloader._table.leaves import LISTS
+from gpuloader._table.nesting import descend
 
 
 def in_pieces(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
@@ -45,3 +50,17 @@ def serialised(table: pa.Table | pa.RecordBatch) -> pa.Buffer:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write(table)
     return sink.getvalue()
+
+
+def measure(column: pa.ChunkedArray | DeviceColumn, path: Path) -> tuple[int, int]:
+    """How many values a leaf has, and their bytes if they are text."""
+    if isinstance(column, DeviceColumn):
+        return (column if column.offsets is None else column.items()).values.size, 0
+    values = text_bytes = 0
+    for chunk in column.chunks:
+        array, rest = descend(chunk, path[1:])
+        while isinstance(array.type, LISTS):
+            array, rest = descend(array.flatten(), rest)
+        values += len(array)
+        text_bytes += 0 if pa.types.is_primitive(array.type) else array.nbytes
+    return values, text_bytes

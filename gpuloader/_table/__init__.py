@@ -1,6 +1,6 @@
 """Columns in memory: their containers, their types, and conversion from and to Arrow."""
 
-from gpuloader._table.leaves import Leaf, Path, leaves_of
+from gpuloader._table.leaves import Leaf, Path, leaves_in, leaves_of
 from gpuloader._table.ragged import Array, Column, Ragged, is_text, nested, unnested
 from gpuloader._table.schema import Field, Item, Schema, flat_names
 from gpuloader._table.tensor_table import TensorTable
@@ -17,6 +17,7 @@ __all__ = [
     "TensorTable",
     "flat_names",
     "is_text",
+    "leaves_in",
     "leaves_of",
     "nested",
     "unnested",

@@ -22,6 +22,14 @@ def parse_device(device: Any) -> int | Literal["current"] | None:
     return int(match[2]) if match[2] else "current"
 
 
+def ordinal_of(device: Any) -> int | None:
+    """As `parse_device`, of a device that can be used now."""
+    if (parsed := parse_device(device)) is None:
+        return None
+    cupy = require_cuda(0 if parsed == "current" else parsed)
+    return cupy.cuda.runtime.getDevice() if parsed == "current" else parsed
+
+
 def device_name(device: int | None) -> str:
     return "cpu" if device is None else f"cuda:{device}"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -93,6 +93,10 @@ def leaves_of(name: str, arrow_type: pa.DataType) -> Iterator[Leaf]:
             yield leaf
         else:
             stack += reversed(inner)
+
+
+def leaves_in(schema: Iterable[pa.Field]) -> list[Leaf]:
+    return [leaf for each in schema for leaf in leaves_of(each.name, each.type)]
 
 
 def _one_step_in(

@@ -14,8 +14,13 @@ from gpuloader._table.dataframes import (
     require_unique,
     to_table,
 )
-from gpuloader._table.devices import common_device, device_name, moved, parse_device, require_cuda
-from gpuloader._table.leaves import leaves_of
+from gpuloader._table.devices import (
+    common_device,
+    device_name,
+    moved,
+    ordinal_of,
+)
+from gpuloader._table.leaves import leaves_in
 from gpuloader._table.ragged import (
     Array,
     Column,
@@ -68,7 +73,7 @@ class TensorTable(Mapping[str, Any]):
 
     @classmethod
     def _settled(cls, table: Any) -> TensorTable:
-        leaves = [leaf for each in table.schema for leaf in leaves_of(each.name, each.type)]
+        leaves = leaves_in(table.schema)
         require_unique(leaf.name for leaf in leaves)
         columns = {}
         for leaf in leaves:
@@ -112,11 +117,8 @@ class TensorTable(Mapping[str, Any]):
 
     def to(self, device: Any) -> TensorTable:
         """This table on "cpu", "cuda" or "cuda:N": itself if it is there, or else a copy."""
-        parsed = parse_device(device)
-        ordinal = require_cuda().cuda.runtime.getDevice() if parsed == "current" else parsed
-        if device_name(ordinal) == self.device:
-            return self
-        return self._on(ordinal)
+        ordinal = ordinal_of(device)
+        return self if device_name(ordinal) == self.device else self._on(ordinal)
 
     def _on(self, ordinal: int | None) -> TensorTable:
         return self._with_arrays(lambda array: moved(array, ordinal))

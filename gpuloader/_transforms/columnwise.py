@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gpuloader._columns.names import name_list
+from gpuloader._arguments import name_list
 from gpuloader._steps import Transform
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 

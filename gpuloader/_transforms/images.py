@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpuloader._errors import DataError, needs_extra, one_line, whole_number
+from gpuloader._arguments import one_of, whole_number
+from gpuloader._errors import DataError, needs_extra, one_line
 from gpuloader._rows import offsets_of
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested
 from gpuloader._table.casting import as_item, holds
@@ -46,9 +47,7 @@ class DecodeImages(Columnwise):
         self._size = tuple(whole_number("size", side, 1) for side in sides)
         if size is not None and len(self._size) != 2:
             raise ValueError(f"size must be a side or (height, width), not {size!r}")
-        if mode not in ("RGB", "RGBA", "L"):
-            raise ValueError(f"mode must be 'RGB', 'RGBA' or 'L', not {mode!r}")
-        self._crop, self._mode = bool(crop), mode
+        self._crop, self._mode = bool(crop), one_of("mode", mode, "RGB", "RGBA", "L")
         self._dtype = as_item(dtype, self.columns[0]).dtype
         if self._dtype.hasobject or not holds(self._dtype, 255):
             raise ValueError(f"dtype must be able to hold 255, which {self._dtype} cannot")

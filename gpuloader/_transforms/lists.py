@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from gpuloader._columns.names import name_list
-from gpuloader._errors import DataError, unknown_column, whole_number
+from gpuloader._arguments import name_list, one_of, whole_number
+from gpuloader._errors import DataError, unknown_column
 from gpuloader._rows import spanned
 from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable
 from gpuloader._table.casting import holds
@@ -30,7 +30,7 @@ class Truncate(Columnwise):
     ) -> None:
         super().__init__(columns)
         self._length = whole_number("length", length, 1)
-        self._keep = _one_of("keep", keep, "first", "last")
+        self._keep = one_of("keep", keep, "first", "last")
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         for field in self._inputs(schema):
@@ -78,8 +78,8 @@ class Pad(Columnwise):
         width = None if length is None else whole_number("length", length, 1)
         self._cap = width if max_length is None else whole_number("max_length", max_length, 1)
         value = value.item() if isinstance(value, np.generic) else value
-        self._padding = Padding(width, _one_of("side", side, "right", "left") == "left", value)
-        self._keep = _one_of("keep", keep, "first", "last")
+        self._padding = Padding(width, one_of("side", side, "right", "left") == "left", value)
+        self._keep = one_of("keep", keep, "first", "last")
         self._has_lengths, self._has_mask = bool(lengths), bool(mask)
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
@@ -169,9 +169,3 @@ def _truncated(lists: Ragged, most: int | None, keep: str) -> Ragged:
     lengths = namespace_of(lengths).minimum(lengths, most)
     starts = lists.offsets[:-1] if keep == "first" else lists.offsets[1:] - lengths
     return spanned(lists.values, starts, lengths)
-
-
-def _one_of(argument: str, value: str, *choices: str) -> str:
-    if value not in choices:
-        raise ValueError(f"{argument} must be {' or '.join(map(repr, choices))}, not {value!r}")
-    return value

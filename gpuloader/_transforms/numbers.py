@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._columns.names import by_name, name_list
+from gpuloader._arguments import by_name, name_list, whole_number
 from gpuloader._dataset.dataset import as_dataset
-from gpuloader._errors import DataError, whole_number
+from gpuloader._errors import DataError
 from gpuloader._readers.passes import over_partitions
 from gpuloader._rows.hashing import hashed
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested

@@ -13,9 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpuloader._arguments import whole_number
 from gpuloader._dataset.dataset import as_dataset
-from gpuloader._errors import DataError, one_line, whole_number
+from gpuloader._errors import DataError, one_line, require_version
 from gpuloader._readers.passes import over_partitions
+from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.devices import as_array, moved
 from gpuloader._transforms.columnwise import Columnwise, flat, shape_of
@@ -159,16 +161,12 @@ class Vocabulary(Columnwise):
             {"value": self._index.keys, "id": ids, "count": self._counts},
             metadata={_METADATA: json.dumps({"version": _VERSION, **settings})},
         )
-        unfinished = Path(path).with_name(f".{Path(path).name}.{os.urandom(8).hex()}")
-        try:
-            pq.write_table(table, unfinished, write_page_checksum=True)
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with whole_or_nothing(Path(path).expanduser()) as file:
+            pq.write_table(table, file, write_page_checksum=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Vocabulary:
-        with open(path, "rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             try:
                 table = pq.ParquetFile(file, page_checksum_verification=True).read(
                     use_threads=False
@@ -179,11 +177,7 @@ class Vocabulary(Columnwise):
                     f"{path} is not a saved vocabulary, or is damaged ({one_line(error)}); for "
                     "values of your own, use Vocabulary(columns, values)"
                 ) from None
-        if (version := settings.pop("version")) != _VERSION:
-            raise DataError(
-                f"{path} has format version {version!r}, and this gpuloader knows only "
-                f"{_VERSION}; upgrade gpuloader"
-            )
+        require_version(path, settings.pop("version"), _VERSION)
         loaded = cls(values=table["value"], **settings)
         if not np.array_equal(table["id"].to_numpy(), np.arange(loaded.first_id, len(loaded))):
             raise DataError(f"{path}: its ids do not count up from {loaded.first_id}; restore it")

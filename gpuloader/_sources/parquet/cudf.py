@@ -5,7 +5,6 @@ This uses pylibcudf alone: importing `cudf` would swap CuPy's allocator for the 
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,8 +14,9 @@ from typing import Any
 import cupy
 import pylibcudf as plc
 
-from gpuloader._sources.base import Source
-from gpuloader._sources.parquet.footers import File
+from gpuloader._environment import setting
+from gpuloader._sources.base import BaseSource
+from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._table import Field
 from gpuloader._table.cudf import column_from_cudf, served_field
@@ -28,7 +28,7 @@ _CODECS = {0, 1, 2, 6}  # none, snappy, gzip and zstd
 _HEADER_WITH_CHECKSUM = re.compile(rb"(\x15[\x80-\xff]*[\x00-\x7f]){3}\x15")
 
 
-class CudfParquetSource(Source):
+class CudfParquetSource(BaseSource):
     """Columns that cuDF cannot serve, and row groups that it fails on, go through Arrow."""
 
     def __init__(
@@ -45,11 +45,11 @@ class CudfParquetSource(Source):
     def read(self, partition: int, columns: list[str]) -> Any:
         return next(self.stream(partition, columns, self.partition_rows[partition]))
 
-    def _pieces(
+    def pieces(
         self, partition: int, columns: list[str], rows: int, background: Background
     ) -> Iterator[Any]:
         if self._parquet.row_groups[partition][0].store.is_remote:
-            return self._parquet._pieces(partition, columns, rows, background)
+            return self._parquet.pieces(partition, columns, rows, background)
         return self.stream(partition, columns, rows)
 
     def stream(self, partition: int, columns: list[str], rows: int) -> Iterator[Any]:
@@ -126,9 +126,9 @@ class CudfParquetSource(Source):
             yield _viewed(rest, names, fields)
 
 
-def _needs_checking(file: File, chunk: tuple[int, int]) -> bool:
+def _needs_checking(file: ParquetFile, chunk: tuple[int, int]) -> bool:
     """cuDF verifies no checksums, so pages that have them are Arrow's unless the user opts out."""
-    if os.environ.get("GPULOADER_CUDF") == "unchecked":
+    if setting("GPULOADER_CUDF") == "unchecked":
         return False
     start, stop = int(file.chunks.start[chunk]), int(file.chunks.stop[chunk])
     return bool(_HEADER_WITH_CHECKSUM.match(file.read(start, min(stop, start + 20))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuloader._errors import DataError, RemovedError, UnreadableError, naming, one_line
+from gpuloader._errors import DataError, UnreadableError, naming, one_line
 from gpuloader._sources.parquet.pages.shapes import Shape
-from gpuloader._sources.storage.paths import Found
-from gpuloader._stats import timing
+from gpuloader._sources.storage.file import File
 from gpuloader._table import Array, Leaf, Path, leaves_of
 from gpuloader._table.dataframes import require_unique
 
@@ -41,7 +40,7 @@ class Chunks(NamedTuple):
     text_bytes: Array
 
 
-class Layout:
+class FileSchema:
     """A schema, which many files may share.
 
     For each wanted column, `leaves` has its leaves by slot: their place in `Chunks`, and in
@@ -80,30 +79,15 @@ class Layout:
         return schema.remove_metadata().serialize().to_pybytes(), physical
 
 
-class File:
+class ParquetFile(File):
     """It has no `layout`, `rows`, `chunks` or `digest` until it is summarised."""
 
-    layout: Layout
+    layout: FileSchema
     rows: list[int]
     chunks: Chunks
     digest: bytes  # of the footer, which has the sizes and the extremes of all the columns
-
-    def __init__(self, found: Found, keys: dict[str, pa.Scalar]) -> None:
-        self.store, self.path, self.keys = found.store, found.entry.path, keys
-        self.name = self.store.describe(self.path)
-        self.version = found.entry.version or self.store.stat(self.path).version or {}
-        if "size" not in self.version:
-            raise UnreadableError(f"{self.name}: the server does not tell its size; download it")
-        self.size: int = self.version["size"]
-        self.verdicts: list[bool | None] = []
-        self.kept_footer: pq.FileMetaData | None = None
-
-    def read(self, start: int, stop: int) -> bytes:
-        try:
-            with timing("read"):
-                return self.store.read(self.path, start, stop, self.size)
-        except FileNotFoundError:
-            raise self._removed() from None
+    verdicts: Sequence[bool | None] = ()
+    kept_footer: pq.FileMetaData | None = None
 
     def tail(self) -> bytes | None:
         """The footer and the eight bytes after it; None if the file does not end as Parquet."""
@@ -136,7 +120,7 @@ class File:
         reader.open(pa.BufferReader(tail), pre_buffer=False)
         return reader
 
-    def summarise(self, tail: bytes, footer: pq.FileMetaData, layout: Layout) -> None:
+    def summarise(self, tail: bytes, footer: pq.FileMetaData, layout: FileSchema) -> None:
         from gpuloader._sources.parquet.thrift import read_chunks  # numba is slow to load
 
         try:
@@ -164,14 +148,6 @@ class File:
         self.require_unchanged()
         return self.parse(tail or b"").metadata
 
-    def require_unchanged(self) -> None:
-        try:
-            now = self.store.stat(self.path).version or {}
-        except FileNotFoundError:
-            raise self._removed() from None
-        if any(now.get(key, value) != value for key, value in self.version.items()):
-            raise DataError(f"{self.name} has changed since it was opened; make a new Dataset")
-
     @contextmanager
     def parsing(self) -> Iterator[None]:
         try:
@@ -181,11 +157,6 @@ class File:
                 raise
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise self._unreadable(f"{one_line(error)}; rewrite it or leave it out") from None
-
-    def _removed(self) -> DataError:
-        return RemovedError(
-            f"{self.name} was removed after it was opened; restore it or make a new Dataset"
-        )
 
     def _unreadable(self, cause: str) -> DataError:
         return UnreadableError(f"{self.name} is not a readable Parquet file: {cause}")

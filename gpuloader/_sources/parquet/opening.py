@@ -7,11 +7,11 @@ from itertools import accumulate
 from typing import Any
 
 from gpuloader._progress import map_with_progress
-from gpuloader._sources.parquet.footers import File, Layout
+from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
 from gpuloader._sources.parquet.nvtabular import read_notes
-from gpuloader._sources.parquet.source import ParquetSource, with_keys
+from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._sources.row_filter import RowFilter
-from gpuloader._sources.storage.hive import Keys, keys_of
+from gpuloader._sources.storage.hive import HiveKeys, keys_of, with_keys
 from gpuloader._sources.storage.paths import Found
 
 # A parsed footer takes about 1 kB for each column of each row group. Beyond this many of those, a
@@ -57,14 +57,14 @@ class _Opener:
     def __init__(
         self,
         found: list[Found],
-        keys: Keys,
+        keys: HiveKeys,
         is_wanted: Callable[[str], bool],
         row_filter: RowFilter | None,
     ) -> None:
         self._found, self._keys, self._is_wanted, self._filter = found, keys, is_wanted, row_filter
-        self._files: dict[int, File | None] = {}
+        self._files: dict[int, ParquetFile | None] = {}
         self._chunks = 0
-        self.layouts: dict[Any, Layout] = {}
+        self.layouts: dict[Any, FileSchema] = {}
 
     def ruled_out(self) -> set[int]:
         """By their folders. It takes one file to learn the types of the filter's other columns."""
@@ -76,7 +76,7 @@ class _Opener:
                     return self._filter.files_ruled_out(with_keys(schema, file.keys), own)
         return set()
 
-    def open_all(self, indices: list[int]) -> dict[int, File | None]:
+    def open_all(self, indices: list[int]) -> dict[int, ParquetFile | None]:
         """All that have been opened so far."""
         indices, store = (
             [index for index in indices if index not in self._files],
@@ -87,17 +87,17 @@ class _Opener:
         self._files.update(zip(indices, files, strict=True))
         return self._files
 
-    def _open(self, index: int) -> File | None:
+    def _open(self, index: int) -> ParquetFile | None:
         found, keys = self._found[index], self._keys.of(index)
-        file = File(found, keys)
+        file = ParquetFile(found, keys)
         if (tail := file.tail()) is None:
             file.refuse_if_data(found.was_named)
             return None
         with file.parsing():
             parsed = file.parse(tail)
             footer, schema = parsed.metadata, parsed.schema_arrow
-            if (key := Layout.key(schema, footer)) not in self.layouts:
-                self.layouts.setdefault(key, Layout(schema, footer, self._is_wanted))
+            if (key := FileSchema.key(schema, footer)) not in self.layouts:
+                self.layouts.setdefault(key, FileSchema(schema, footer, self._is_wanted))
         file.summarise(tail, footer, self.layouts[key])
         self._chunks += footer.num_row_groups * footer.num_columns
         if self._chunks <= _KEPT_CHUNKS or footer.num_row_groups > _MOST_REREADS:

@@ -6,7 +6,7 @@ import threading
 from bisect import bisect_right
 from functools import partial
 
-from gpuloader._sources.parquet.footers import File
+from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._stats import timing
 from gpuloader._workers import Background
 
@@ -39,7 +39,7 @@ class RangeReader:
 
     def __init__(
         self,
-        file: File,
+        file: ParquetFile,
         spans: list[tuple[int, int]],
         streaming: bool,
         background: Background,

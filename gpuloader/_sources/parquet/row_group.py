@@ -13,8 +13,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpuloader._environment import setting
 from gpuloader._errors import DataError, UnreadableError, one_line
-from gpuloader._sources.parquet.footers import File
+from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.pages.shapes import CODECS, Shape, UnusualError
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.pieces import in_pieces
@@ -36,7 +37,7 @@ class RowGroup:
 
     def __init__(
         self,
-        file: File,
+        file: ParquetFile,
         index: int,
         stored: dict[str, list[int]],
         rows: int,
@@ -90,7 +91,7 @@ class RowGroup:
         is_costly = file.store.is_remote and self._is_streamed
         values = file.chunks.values[self._index, [shape.slot for shape in shapes.values()]]
         is_costly |= values.sum() < OWN_DECODER_VALUES * len(shapes)
-        if not shapes or is_costly or os.environ.get("GPULOADER_DECODER") == "arrow":
+        if not shapes or is_costly or setting("GPULOADER_DECODER") == "arrow":
             return self._decoding(columns)
         return self._with_own_decoder(shapes, self._remote(columns))
 

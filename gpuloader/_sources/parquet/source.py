@@ -11,22 +11,25 @@ from typing import Any
 import pyarrow as pa
 
 from gpuloader._errors import DataError
-from gpuloader._sources.base import Note, Sizes, Source
-from gpuloader._sources.parquet.footers import File
+from gpuloader._sources.base import BaseSource, Note, Sizes
+from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.row_group import RowGroup
+from gpuloader._sources.storage.hive import with_keys
 from gpuloader._table import Field, Path
 from gpuloader._workers import Background, never
 
 
-class ParquetSource(Source):
-    def __init__(self, files: list[File], notes: Mapping[str, Note], optional: set[str]) -> None:
+class ParquetSource(BaseSource):
+    def __init__(
+        self, files: list[ParquetFile], notes: Mapping[str, Note], optional: set[str]
+    ) -> None:
         self.files = files
         self.row_groups = _row_groups(files)
         self.partition_rows = [file.rows[index] for file, index in self.row_groups]
         self._distinct = _distinct_schemas(files)
         self.schema = next(iter(self._distinct.values()))
-        self._notes, self._optional = notes, optional
-        self._is_remote = any(file.store.is_remote for file in files)
+        self.notes, self.optional = notes, optional
+        self.is_remote = any(file.store.is_remote for file in files)
         self._needed: dict[str, set[Path]] = {}
         self._microseconds: Collection[str] = ()
 
@@ -34,12 +37,15 @@ class ParquetSource(Source):
         return next(self.stream(partition, columns, self.partition_rows[partition]))
 
     def stream(self, partition: int, columns: list[str], rows: int) -> Iterator[pa.Table]:
-        return self._pieces(partition, columns, rows, never)
+        return self.pieces(partition, columns, rows, never)
+
+    def count_files(self) -> int:
+        return len(self.files)
 
     def describe(self, partition: int | None = None) -> str:
         return (self.files[0] if partition is None else self.row_groups[partition][0]).name
 
-    def _pieces(
+    def pieces(
         self, partition: int, columns: list[str], rows: int, background: Background
     ) -> Iterator[Any]:
         file, index = self.row_groups[partition]
@@ -57,13 +63,13 @@ class ParquetSource(Source):
         # If this file lacks a field, the others still give the lengths of the lists around it.
         return here if len(here) == len(needed) else list(leaves)
 
-    def _narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+    def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
         needed = defaultdict(set)
         for path in leaves:
             needed[path[0]].add(path)
         self._needed, self._microseconds = dict(needed), microseconds
 
-    def _sizes(self, path: Path, field: Field) -> Sizes:
+    def sizes(self, path: Path, field: Field) -> Sizes:
         values, text_bytes = list[int](), list[int]()
         for file in self.files:
             slot = file.layout.slots.get(path)
@@ -73,43 +79,43 @@ class ParquetSource(Source):
             )
         return Sizes(values, text_bytes)
 
-    def _with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+    def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
         counts = (count for file in self.files for count in _null_counts(file, path, field))
         return compress(range(len(self.row_groups)), counts)
 
-    def _marks(self) -> Iterable[bytes]:
+    def marks(self) -> Iterable[bytes]:
         # Only keys in use, since the others may be of folders that the data has been moved out of.
         for file in self.files:
             keys = [(name, key.as_py()) for name, key in file.keys.items() if name in self._needed]
             yield file.digest + repr(keys).encode()
 
-    def _fingerprint(self) -> Iterable[Any] | None:
+    def fingerprint(self) -> Iterable[Any] | None:
         # A footer can stay the same while values change.
-        return [*self._marks(), *(repr(sorted(f.version.items())).encode() for f in self.files)]
+        return [*self.marks(), *(repr(sorted(f.version.items())).encode() for f in self.files)]
 
-    def _with_files(self, replace: Callable[[Any], Any]) -> Source | None:
+    def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
         source = copy.copy(self)
         source.files = [replace(file) if file.store.is_remote else file for file in self.files]
         source.row_groups = _row_groups(source.files)
-        return source if self._is_remote else None
+        return source if self.is_remote else None
 
-    def _verdicts(self) -> Sequence[bool | None]:
+    def verdicts(self) -> Sequence[bool | None]:
         return [verdict for file in self.files for verdict in file.verdicts]
 
-    def _decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> Source:
+    def decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> BaseSource:
         from gpuloader._sources.parquet.cudf import CudfParquetSource
 
         return CudfParquetSource(self, fields, piece_bytes)
 
-    def _schemas(self) -> Mapping[str, pa.Schema]:
+    def schemas(self) -> Mapping[str, pa.Schema]:
         return self._distinct
 
 
-def _row_groups(files: list[File]) -> list[tuple[File, int]]:
+def _row_groups(files: list[ParquetFile]) -> list[tuple[ParquetFile, int]]:
     return [(file, index) for file in files for index in range(len(file.rows))]
 
 
-def _null_counts(file: File, path: Path, field: Field) -> list[int]:
+def _null_counts(file: ParquetFile, path: Path, field: Field) -> list[int]:
     """For each row group, how many of the field's values the footer shows to be null, at least."""
     none, slot = [0] * len(file.rows), file.layout.slots.get(path)
     if slot is None:
@@ -122,9 +128,9 @@ def _null_counts(file: File, path: Path, field: Field) -> list[int]:
     return file.chunks.null_items[:, slot].tolist() if are_values else none
 
 
-def _distinct_schemas(files: list[File]) -> dict[str, pa.Schema]:
+def _distinct_schemas(files: list[ParquetFile]) -> dict[str, pa.Schema]:
     """Writers guess the type of what holds no value, so that counts only if there is no other."""
-    firsts: dict[Any, tuple[File, frozenset[str]]] = {}
+    firsts: dict[Any, tuple[ParquetFile, frozenset[str]]] = {}
     for file in [file for file in files if any(file.rows)] or files:
         layout, chunks = file.layout, file.chunks
         is_vacant = layout.is_flat & (chunks.nulls == chunks.values).all(axis=0)
@@ -147,11 +153,3 @@ def _distinct_schemas(files: list[File]) -> dict[str, pa.Schema]:
         seen.update(schema.names)
         schemas[file.name] = with_keys(schema, file.keys)
     return schemas
-
-
-def with_keys(schema: pa.Schema, keys: Mapping[str, pa.Scalar]) -> pa.Schema:
-    """A column in the file wins over a folder's of the same name."""
-    for name, value in keys.items():
-        if not schema.get_all_field_indices(name):
-            schema = schema.append(pa.field(name, value.type))
-    return schema

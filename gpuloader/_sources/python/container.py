@@ -2,58 +2,41 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import pyarrow as pa
 
 from gpuloader._errors import DataError
-from gpuloader._sources.base import Sizes, Source, partitions_of
+from gpuloader._sources.base import SeekableSource, Sizes
+from gpuloader._sources.pieces import measure
 from gpuloader._sources.python.rows import table_of
-from gpuloader._sources.python.table import measure
-from gpuloader._table import Array, Field, Path, leaves_of
+from gpuloader._table import Array, Field, Path, leaves_in
 from gpuloader._table.device_table import with_columns
 
 _SAMPLE_ROWS = 64
 _MOST_ROWS = 4096  # as Python objects at once
 
 
-class ContainerSource(Source):
+class ContainerSource(SeekableSource):
     """Types and sizes come from a sample. A later row that does not fit them is an error."""
-
-    _is_seekable = True
 
     def __init__(self, container: Any, objects: Collection[str], cast: Collection[str]) -> None:
         self._container, self._objects, self._cast = container, objects, cast
-        self._rows = len(container)
-        self._sampled = self._table(range(0, self._rows, self._rows // _SAMPLE_ROWS + 1))
+        super().__init__(rows := len(container), _MOST_ROWS)
+        self._sampled = self._table(range(0, rows, rows // _SAMPLE_ROWS + 1))
         self.schema = self._sampled.schema
-        self._leaves = {leaf.path: leaf for f in self.schema for leaf in leaves_of(f.name, f.type)}
-        self._cut(_MOST_ROWS)
-
-    def read(self, partition: int, columns: list[str]) -> pa.Table:
-        first = partition * self._rows_each
-        return self._conforming(self._table(range(first, first + self.partition_rows[partition])))
+        self._leaves = {leaf.path: leaf for leaf in leaves_in(self.schema)}
 
     def describe(self, partition: int | None = None) -> str:
         return f"the {type(self._container).__name__}"
 
-    def _take(self, rows: Array, columns: list[str]) -> pa.Table:
+    def take(self, rows: Array, columns: list[str]) -> pa.Table:
         return self._conforming(self._table(rows.tolist()))
 
-    def _sizes(self, path: Path, field: Field) -> Sizes:
+    def sizes(self, path: Path, field: Field) -> Sizes:
         each = (size / self._sampled.num_rows for size in measure(self._sampled[path[0]], path))
         return Sizes(*([rows * size for rows in self.partition_rows] for size in each))
-
-    def _repartitioned(self, rows: int) -> Source:
-        source = copy.copy(self)
-        source._cut(min(rows, _MOST_ROWS))
-        return source
-
-    def _cut(self, each: int) -> None:
-        self._rows_each = each
-        self.partition_rows = partitions_of(self._rows, each)
 
     def _table(self, rows: Iterable[int]) -> pa.Table:
         if hasattr(self._container, "__getitems__"):
@@ -61,7 +44,7 @@ class ContainerSource(Source):
         return table_of([self._container[row] for row in rows], self._objects)
 
     def _conforming(self, table: pa.Table) -> pa.Table:
-        for leaf in (leaf for f in table.schema for leaf in leaves_of(f.name, f.type)):
+        for leaf in leaves_in(table.schema):
             known = self._leaves.get(leaf.path)
             if leaf.is_untyped or (known and leaf.name in self._cast):
                 continue

@@ -8,9 +8,9 @@ import dask
 import pyarrow as pa
 
 from gpuloader._errors import DataError
-from gpuloader._sources.base import Sizes, Source
-from gpuloader._sources.python.table import measure
-from gpuloader._table import Field, Path, leaves_of
+from gpuloader._sources.base import BaseSource, Sizes
+from gpuloader._sources.pieces import measure
+from gpuloader._table import Field, Path, leaves_in
 from gpuloader._table.dataframes import is_a, named_columns, to_table
 from gpuloader._table.devices import require_cuda
 
@@ -21,7 +21,7 @@ class _Summary(NamedTuple):
     sizes: dict[Path, tuple[int, int]]
 
 
-class DaskSource(Source):
+class DaskSource(BaseSource):
     """Opening computes every partition once, to count its rows and find its types.
 
     A collection's own metadata knows neither: it calls any list column `object`.
@@ -29,7 +29,7 @@ class DaskSource(Source):
 
     def __init__(self, collection: Any) -> None:
         if is_a(collection._meta, "cudf", "DataFrame"):
-            self._device = require_cuda().cuda.runtime.getDevice()
+            self.device = require_cuda().cuda.runtime.getDevice()
         # Optimising may merge partitions, so these are counted, and `npartitions` is not.
         self._parts = collection.to_delayed()
         self._summaries = dask.compute(*map(dask.delayed(_summarise), self._parts))
@@ -52,14 +52,14 @@ class DaskSource(Source):
         table = _as_table(self._parts[partition].compute(scheduler=scheduler))
         if isinstance(table, pa.Table):
             return table.cast(self.schema)
-        if table.device != self._device:
+        if table.device != self.device:
             raise DataError(
-                f"it came to cuda:{table.device}, not cuda:{self._device}; "
+                f"it came to cuda:{table.device}, not cuda:{self.device}; "
                 "choose this process's GPU with CUDA_VISIBLE_DEVICES"
             )
         return table
 
-    def _sizes(self, path: Path, field: Field) -> Sizes:
+    def sizes(self, path: Path, field: Field) -> Sizes:
         return Sizes(*zip(*(each.sizes.get(path, (0, 0)) for each in self._summaries), strict=True))
 
     def describe(self, partition: int | None = None) -> str:
@@ -73,5 +73,5 @@ def _as_table(frame: Any) -> Any:
 
 def _summarise(frame: Any) -> _Summary:
     table = _as_table(frame)
-    paths = [leaf.path for field in table.schema for leaf in leaves_of(field.name, field.type)]
+    paths = [leaf.path for leaf in leaves_in(table.schema)]
     return _Summary(table.num_rows, table.schema, {p: measure(table[p[0]], p) for p in paths})

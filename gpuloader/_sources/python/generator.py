@@ -14,11 +14,10 @@ import pyarrow as pa
 
 from gpuloader._errors import naming
 from gpuloader._progress import with_progress
-from gpuloader._sources.base import Sizes, Source
-from gpuloader._sources.pieces import serialised
+from gpuloader._sources.base import BaseSource, Sizes
+from gpuloader._sources.pieces import measure, serialised
 from gpuloader._sources.python.rows import table_of
-from gpuloader._sources.python.table import measure
-from gpuloader._table import Field, Path, TensorTable, leaves_of
+from gpuloader._table import Field, Path, TensorTable, leaves_in
 from gpuloader._table.dataframes import named_columns, to_table
 from gpuloader._table.device_table import with_columns
 
@@ -26,7 +25,7 @@ _PARTITION_BYTES = 4 << 20
 _FIRST_ROWS, _MOST_ROWS = 16, 1 << 14  # as Python objects at once
 
 
-class SpooledSource(Source):
+class GeneratorSource(BaseSource):
     """Its partitions may differ in type, as files do."""
 
     def __init__(
@@ -60,22 +59,22 @@ class SpooledSource(Source):
     def describe(self, partition: int | None = None) -> str:
         return "the generator"
 
-    def _schemas(self) -> Mapping[str, pa.Schema]:
+    def schemas(self) -> Mapping[str, pa.Schema]:
         return self._distinct
 
-    def _sizes(self, path: Path, field: Field) -> Sizes:
+    def sizes(self, path: Path, field: Field) -> Sizes:
         return Sizes(*zip(*(each.get(path, (0, 0)) for each in self._measured), strict=True))
 
-    def _marks(self) -> Iterable[bytes]:
+    def marks(self) -> Iterable[bytes]:
         return [self._hash]
 
-    def _fingerprint(self) -> Iterable[bytes]:
+    def fingerprint(self) -> Iterable[bytes]:
         return [self._hash]
 
     def _add(self, table: pa.Table) -> pa.Buffer:
         if table.schema not in self._distinct.values():
             self._distinct[f"the generator's rows from {self._rows:,} on"] = table.schema
-        paths = [leaf.path for f in table.schema for leaf in leaves_of(f.name, f.type)]
+        paths = [leaf.path for leaf in leaves_in(table.schema)]
         self._measured.append({path: measure(table[path[0]], path) for path in paths})
         self.partition_rows.append(table.num_rows)
         self._rows += table.num_rows

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -15,7 +15,7 @@ from gpuloader._sources.storage.paths import Found
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-class Keys(NamedTuple):
+class HiveKeys(NamedTuple):
     """A row for each file. `outer` names the columns that come only from above a search's root."""
 
     columns: dict[str, pa.Array]
@@ -25,7 +25,7 @@ class Keys(NamedTuple):
         return {name: column[file] for name, column in self.columns.items()}
 
 
-def keys_of(files: Sequence[Found]) -> Keys:
+def keys_of(files: Sequence[Found]) -> HiveKeys:
     inner, rows = set[str](), []
     for file in files:
         above = file.store.names_in(file.root)
@@ -34,7 +34,9 @@ def keys_of(files: Sequence[Found]) -> Keys:
         rows.append(_parsed(list(takewhile(_is_key, reversed(above)))[::-1]) | below)
         inner.update(below)
     names = dict.fromkeys(name for row in rows for name in row)
-    return Keys({name: _typed([row.get(name) for row in rows]) for name in names}, {*names} - inner)
+    return HiveKeys(
+        {name: _typed([row.get(name) for row in rows]) for name in names}, {*names} - inner
+    )
 
 
 def _is_key(folder: str) -> bool:
@@ -55,3 +57,11 @@ def _typed(texts: list[str | None]) -> pa.Array:
         if len(distinct) == len(spellings) and all(abs(each) < 2**63 for each in distinct):
             return pa.array(map(numbers.get, texts), pa.int64())
     return pa.array(texts, pa.string())
+
+
+def with_keys(schema: pa.Schema, keys: Mapping[str, pa.Scalar]) -> pa.Schema:
+    """A column in the file wins over a folder's of the same name."""
+    for name, value in keys.items():
+        if not schema.get_all_field_indices(name):
+            schema = schema.append(pa.field(name, value.type))
+    return schema

@@ -13,8 +13,10 @@ from gpuloader._errors import DataError
 from gpuloader._progress import map_with_progress
 from gpuloader._sources.storage.stores import Entry, Store, open_stores
 
+Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _Pattern: TypeAlias = tuple[str, ...]
 _EVERYTHING = ("**", "*")
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
@@ -27,13 +29,12 @@ class Found(NamedTuple):
     was_named: bool
 
 
-def find_files(
-    paths: Sequence[str | os.PathLike[str]], options: Mapping[str, Any]
-) -> list[list[Found]]:
+def find_files(paths: Paths, options: Mapping[str, Any] | None) -> list[list[Found]]:
     """For each path, its files in order."""
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not paths:
         raise ValueError("the list of paths is empty; pass at least one file, folder or glob")
-    places = open_stores([os.fspath(path) for path in paths], options)
+    places = open_stores([os.fspath(path) for path in paths], options or {})
     threads = max(store.threads if store.is_remote else 1 for store, _ in places)
     starts = map_with_progress(lambda place: _start(*place), places, threads, "Finding files")
     found = []
@@ -112,3 +113,11 @@ def _natural_order(entry: Entry) -> tuple[list[int | str], str]:
     """`part-2` before `part-10`."""
     parts = re.split(r"([0-9]+)", entry.path)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], entry.path
+
+
+def name_of(file: Found) -> str:
+    return file.store.names_in(file.store.describe(file.entry.path))[-1]
+
+
+def is_data(file: Found) -> bool:
+    return file.was_named or not _PAPERWORK.fullmatch(name_of(file))

@@ -1,4 +1,4 @@
-"""The index pass over text files, and the simplest of their formats."""
+"""The index pass over text files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpuloader._progress import map_with_progress
 from gpuloader._sources.indexed import (
@@ -19,12 +18,11 @@ from gpuloader._sources.indexed import (
     Index,
     IsWanted,
     Partition,
-    Paths,
-    Run,
-    counts_of,
+    Stretch,
 )
+from gpuloader._sources.storage.paths import Found
 from gpuloader._sources.text import blocks
-from gpuloader._sources.text.blocks import Block, TextFile, last_line_end
+from gpuloader._sources.text.blocks import TextBlock, TextFile, last_line_end
 from gpuloader._table import Item, Path
 from gpuloader._workers import own_cores
 
@@ -40,25 +38,19 @@ class Survey(NamedTuple):
 class TextSource(FileSource):
     """Each block of a plain UTF-8 file is a partition. Any other file is one, and is streamed."""
 
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        encoding: str = "utf-8",
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, searches: list[list[Found]], encoding: str = "utf-8") -> None:
         try:
             "".encode(encoding)
         except LookupError:
             raise ValueError(f"encoding: {encoding!r} is none that Python knows") from None
         self._encoding = codecs.lookup(encoding).name.removesuffix("-sig")
-        super().__init__(paths, storage_options)
+        super().__init__(searches)
 
-    def _blocks(self, file: int) -> Iterator[Block]:
+    def _blocks(self, file: int) -> Iterator[TextBlock]:
         return self._texts[file].blocks(last_line_end)
 
     @abstractmethod
-    def _survey(self, file: int, block: Block, is_wanted: IsWanted) -> Survey: ...
+    def _survey(self, file: int, block: TextBlock, is_wanted: IsWanted) -> Survey: ...
 
     @abstractmethod
     def _settle(
@@ -73,9 +65,9 @@ class TextSource(FileSource):
         self._texts = [TextFile(file, self._encoding) for file in self._files]
         cutters = [(self._blocks(file), threading.Lock()) for file in range(len(self._files))]
 
-        def advance(stretch: tuple[int, int]) -> list[tuple[int, Run, Any]]:
+        def advance(work: tuple[int, int]) -> list[tuple[int, Stretch, Any]]:
             """Only the cutting takes turns, so threads can share one large file."""
-            (file, goal), done = stretch, list[tuple[int, Run, Any]]()
+            (file, goal), done = work, list[tuple[int, Stretch, Any]]()
             cutter, lock = cutters[file]
             while goal >= self._files[file].size or self._texts[file].bytes_read < goal:
                 with lock:
@@ -84,68 +76,33 @@ class TextSource(FileSource):
                     break
                 rows, counts, types = self._survey(file, block, is_wanted)
                 span = block.start, block.start + len(block.data)
-                done.append((file, Run(*span, rows, counts, zlib.crc32(block.data)), types))
+                done.append((file, Stretch(*span, rows, counts, zlib.crc32(block.data)), types))
             return done
 
-        stretches = [
+        goals = [
             (index, start + blocks.BLOCK_BYTES)
             for index, file in enumerate(self._files)
             for start in range(0, max(file.size, 1), blocks.BLOCK_BYTES)
         ]
-        threads = max(own_cores(), 8 * self._is_remote)
-        results = map_with_progress(advance, stretches, threads, "Indexing")
+        threads = max(own_cores(), 8 * self.is_remote)
+        results = map_with_progress(advance, goals, threads, "Indexing")
         partitions: list[Partition] = []
         types: list[list[Any]] = [[] for _ in self._files]
         surveyed = (each for result in results for each in result)
-        for file, run, evidence in sorted(surveyed, key=lambda each: (each[0], each[1].start)):
-            if run.rows:
+        for file, stretch, evidence in sorted(surveyed, key=lambda each: (each[0], each[1].start)):
+            if stretch.rows:
                 if self._texts[file].is_seekable or not types[file]:
                     partitions.append(Partition(file, []))
-                partitions[-1].runs.append(run)
+                partitions[-1].stretches.append(stretch)
                 types[file].append(evidence)
         names, schema = self._settle(types, is_wanted, casts)
         return Index(names, [schema] * len(self._files), partitions)
 
     def _tables(self, partition: Partition, columns: list[str]) -> Iterator[pa.Table]:
-        file, runs = partition
+        file, stretches = partition
         wanted = set(columns)
         schema = pa.schema(each for each in self._index.schemas[file] if each.name in wanted)
-        return (self._parse(file, data, schema) for data in self._texts[file].reread(runs))
+        return (self._parse(file, data, schema) for data in self._texts[file].reread(stretches))
 
     def _settings(self) -> bytes:
         return super()._settings() + self._encoding.encode()
-
-
-class TextLines(TextSource):
-    r"""Text files, plain or gzipped, as the one column `text`. Empty lines are rows too.
-
-    Args:
-        paths: A file, folder, glob or URL, or a list of them.
-        encoding: Of files that have no byte order mark.
-        storage_options: For the fsspec file system of a URL.
-
-    >>> import fsspec, gpuloader
-    >>> fsspec.filesystem("memory").pipe("notes.log", b"caf\xe9\r\ntea")
-    >>> lines = TextLines("memory://notes.log", encoding="latin-1")
-    >>> gpuloader.Loader(lines, batch_size=2).peek()["text"].tolist()
-    ['café', 'tea']
-    """
-
-    _suffixes = ("txt",)
-
-    def _survey(self, file: int, block: Block, is_wanted: IsWanted) -> Survey:
-        table = _lines(block.data)
-        return Survey(table.num_rows, counts_of(table))
-
-    def _settle(
-        self, types: list[list[Any]], is_wanted: IsWanted, casts: Mapping[str, Item]
-    ) -> tuple[list[str], pa.Schema]:
-        return ["text"], pa.schema({"text": pa.string()})
-
-    def _parse(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
-        return _lines(data)
-
-
-def _lines(data: bytes) -> pa.Table:
-    text = pa.array([data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")], pa.string())
-    return pa.table({"text": pc.split_pattern(text, "\n").flatten()[:-1]})

@@ -12,8 +12,8 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from gpuloader._errors import DataError, UnreadableError, one_line
-from gpuloader._sources.indexed import Run, Stream, checked_bytes
-from gpuloader._sources.parquet.footers import File
+from gpuloader._sources.indexed import Stretch
+from gpuloader._sources.storage.file import File, Stream, checked_bytes
 
 BLOCK_BYTES = 4 << 20  # decides the partitions, and so the order of a shuffle
 _MAX_RECORD_BYTES = 256 << 20  # or a quote left open would pull the whole file into memory
@@ -37,7 +37,7 @@ _NOT_TEXT = {
 _ENCODING = "save the file as UTF-8, or pass encoding= to its class in gpuloader.formats"
 
 
-class Block(NamedTuple):
+class TextBlock(NamedTuple):
     """`start` counts the bytes of text before it, and `line` is the number of its first line."""
 
     data: bytes
@@ -45,9 +45,9 @@ class Block(NamedTuple):
     line: int
     file: str
 
-    def after(self, offset: int) -> Block:
+    def after(self, offset: int) -> TextBlock:
         line = self.line + _line_ends(self.data[:offset])
-        return Block(self.data[offset:], self.start + offset, line, self.file)
+        return TextBlock(self.data[offset:], self.start + offset, line, self.file)
 
     def error(self, offset: int, cause: str) -> DataError:
         return DataError(f"{self.file}, line {self.after(offset).line}: {cause}")
@@ -59,9 +59,9 @@ class TextFile:
         self.is_seekable = False  # known once it has been read
         self.bytes_read = 0
 
-    def blocks(self, border: Callable[[Block], int]) -> Iterator[Block]:
+    def blocks(self, border: Callable[[TextBlock], int]) -> Iterator[TextBlock]:
         """`border` finds the end of a block's last whole record. Each ends with a line break."""
-        rest = Block(b"", 0, 1, self._file.name)
+        rest = TextBlock(b"", 0, 1, self._file.name)
         for chunk in chain(self._chunks(), [None]):
             if chunk is None and not rest.data:
                 return
@@ -76,17 +76,19 @@ class TextFile:
                     0, "this row does not end; close its quote, or split it if it is that long"
                 )
 
-    def reread(self, runs: list[Run]) -> Iterator[bytes]:
+    def reread(self, stretches: list[Stretch]) -> Iterator[bytes]:
         if self.is_seekable:
-            for run in runs:
-                yield _ended(checked_bytes(self._file, run.start, min(run.stop, self._file.size)))
+            for stretch in stretches:
+                yield _ended(
+                    checked_bytes(self._file, stretch.start, min(stretch.stop, self._file.size))
+                )
             return
         chunks, held, position = self._chunks(), b"", 0
-        for run in runs:
-            while position + len(held) < run.stop and (chunk := next(chunks, None)):
+        for stretch in stretches:
+            while position + len(held) < stretch.stop and (chunk := next(chunks, None)):
                 held += chunk
-            yield _ended(held[run.start - position : run.stop - position])
-            held, position = held[run.stop - position :], run.stop
+            yield _ended(held[stretch.start - position : stretch.stop - position])
+            held, position = held[stretch.stop - position :], stretch.stop
 
     def _chunks(self) -> Iterator[bytes]:
         name, raw = self._file.name, Stream(self._file)
@@ -115,7 +117,7 @@ class TextFile:
             raise DataError(f"{name} cannot be decoded ({error}); {_ENCODING}") from None
 
 
-def last_line_end(block: Block) -> int:
+def last_line_end(block: TextBlock) -> int:
     """A carriage return at the very end may be half of a line break."""
     return max(block.data.rfind(b"\n"), block.data.rfind(b"\r", 0, -1)) + 1
 
@@ -129,7 +131,7 @@ def _ended(data: bytes) -> bytes:
     return data if data.endswith((b"\n", b"\r")) else data + b"\n"
 
 
-def _validated(block: Block) -> Block:
+def _validated(block: TextBlock) -> TextBlock:
     try:
         block.data.decode()
     except UnicodeDecodeError as error:

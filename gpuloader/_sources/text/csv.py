@@ -14,10 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from gpuloader._errors import one_line, whole_number
-from gpuloader._sources.indexed import Count, Index, IsWanted, Paths, all_names
+from gpuloader._arguments import one_of, whole_number
+from gpuloader._errors import one_line
+from gpuloader._sources.indexed import Count, Index, IsWanted, all_names
+from gpuloader._sources.storage.paths import Found
 from gpuloader._sources.text.base import Survey, TextSource
-from gpuloader._sources.text.blocks import Block, last_line_end
+from gpuloader._sources.text.blocks import TextBlock, last_line_end
 from gpuloader._sources.text.csv_layout import (
     OPTIONS,
     empty_rows_end,
@@ -40,43 +42,22 @@ class _Layout:
     is_spaced: bool = False  # whether a space follows each delimiter of the header
 
 
-class Csv(TextSource):
-    r"""CSV or TSV files, plain or gzipped. Each column gets a type that holds all its values.
-
-    Args:
-        paths: A file, folder, glob or URL, or a list of them.
-        delimiter: By default a comma, semicolon, tab or bar, going by each file's first rows.
-        names: The columns of files that have no header.
-        skip_rows: Lines to pass over at the top of each file, such as a title.
-        decimal: "." or ",".
-        quoting: False if double quotes are text like any other.
-        encoding: Of files that have no byte order mark.
-        storage_options: For the fsspec file system of a URL.
-
-    >>> import fsspec, gpuloader
-    >>> fsspec.filesystem("memory").pipe("rents.csv", b"Rents\nzip;rent\n01067;8,5\n")
-    >>> gpuloader.Dataset(Csv("memory://rents.csv", skip_rows=1, decimal=","))
-    Dataset(1 rows, zip: string, rent: float64)
-    """
-
-    _suffixes = ("csv", "tsv")
+class CsvSource(TextSource):
+    suffixes = ("csv", "tsv")
 
     def __init__(
         self,
-        paths: Paths,
-        *,
+        searches: list[list[Found]],
         delimiter: str | None = None,
         names: Sequence[str] | None = None,
         skip_rows: int = 0,
         decimal: str = ".",
         quoting: bool = True,
         encoding: str = "utf-8",
-        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if delimiter is not None and not re.fullmatch(r'[^\0\r\n"\x80-\U0010ffff]', delimiter):
             raise ValueError(f"delimiter must be one ASCII character, not {delimiter!r}")
-        if decimal not in (".", ","):
-            raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+        one_of("decimal", decimal, ".", ",")
         self._names = [] if names is None else list(names)
         distinct = {name for name in self._names if isinstance(name, str)}
         if names is not None and (isinstance(names, str) or not 0 < len(names) == len(distinct)):
@@ -84,7 +65,7 @@ class Csv(TextSource):
         self._delimiter, self._decimal, self._quoting = delimiter, decimal, bool(quoting)
         self._skip_rows = whole_number("skip_rows", skip_rows, 0)
         self._to_cast: list[str] = []  # text that a dataset will read as numbers
-        super().__init__(paths, encoding=encoding, storage_options=storage_options)
+        super().__init__(searches, encoding)
 
     def _settings(self) -> bytes:
         options = self._delimiter, self._names, self._skip_rows, self._decimal, self._quoting
@@ -95,11 +76,11 @@ class Csv(TextSource):
         self._layouts = [_Layout() for _ in self._files]
         return super()._scan(is_wanted, casts)
 
-    def _blocks(self, file: int) -> Iterator[Block]:
+    def _blocks(self, file: int) -> Iterator[TextBlock]:
         layout = self._layouts[file]
         usual = "\t" if re.search(r"\.tsv(\.gz)?$", self._files[file].name.lower()) else ","
 
-        def border(block: Block) -> int:
+        def border(block: TextBlock) -> int:
             """Up to the header, a block is one line, or a run of empty ones."""
             if block.line <= self._skip_rows:
                 return line.end() if (line := re.search(rb"\r?\n|\r(?!\Z)", block.data)) else 0
@@ -131,7 +112,7 @@ class Csv(TextSource):
             ):
                 self._read_header(layout, block)
 
-    def _read_header(self, layout: _Layout, block: Block) -> None:
+    def _read_header(self, layout: _Layout, block: TextBlock) -> None:
         options = arrow_csv.ReadOptions(use_threads=False, block_size=len(block.data) + 1)
         table = arrow_csv.read_csv(pa.BufferReader(block.data), options, self._dialect(layout))
         given = header_names(block, table.column_names)
@@ -146,7 +127,7 @@ class Csv(TextSource):
             delimiter=layout.delimiter, quote_char=quote, newlines_in_values=True, **more
         )
 
-    def _fields(self, file: int, block: Block, columns: list[str]) -> pa.Table:
+    def _fields(self, file: int, block: TextBlock, columns: list[str]) -> pa.Table:
         """As text, without the rows in which every field of the file is empty."""
         layout, ragged = self._layouts[file], []
 
@@ -187,7 +168,7 @@ class Csv(TextSource):
         is_all = table.num_columns == len(layout.names)
         return table.filter(has_text if is_all else _has_text(read(layout.names)))
 
-    def _survey(self, file: int, block: Block, is_wanted: IsWanted) -> Survey:
+    def _survey(self, file: int, block: TextBlock, is_wanted: IsWanted) -> Survey:
         layout = self._layouts[file]
         wanted = list(filter(is_wanted, layout.names))
         table, evidence = self._fields(file, block, wanted), {}
@@ -232,7 +213,7 @@ class Csv(TextSource):
 
     def _parse(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
         own = set(self._layouts[file].names)
-        block = Block(data, 0, 1, self._files[file].name)
+        block = TextBlock(data, 0, 1, self._files[file].name)
         table = self._fields(file, block, [name for name in schema.names if name in own])
 
         def column(name: str, kind: pa.DataType) -> Any:

@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import suppress
 from itertools import islice
 
-from gpuloader._sources.text.blocks import Block, last_line_end
+from gpuloader._sources.text.blocks import TextBlock, last_line_end
 from gpuloader._sources.text.csv_types import NUMBER
 
 OPTIONS = "to gpuloader.formats.Csv"
@@ -34,7 +34,7 @@ def guess_delimiter(data: bytes, usual: str, quoting: bool) -> str:
     return max([usual, ",", ";", "\t", "|"], key=merit)
 
 
-def record_end(block: Block, delimiter: str, only_first: bool = False) -> int:
+def record_end(block: TextBlock, delimiter: str, only_first: bool = False) -> int:
     """A quote opens a field only at its start, so counting quotes would not do."""
     ends = re.escape(delimiter.encode()) + rb"\r\n"
     fields = rb'(?>[^"\r\n]++|(?<=[^%b])"|%b(?=[%b]))*+' % (ends, _QUOTED, ends)
@@ -51,7 +51,7 @@ def record_end(block: Block, delimiter: str, only_first: bool = False) -> int:
     return stop
 
 
-def header_names(block: Block, fields: list[str]) -> list[str]:
+def header_names(block: TextBlock, fields: list[str]) -> list[str]:
     """A column with no name gets an empty one."""
     names = [field.strip() for field in fields]
     named = list(filter(None, names))

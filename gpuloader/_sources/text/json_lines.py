@@ -15,7 +15,7 @@ import pyarrow.json as arrow_json
 from gpuloader._errors import DataError, one_line
 from gpuloader._sources.indexed import IsWanted, all_names, counts_of
 from gpuloader._sources.text.base import Survey, TextSource
-from gpuloader._sources.text.blocks import Block
+from gpuloader._sources.text.blocks import TextBlock
 from gpuloader._table import Item, Path, leaves_of
 from gpuloader._table.nesting import descend
 
@@ -32,23 +32,10 @@ class _Evidence(NamedTuple):
     long: set[Path]
 
 
-class JsonLines(TextSource):
-    r"""Files with one JSON object on each line, plain or gzipped. A missing key is a null.
+class JsonLinesSource(TextSource):
+    suffixes = ("jsonl", "ndjson")
 
-    Args:
-        paths: A file, folder, glob or URL, or a list of them.
-        encoding: Of files that have no byte order mark.
-        storage_options: For the fsspec file system of a URL.
-
-    >>> import fsspec, gpuloader
-    >>> fsspec.filesystem("memory").pipe("log.json", b'{"x": 1}\n{"x": 2.5, "a": {"b": [1]}}\n')
-    >>> gpuloader.Dataset(JsonLines("memory://log.json"))
-    Dataset(2 rows, x: float64, a.b: list<int64>)
-    """
-
-    _suffixes = ("jsonl", "ndjson")
-
-    def _survey(self, file: int, block: Block, is_wanted: IsWanted) -> Survey:
+    def _survey(self, file: int, block: TextBlock, is_wanted: IsWanted) -> Survey:
         if block.data.isspace():
             return Survey(0, {})
         if stray := re.search(rb"\n[ \t]*+[^{\r\n]", b"\n" + block.data):  # Arrow can crash on it
@@ -124,7 +111,7 @@ def _is_sound(table: pa.Table) -> bool:
     return True
 
 
-def _read_wanted(block: Block, is_wanted: IsWanted) -> pa.Table:
+def _read_wanted(block: TextBlock, is_wanted: IsWanted) -> pa.Table:
     """Slowly, after Arrow has failed: the fault may lie in a column that is not wanted."""
     starts, lines = [], []
     for line in re.finditer(rb"[^\s][^\r\n]*", block.data):
@@ -171,7 +158,7 @@ def _retyped(schema: pa.Schema, change: Callable[[Path, pa.DataType], pa.DataTyp
     return pa.schema({field.name: walk((field.name,), field.type) for field in schema})
 
 
-def _long(table: pa.Table, block: Block) -> set[Path]:
+def _long(table: pa.Table, block: TextBlock) -> set[Path]:
     """A float that large counts only if the text spells it as an integer."""
     long = set()
     for path, values in _numbers(table):

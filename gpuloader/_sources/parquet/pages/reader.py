@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._sources.parquet.footers import File
+from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.pages import SLACK
 from gpuloader._sources.parquet.pages.headers import CHUNK, DICTIONARY, FULL, PAGE, find_pages
 from gpuloader._sources.parquet.pages.shapes import CODECS, Shape, UnusualError
@@ -64,7 +64,7 @@ class _Column:
 
 
 def pieces(
-    file: File, index: int, shapes: Mapping[str, Shape], rows: int, read: ReadInto
+    file: ParquetFile, index: int, shapes: Mapping[str, Shape], rows: int, read: ReadInto
 ) -> Iterator[dict[str, Any]]:
     """A row group's columns, `rows` at a time. Those given before an `UnusualError` are right."""
     total, chunks, slots = file.rows[index], file.chunks, [each.slot for each in shapes.values()]

@@ -1,0 +1,56 @@
+"""From the arguments of `Dataset.cache` to a cached dataset's reader."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from typing import Any
+
+from gpuloader import _cache
+from gpuloader._arguments import whole_number
+from gpuloader._dataset.opening import Opened, Recipe
+from gpuloader._table.devices import ordinal_of
+
+
+def cached(
+    origin: Opened | Recipe,
+    path: Any,
+    max_bytes: int | None,
+    device: Any,
+    version: str | None,
+    raw: bool,
+    client: Any,
+) -> Opened:
+    max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes, 0)
+    store = _cache.open_store(path, max_bytes, None if device is None else ordinal_of(device))
+    if isinstance(store, _cache.DiskStore) and not raw:
+        if isinstance(origin, Recipe) and client is None:
+            return _of_generator(origin, store, version)
+    elif client is not None:
+        raise ValueError("client builds a cache of decoded rows in a folder; pass a path")
+    reader, targets = origin.opened()
+    if raw:
+        return Opened(_cache.with_raw_bytes(reader, store), targets)
+    if reader.is_random:
+        raise ValueError(
+            "a random transform comes before this cache, which would freeze its draws; map it "
+            "after the cache, or give it to the loader's transforms="
+        )
+    key = "" if path is None else _cache.key_of(reader.makings(), version)
+    return Opened(_cache.cached(reader, targets, store, key, client), targets)
+
+
+def _of_generator(recipe: Recipe, store: _cache.DiskStore, version: str | None) -> Opened:
+    """With a version and a finished cache, the generator is not run at all."""
+    store.root.mkdir(parents=True, exist_ok=True)
+    options = [getattr(recipe, each.name) for each in fields(recipe)[1:]]
+    options = [str(each) if each is recipe.filter else each for each in options]
+    makings = recipe.opened(store.root).reader.makings() if version is None else [options]
+    folder = _cache.folder_of(key := _cache.key_of(makings, version))
+    with store.claim(f"{folder}/generator", wait=True):
+        found = _cache.found_on_disk(store.root / folder)
+        if not (found and _cache.has_all_parts(found)):
+            # Two runs of a generator may differ, so their parts must not be mixed.
+            store.clear(folder)
+            _cache.cached(*recipe.opened(store.root), store, key, None)
+    reader = _cache.opened(store.root / folder)
+    return Opened(reader, reader.shelf.manifest.targets)

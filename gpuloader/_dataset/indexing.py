@@ -1,0 +1,35 @@
+"""The ways to spell a choice of rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpuloader._table import Array
+from gpuloader._table.devices import as_array, moved
+
+
+def row_numbers(rows: Any, count: int) -> range | Array:
+    """From a slice, a mask, or numbers that may count from the end. An array is our own."""
+    if isinstance(rows, slice):
+        return range(count)[rows]
+    if (
+        isinstance(rows, range)
+        and rows
+        and 0 <= min(rows[0], rows[-1]) <= max(rows[0], rows[-1]) < count
+    ):
+        return rows
+    array = moved(as_array(rows), None)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
+        raise TypeError(f"rows must be a slice, or a flat list of integers or bools: {rows!r:.60}")
+    if array.dtype == bool:
+        if len(array) != count:
+            raise IndexError(f"the mask has {len(array)} entries, and the dataset {count} rows")
+        return np.flatnonzero(array)
+    for row in (int(array.min()), int(array.max())) if len(array) else ():
+        if not -count <= row < count:
+            raise IndexError(f"there is no row {row} in a dataset of {count} rows")
+    array = array.astype(np.int64)
+    array[array < 0] += count
+    return array

@@ -1,0 +1,75 @@
+"""One version of one file, local or remote."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import pyarrow as pa
+
+from gpuloader._errors import DataError, RemovedError, UnreadableError
+from gpuloader._sources.storage.paths import Found
+from gpuloader._stats import timing
+
+
+class File:
+    """`keys` are the columns that its Hive folders give it."""
+
+    def __init__(self, found: Found, keys: dict[str, pa.Scalar]) -> None:
+        self.store, self.path, self.keys = found.store, found.entry.path, keys
+        self.name = self.store.describe(self.path)
+        self.version = found.entry.version or self.store.stat(self.path).version or {}
+        if "size" not in self.version:
+            raise UnreadableError(f"{self.name}: the server does not tell its size; download it")
+        self.size: int = self.version["size"]
+
+    def read(self, start: int, stop: int) -> bytes:
+        try:
+            with timing("read"):
+                return self.store.read(self.path, start, stop, self.size)
+        except FileNotFoundError:
+            raise self._removed() from None
+
+    def require_unchanged(self) -> None:
+        try:
+            now = self.store.stat(self.path).version or {}
+        except FileNotFoundError:
+            raise self._removed() from None
+        if any(now.get(key, value) != value for key, value in self.version.items()):
+            raise DataError(f"{self.name} has changed since it was opened; make a new Dataset")
+
+    def _removed(self) -> DataError:
+        return RemovedError(
+            f"{self.name} was removed after it was opened; restore it or make a new Dataset"
+        )
+
+
+class Stream(io.RawIOBase):
+    """A file as a seekable stream, which gives no byte of a version other than the one opened."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self._file.size)
+        data = checked_bytes(self._file, self._position, stop) if self._position < stop else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def checked_bytes(file: File, start: int, stop: int) -> bytes:
+    try:
+        return file.read(start, stop)
+    finally:
+        file.require_unchanged()  # which may be why the read failed
