@@ -40,10 +40,6 @@ class KerasInput(FrameworkLoader, DataAdapter):  # type: ignore[misc]
     def num_batches(self) -> int:
         return len(self)
 
-    @property
-    def batch_size(self) -> int:
-        return self._planner.batch_size
-
     def on_epoch_end(self) -> None:
         # Keras calls this after building the model from a first batch too. After a real epoch, it
         # has already made the iterator for the next.

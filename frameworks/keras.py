@@ -7,13 +7,23 @@ from typing import Any
 
 from gpuloader._errors import needs_extra
 
-with needs_extra("keras", "keras"):
-    import keras
+_BACKENDS = "tensorflow", "torch", "jax"
+
+try:
+    with needs_extra("keras", "keras"):
+        import keras
+except ModuleNotFoundError as error:
+    if (_missing := str(error.name).partition(".")[0]) in _BACKENDS:
+        error.msg = (
+            f"Keras is set to run on {_missing}, which is not installed; install the extra "
+            f"gpuloader[{_missing}], or set KERAS_BACKEND to one that is"
+        )
+    raise
 
 __all__ = ["Loader"]
 
 _backend = keras.config.backend()
-if _backend not in ("tensorflow", "torch", "jax"):
+if _backend not in _BACKENDS:
     raise ImportError(f"gpuloader has no loader for Keras on {_backend}; set KERAS_BACKEND")
 _Base: Any = import_module(f"gpuloader.{_backend}").Loader
 _keras: Any = import_module("gpuloader._keras")

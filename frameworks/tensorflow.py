@@ -66,8 +66,8 @@ class _TensorFlow(Consumer):
 class Loader(KerasInput):
     """Yields `(features, targets)`: a dict of tensors, and None, a tensor or a dict of several.
 
-    It takes the arguments of `gpuloader.Loader`, and `lists`, for all list columns or as a dict
-    by column:
+    It has the arguments and methods of `gpuloader.Loader`, and `map`. `lists` is for all list
+    columns, or a dict by column:
 
     - "flat": `name__values` and `name__offsets`.
     - "padded": `[rows, longest]`, with zeros on the right.

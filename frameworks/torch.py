@@ -61,8 +61,8 @@ class _Sampler:
 class Loader(FrameworkLoader, torch.utils.data.IterableDataset[Any]):
     """Yields `(features, targets)`: a dict of tensors, and None, a tensor or a dict of several.
 
-    It takes the arguments of `gpuloader.Loader`, and `lists`, for all list columns or as a dict
-    by column:
+    It has the arguments and methods of `gpuloader.Loader`, and `map`. `lists` is for all list
+    columns, or a dict by column:
 
     - "flat": `name__values` and `name__offsets`, as `nn.EmbeddingBag` takes them.
     - "padded": `[rows, longest]`, with zeros on the right.

@@ -15,17 +15,20 @@ from gpuloader._dataset.dataset import Dataset, mix
 from gpuloader._errors import DataError
 from gpuloader._loader.plain import Loader
 from gpuloader._sources import Source
-from gpuloader._table import Ragged, Schema, TensorTable
+from gpuloader._stats import Stats
+from gpuloader._table import Field, Ragged, Schema, TensorTable
 
 __version__ = "0.1.0"
 __all__ = [
     "CacheStore",
     "DataError",
     "Dataset",
+    "Field",
     "Loader",
     "Ragged",
     "Schema",
     "Source",
+    "Stats",
     "TensorTable",
     "mix",
 ]

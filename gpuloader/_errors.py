@@ -8,7 +8,14 @@ from contextlib import contextmanager
 
 
 class DataError(ValueError):
-    """The data cannot be loaded as asked. The message names the file, column and remedy."""
+    """The data cannot be loaded as asked. The message names the file, column and remedy.
+
+    >>> list(Loader({"age": [31, None]}, batch_size=2))  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    gpuloader.DataError: the table in memory: column 'age' has nulls...fill_null={'age': 0}
+    """
+
+    __module__ = "gpuloader"  # as tracebacks show it
 
 
 class UnreadableError(DataError, OSError):

@@ -14,11 +14,12 @@ STAGES = "read", "decode", "gather", "transform", "transfer"
 _running = threading.local()  # `clock`, and `inner`: the seconds of the stages inside this one
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Stats:
     """Totals for a pass so far. The stages are in seconds, summed over the background threads.
 
     Attributes:
+        rows, bytes: In the batches that are ready or handed over.
         read: Waiting for bytes from a disk or a network, and checking a cache's.
         decode: Decompressing and converting. Arrow's own reads of local files count here.
         gather: Shuffling, and cutting into batches.
@@ -26,7 +27,6 @@ class Stats:
         transfer: Copying to a GPU, and waiting for it to finish decoding.
         wait: For which the loop stood waiting. Near zero, it means that the loader keeps up.
 
-    >>> from gpuloader import Loader
     >>> batches = list(loader := Loader({"x": [1, 2, 3]}, 2))
     >>> loader.stats.rows, loader.stats.bytes
     (3, 24)

@@ -32,6 +32,12 @@ class Transform(ABC):
         return f"transform {type(self).__name__}"
 
     def __call__(self, table: Mapping[str, Any]) -> TensorTable:
+        """Transform a table or a dict of arrays of your own, as at serving time."""
+        if not isinstance(table, Mapping):
+            raise TypeError(
+                f"{type(self).__name__} is called on a TensorTable or a dict, not on a "
+                f"{type(table).__name__}; for a dataset, use dataset.map(transform)"
+            )
         table = table if isinstance(table, TensorTable) else TensorTable(table)
         given = table.schema
         result = Step(self, given, _with_arrow_text(table, given)).sample
@@ -66,7 +72,7 @@ class Step:
 
     def __init__(self, transform: Any, given: Schema, sample: TensorTable) -> None:
         if not callable(transform) or isinstance(transform, type):
-            raise TypeError(f"a transform is a function of a TensorTable, not {transform!r}")
+            raise TypeError(f"a transform is a function of a TensorTable, not {transform!r:.60}")
         self.transform, self._given = transform, given
         self.is_ours = isinstance(transform, Transform)
         self.is_random = _takes_rng(transform)

@@ -34,7 +34,7 @@ class Csv(Format):
         storage_options: For the fsspec file system of a URL.
 
     >>> _ = Path("rents.csv").write_bytes(b"Rents\nzip;rent\n01067;8,5\n")
-    >>> gpuloader.Dataset(Csv("rents.csv", skip_rows=1, decimal=","))
+    >>> Dataset(Csv("rents.csv", skip_rows=1, decimal=","))
     Dataset(1 row, zip: string, rent: float64)
     """
 
@@ -63,7 +63,7 @@ class JsonLines(Format):
         storage_options: For the fsspec file system of a URL.
 
     >>> _ = Path("log.json").write_bytes(b'{"x": 1}\n{"x": 2.5, "a": {"b": [1]}}\n')
-    >>> gpuloader.Dataset(JsonLines("log.json"))
+    >>> Dataset(JsonLines("log.json"))
     Dataset(2 rows, x: float64, a.b: list<int64>)
     """
 
@@ -86,7 +86,7 @@ class TextLines(Format):
         storage_options: For the fsspec file system of a URL.
 
     >>> _ = Path("notes.log").write_bytes(b"caf\xe9\r\ntea")
-    >>> gpuloader.Dataset(TextLines("notes.log", encoding="latin-1")).column("text").tolist()
+    >>> Dataset(TextLines("notes.log", encoding="latin-1")).column("text").tolist()
     ['café', 'tea']
     """
 
@@ -109,7 +109,7 @@ class ArrowIpc(Format):
 
     >>> import pyarrow.feather
     >>> pyarrow.feather.write_feather(pa.table({"items": [[1, 2], [3]]}), "table.bin")
-    >>> gpuloader.Dataset(ArrowIpc("table.bin"))
+    >>> Dataset(ArrowIpc("table.bin"))
     Dataset(2 rows, items: list<int64>)
     """
 
@@ -118,12 +118,12 @@ class ArrowIpc(Format):
 
 
 class ImageFolder(Format):
-    """`root/class/file` as the columns `image` (the file's bytes), `label` and `path`.
+    """`path/class/file` as the columns `image` (the file's bytes), `label` and `path`.
 
     Only `image` opens files. `transforms.DecodeImages` makes pixels of it.
 
     Args:
-        root: A folder, or the URL of one.
+        path: A folder, or the URL of one.
         classes: In the order of their labels; by default, the folders' names, sorted. Pass those
             of the training set for a test set, which may lack some.
         storage_options: For the fsspec file system of a URL.
@@ -132,7 +132,7 @@ class ImageFolder(Format):
     >>> Path("pets/dog").mkdir(parents=True)
     >>> Image.new("RGB", (4, 3)).save("pets/dog/rex.png")
     >>> pets = ImageFolder("pets", classes=["cat", "dog"])
-    >>> pets.classes, gpuloader.Dataset(pets).column("label").tolist()
+    >>> pets.classes, Dataset(pets).column("label").tolist()
     (['cat', 'dog'], [1])
     """
 
@@ -140,12 +140,12 @@ class ImageFolder(Format):
 
     def __init__(
         self,
-        root: str | os.PathLike[str],
+        path: str | os.PathLike[str],
         *,
         classes: Iterable[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        (found,) = find_files([root], storage_options)
+        (found,) = find_files([path], storage_options)
         self._source = ImageSource(found, classes)
 
     @property

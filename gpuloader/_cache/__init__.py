@@ -1,4 +1,4 @@
-"""Decoded rows, kept in memory or on disk. `docs/cache.md` describes the format."""
+"""Decoded rows, kept in memory or on disk. `docs/formats.md` describes the format."""
 
 from gpuloader._cache.disk import DiskStore
 from gpuloader._cache.interface import CacheStore

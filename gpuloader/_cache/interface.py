@@ -18,15 +18,15 @@ class CacheStore(ABC):
     ...         return self.held.get(name)
     ...     def put(self, name, data):
     ...         self.held[name] = data
-    >>> cached = gpuloader.Dataset({"x": [5, 6]}).cache(Dictionary())
+    >>> cached = Dataset({"x": [5, 6]}).cache(Dictionary())
     >>> cached.column("x").tolist(), len(Dictionary.held)
     ([5, 6], 1)
     """
 
     @abstractmethod
-    def get(self, name: str) -> Any:
+    def get(self, name: str, /) -> Any:
         """Bytes or another buffer, or None. A name is a relative path, such as `a/b.arrow`."""
 
     @abstractmethod
-    def put(self, name: str, data: bytes) -> None:
+    def put(self, name: str, data: bytes, /) -> None:
         """Keep `data`, in the place of whatever has that name."""

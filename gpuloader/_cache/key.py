@@ -25,7 +25,7 @@ from gpuloader._cache.manifest import KEY_LENGTH
 from gpuloader._readers.base import Unknown
 from gpuloader._sources.pieces import serialised
 from gpuloader._steps import Transform
-from gpuloader._table import Ragged, Schema, TensorTable
+from gpuloader._table import Field, Ragged, Schema, TensorTable
 
 # Libraries whose functions depend on their arguments alone, but for the names below.
 _PURE = {"builtins", "collections", "cupy", "functools", "gpuloader", "hashlib", "itertools"}
@@ -62,7 +62,7 @@ def _marks(value: Any, inside: tuple[Any, ...]) -> Iterator[Any]:
         yield "itself"
     elif isinstance(value, Unknown | bytes | pa.Buffer):
         yield value
-    elif isinstance(value, (*_PLAIN, np.generic, pa.DataType, Schema)):
+    elif isinstance(value, (*_PLAIN, np.generic, pa.DataType)):
         yield repr(value)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield repr((value.dtype, value.shape))
@@ -83,7 +83,7 @@ def _parts(value: Any) -> list[Any] | None:
     """What `value` consists of, if that can be known."""
     if isinstance(value, Transform):
         return [value._makings()]
-    if type(value) in (dict, Counter, OrderedDict, TensorTable):
+    if type(value) in (dict, Counter, OrderedDict, Schema, TensorTable):
         return list(value.items())
     if type(value) in (list, np.ndarray) or isinstance(value, tuple):
         return list(value)
@@ -93,6 +93,8 @@ def _parts(value: Any) -> list[Any] | None:
         return [str(value), Unknown(f"the file {value}")]
     if isinstance(value, Ragged):
         return [value.values, value.offsets]
+    if isinstance(value, Field):
+        return [vars(value)]
     if isinstance(value, Pattern):
         return [value.pattern, value.flags]
     if isinstance(value, partial):

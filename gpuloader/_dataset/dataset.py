@@ -17,19 +17,22 @@ from gpuloader._errors import unknown_column
 from gpuloader._readers import Mapped, Mixed, Packed, Picks, Reader, draws, subset_of
 from gpuloader._readers.mapped import sample_of
 from gpuloader._rows import plain, rows_as_dicts, selected, with_padding, with_python_text
+from gpuloader._sources.base import Format
 from gpuloader._steps import Step
 from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using
+from gpuloader._table.schema import summary
 
 
 class Dataset:
     """An immutable, picklable description of rows to load. Opening files reads only footers.
 
     Args:
-        source: A file, folder, glob or URL, or a list of them; a cache's folder; a pyarrow,
-            pandas, polars or cuDF table; a dask or dask-cudf collection; a dict of arrays; a
-            `Source`; anything with `__len__` and `__getitem__`; or a generator of rows or tables.
-        columns: The columns to load; all by default. Targets are always loaded.
+        source: A file, folder, glob or URL, or a list of them; a pyarrow, pandas, polars or cuDF
+            table; a dask or dask-cudf collection; a dict of arrays; a `Source`, or one of
+            `gpuloader.formats`; anything with `__len__` and `__getitem__`; a generator of rows
+            or tables; or, with only `columns` and `targets`, a dataset or a cache's folder.
+        columns: The columns to load, in this order; all by default. Targets are always loaded.
         targets: The column or columns that framework loaders yield apart from the features; by
             default those that an NVTabular schema tags as targets. A transform may make them.
         filter: A pyarrow expression; only the rows where it is true are loaded. Opening reads
@@ -37,7 +40,8 @@ class Dataset:
         dtypes: Casts by column. One that would overflow or cut a fraction off is an error.
         fill_null: A value for nulls in every column that can hold it, or a dict by column.
         null_masks: Columns, or True for all, that get a bool `name__is_null` beside them.
-        rename: New names by old name.
+        rename: New names by old name. The other arguments take either; after a swap, `targets`
+            means the new name and the rest the old.
         row_index: The name of an added int64 column that numbers the source's rows.
         storage_options: For the fsspec file system of a URL.
 
@@ -59,6 +63,9 @@ class Dataset:
         row_index: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        if isinstance(source, list | tuple) and source and isinstance(source[0], Dataset | Format):
+            raise TypeError("a list holds paths or rows; to combine datasets, use gpuloader.mix")
+        source = source._origin.opened() if isinstance(source, Dataset) else source
         options = filter, dtypes, fill_null, null_masks, rename, row_index, storage_options
         self._origin: Opened | Recipe = Recipe(source, columns, targets, *options).opened_if_cheap()
 
@@ -69,15 +76,15 @@ class Dataset:
 
     @property
     def targets(self) -> tuple[str, ...]:
+        """The columns that framework loaders yield apart from the features."""
         return self._origin.opened().targets
 
     def __len__(self) -> int:
         return self._reader.rows
 
     def __repr__(self) -> str:
-        columns = "".join(f", {name}: {field.type}" for name, field in self.schema.items())
         targets = f", targets={list(self.targets)}" if self.targets else ""
-        return f"Dataset({len(self)} rows{columns}{targets})"
+        return f"Dataset({summary(len(self), self.schema)}{targets})"
 
     def __getitem__(self, rows: Any) -> Any:
         """One row as a dict; or for a slice, a mask or several numbers, what `take` gives.
@@ -146,7 +153,7 @@ class Dataset:
         """Random parts that have each row once, and keep the rows' order.
 
         Args:
-            fractions: They add up to 1.
+            fractions: They add up to 1. The parts' sizes are exact to a row.
             stratify: A column, each of whose values is split in those fractions.
             by: A column such as a user's id. Rows with one value stay together, and a value goes
                 to the same part in any dataset. The parts' sizes are then approximate.
@@ -174,13 +181,13 @@ class Dataset:
 
     def resample(
         self,
-        rows: int | None = None,
+        num_rows: int | None = None,
         *,
         weights: str | Array | None = None,
         balance: str | None = None,
         seed: int = 0,
     ) -> Dataset:
-        """A draw of `rows` rows, by default as many as there are, in their order here.
+        """A draw of `num_rows` rows, by default as many as there are, in their order here.
 
         A row comes its expected number of times, rounded up or down at random.
 
@@ -191,12 +198,12 @@ class Dataset:
         >>> Dataset({"y": [0, 0, 0, 1]}).resample(6, balance="y").column("y").tolist()
         [0, 0, 0, 1, 1, 1]
         """
-        rows = len(self) if rows is None else whole_number("rows", rows, 0)
+        rows = len(self) if num_rows is None else whole_number("num_rows", num_rows, 0)
         seed = whole_number("seed", seed)
         return self._of(draws.resample(self._reader, rows, seed, weights, balance))
 
-    def map(self, transform: Callable[..., Any]) -> Dataset:
-        """Rows as `transform(table)` makes them, or `transform(table, rng)` if it is random.
+    def map(self, fn: Callable[..., Any]) -> Dataset:
+        """Rows as `fn(table)` makes them, or `fn(table, rng)` if it is random.
 
         It gets many rows at once, on a background thread, and must keep their count. It is called
         now on the first few, to learn its types.
@@ -205,7 +212,7 @@ class Dataset:
         Dataset(2 rows, x: int64, half: float64)
         """
         with using(self._reader.device):
-            step = Step(transform, self.schema, sample_of(self._reader))
+            step = Step(fn, self.schema, sample_of(self._reader))
         return self._with(Mapped(self._reader, step))
 
     def pack(self, columns: str | Iterable[str], length: int, *, end: int | None = None) -> Dataset:
@@ -266,17 +273,18 @@ def mix(
     datasets: Sequence[Dataset],
     weights: Sequence[float] | None = None,
     *,
-    rows: int | None = None,
+    num_rows: int | None = None,
     seed: int = 0,
 ) -> Dataset:
     """Datasets with the same columns, interleaved so that any stretch has each one's share.
 
     Args:
         weights: Each dataset's share of the rows; by default, its size.
-        rows: The length of an epoch; by default, the sum of the sizes. A dataset is repeated or
-            sampled to fill its share.
+        num_rows: The length of an epoch; by default, the sum of the sizes. A dataset is repeated
+            or sampled to fill its share.
 
-    >>> mix([Dataset({"x": [1, 2, 3, 4]}), Dataset({"x": [0]})], [2, 1], rows=6)[:]["x"].tolist()
+    >>> datasets = [Dataset({"x": [1, 2, 3, 4]}), Dataset({"x": [0]})]
+    >>> mix(datasets, [2, 1], num_rows=6).column("x").tolist()
     [1, 0, 2, 3, 0, 4]
     """
     if not isinstance(datasets, list | tuple) or not datasets:
@@ -286,7 +294,7 @@ def mix(
         raise ValueError(f"mix: the targets differ, {[list(each.targets) for each in opened]}")
     sizes = list(map(len, opened))
     shares = shares_of("weights", sizes if weights is None else weights)
-    rows = sum(sizes) if rows is None else whole_number("rows", rows, 0)
+    rows = sum(sizes) if num_rows is None else whole_number("num_rows", num_rows, 0)
     readers = [each._reader for each in opened]
     return opened[0]._with(Mixed(readers, shares, rows, whole_number("seed", seed)))
 

@@ -12,7 +12,9 @@ from gpuloader._arguments import name_list
 from gpuloader._columns.selection import Selection
 from gpuloader._errors import unknown_column
 from gpuloader._readers import Reader, SourceReader
+from gpuloader._readers.mapped import with_only
 from gpuloader._sources import FilteredSource, RowFilter, is_stream, open_source
+from gpuloader._sources.base import Format
 
 
 class Opened(NamedTuple):
@@ -42,6 +44,8 @@ class Recipe:
         if not isinstance(self.storage_options, Mapping | None):
             kind = type(self.storage_options).__name__
             raise TypeError(f"storage_options must be a dict, not a {kind}")
+        if self.storage_options and isinstance(self.source, Format):
+            raise ValueError(f"storage_options: pass them to {type(self.source).__name__} itself")
         self._selection = Selection(self.columns, self.targets, self.rename, self.row_index)
         self._outcome: Opened | BaseException | None = None
 
@@ -51,7 +55,7 @@ class Recipe:
     def opened(self, scratch: Path | None = None) -> Opened:
         if self._outcome is None:
             try:
-                self._outcome = self._from_cache() or self._from_source(scratch)
+                self._outcome = self._from_settled() or self._from_source(scratch)
             except BaseException as error:
                 # Another try would find only the rest of a generator.
                 self._outcome = RuntimeError(f"opening failed ({error!r}); make a new Dataset")
@@ -82,23 +86,29 @@ class Recipe:
         source.narrow([each.path for each in selected], coarse)
         return Opened(SourceReader(source, selected, self.row_index), targets)
 
-    def _from_cache(self) -> Opened | None:
-        if not (folder := _cache.only_cache_in(self.source)):
+    def _from_settled(self) -> Opened | None:
+        """Of another dataset or a cache, only the columns and the targets can be chosen."""
+        if isinstance(self.source, Opened):
+            (reader, targets), place = self.source, "the dataset"
+        elif folder := _cache.only_cache_in(self.source):
+            reader = cache = _cache.opened(folder)
+            targets, place = cache.shelf.manifest.targets, f"the cache {folder}"
+        else:
             return None
         for each in fields(self)[3:]:
             if (value := getattr(self, each.name)) is not None and value is not False:
                 raise ValueError(
-                    f"{each.name}: {folder} is a cache, whose rows are settled; pass it to the "
-                    "dataset that is cached, or use map or subset"
+                    f"{each.name}: the rows of {place} are settled; pass it to the dataset that "
+                    "they come from, or use map or subset"
                 )
-        reader = _cache.opened(folder)
-        stored = reader.shelf.manifest.targets
-        targets = stored if self.targets is None else tuple(name_list("targets", self.targets))
+        targets = targets if self.targets is None else tuple(name_list("targets", self.targets))
         if self.columns is None:
             return Opened(reader, targets)
         names = name_list("columns", self.columns)
         for name in names:
             if name not in reader.schema:
-                raise unknown_column(name, reader.schema, "columns", str(folder))
+                raise unknown_column(name, reader.schema, "columns", place)
         names += [name for name in targets if name in reader.schema and name not in names]
-        return Opened(reader.only(names), targets)
+        if not names:
+            raise ValueError(f"no columns to load from {place}; name at least one")
+        return Opened(with_only(reader, names), targets)

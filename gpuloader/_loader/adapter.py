@@ -85,16 +85,21 @@ class FrameworkLoader(BaseLoader[Any], ABC):
         self._layout = Layout(forms, keys).with_padding_of(self.schema)
         self._functions: tuple[Callable[..., Any], ...] = ()
 
-    def map(self, function: Callable[..., Any]) -> Self:
-        """A loader that yields `function(features, targets)` for each batch.
+    def map(self, fn: Callable[..., Any]) -> Self:
+        """A loader that yields `fn(features, targets)` for each batch.
 
-        It has this loader's length, and the two count epochs together. `function` runs on the
-        training thread. In a chain of maps, a tuple is spread over the next one's arguments.
+        It has this loader's length, and the two share their state. `fn` runs on the training
+        thread. In a chain of maps, a tuple is spread over the next one's arguments.
+
+        >>> from gpuloader.torch import Loader
+        >>> loader = Loader(Dataset({"x": [1, 2], "y": [0, 1]}, targets="y"), batch_size=2)
+        >>> list(loader.map(lambda features, y: features["x"] + y))
+        [tensor([1, 3])]
         """
-        if not callable(function):
-            raise TypeError(f"map takes a function of (features, targets), not {function!r}")
+        if not callable(fn):
+            raise TypeError(f"map takes a function of (features, targets), not {fn!r}")
         mapped = copy.copy(self)
-        mapped._functions = (*self._functions, function)
+        mapped._functions = (*self._functions, fn)
         return mapped
 
     @abstractmethod

@@ -91,7 +91,13 @@ class BaseLoader(Generic[Batch]):
 
     @property
     def dataset(self) -> Dataset:
+        """What it loads, as a `Dataset`."""
         return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """Rows in a full batch, on each rank."""
+        return self._planner.batch_size
 
     @property
     def schema(self) -> Schema:
@@ -117,7 +123,11 @@ class BaseLoader(Generic[Batch]):
         return self._pass()
 
     def peek(self) -> Batch:
-        """The first batch of the next pass that has one. It advances nothing."""
+        """The first batch of the next pass that has one. It advances nothing.
+
+        >>> Loader({"x": [1, 2, 3]}, batch_size=2).peek()
+        TensorTable(2 rows, x: int64)
+        """
         if not (planned := self._planned()).plan.steps_left:
             planned = self._planned(Position(planned.start.epoch + 1))
         if not planned.plan.steps_left:
@@ -132,12 +142,23 @@ class BaseLoader(Generic[Batch]):
         """Make the next pass epoch `epoch`, counted from 0.
 
         If the next pass was to resume that very epoch, it still does.
+
+        >>> loader = Loader({"x": [1, 2, 3]}, batch_size=2, shuffle=True)
+        >>> loader.set_epoch(5)
+        >>> loader.state_dict()["epoch"]
+        5
         """
         epoch, upcoming = whole_number("epoch", epoch, 0), self._upcoming()
         self._cursor.move_to(upcoming if upcoming.epoch == epoch else Position(epoch))
 
     def skip(self, batches: int) -> None:
-        """Start the next pass `batches` later, in a later epoch if need be. They are not read."""
+        """Start the next pass `batches` later, in a later epoch if need be. They are not read.
+
+        >>> loader = Loader({"x": [1, 2, 3]}, batch_size=1)
+        >>> loader.skip(2)
+        >>> [batch["x"].tolist() for batch in loader]
+        [[3]]
+        """
         batches, planned = whole_number("batches", batches, 0), self._planned()
         if batches and batches >= planned.plan.steps_left:
             epochs, batches = divmod(batches - planned.plan.steps_left, max(len(self), 1))
@@ -147,22 +168,34 @@ class BaseLoader(Generic[Batch]):
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over: small, JSON, and the same on all ranks.
 
+        >>> loader = Loader({"x": [1, 2, 3]}, batch_size=1)
+        >>> [loader.state_dict()["legs"] for batch in loader]
+        [[[1, 1, 1]], [[1, 1, 2]], [[1, 1, 3]]]
+        """
+        return to_state(self._cursor.position, self._planner.identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of the one in `state`, at any world size and batch size.
+
         >>> loader, resumed = Loader({"x": [1, 2, 3]}, 1), Loader({"x": [1, 2, 3]}, 2)
         >>> _ = next(iter(loader))
         >>> resumed.load_state_dict(loader.state_dict())
         >>> [batch["x"].tolist() for batch in resumed]
         [[2, 3]]
         """
-        return to_state(self._cursor.position, self._planner.identity)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the one in `state`, at any world size and batch size."""
         position = from_state(state, self._planner.identity)
         self._planner.require_possible(position)
         self._cursor.move_to(position)
 
     def close(self) -> None:
-        """Stop the threads of any unfinished pass. The loader can still start new ones."""
+        """Stop the threads of any unfinished pass. The loader can still start new ones.
+
+        Leaving a `for` loop or a `with` block does this by itself.
+
+        >>> loader = Loader({"x": [1, 2, 3]}, batch_size=1)
+        >>> first = next(batches := iter(loader))
+        >>> loader.close()
+        """
         for run in list(self._cursor.runs):
             run.close()
         release_unused()
@@ -174,10 +207,11 @@ class BaseLoader(Generic[Batch]):
         self.close()
 
     def __repr__(self) -> str:
-        planner = self._planner
+        rank, world_size = self._ranks()
         return (
-            f"Loader({len(self)} batches of {planner.batch_size}, shuffle={planner.shuffle!r}, "
-            f"device={self.device!r}, {self._dataset!r})"
+            f"Loader({len(self)} batch{'es' * (len(self) != 1)} of {self.batch_size}, "
+            + f"rank {rank} of {world_size}, " * (world_size > 1)
+            + f"shuffle={self._planner.shuffle!r}, device={self.device!r}, {self._dataset!r})"
         )
 
     def _pass(self) -> Generator[Batch, None, None]:

@@ -31,7 +31,8 @@ class Loader(BaseLoader[TensorTable]):
         rank, world_size: This process's share of the rows. By default, as torch.distributed,
             JAX, tf.distribute or torchrun's environment has them when a pass starts.
         buffer_bytes: A bound on the data in flight. A quarter of it is shuffled at a time.
-        threads: For decoding and gathering; by default, this rank's share of the cores, up to 16.
+        threads: For decoding and gathering; by default, this rank's share of the cores, going by
+            torchrun's `LOCAL_WORLD_SIZE`, and at most 16.
 
     >>> [batch["x"].tolist() for batch in Loader({"x": [1, 2, 3]}, batch_size=2)]
     [[1, 2], [3]]

@@ -1,4 +1,4 @@
-"""A loader's state as JSON. `docs/resume.md` describes the format."""
+"""A loader's state as JSON. `docs/formats.md` describes the format."""
 
 from __future__ import annotations
 

@@ -28,7 +28,8 @@ class Transforms:
 
     @classmethod
     def tried_on(cls, reader: Reader, transforms: Any, device: int | None) -> Transforms:
-        listed = list(transforms) if isinstance(transforms, Iterable) else [transforms]
+        are_several = isinstance(transforms, Iterable) and not isinstance(transforms, str)
+        listed = list(transforms) if are_several else [transforms]
         if transforms is None or not listed:
             return cls(reader.schema)
         steps, schema = [], reader.schema

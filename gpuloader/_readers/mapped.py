@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from gpuloader._plan import Segment
 from gpuloader._readers.base import Reader, Reading, cuts_of, digest, trimmed, whole_pieces
 from gpuloader._rows import no_rows, plain
 from gpuloader._stats import timing
-from gpuloader._steps import Step
-from gpuloader._table import Array, TensorTable
+from gpuloader._steps import Step, Transform
+from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using
 from gpuloader._workers import Background
 
@@ -88,3 +88,25 @@ class Mapped(Reader):
     @classmethod
     def _count_maps(cls, reader: Reader) -> int:
         return isinstance(reader, Mapped) + sum(map(cls._count_maps, reader.parents))
+
+
+def with_only(reader: Reader, names: list[str]) -> Reader:
+    """Exactly these columns, in this order, where `only` may keep others too."""
+    reader = reader.only(names)
+    if list(reader.schema) == names:
+        return reader
+    return Mapped(reader, Step(_Choice(names), reader.schema, sample_of(reader)))
+
+
+class _Choice(Transform):
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def _schema(self, given: Schema) -> Schema:
+        return Schema(given[name] for name in self._names)
+
+    def _fields(self, schema: Schema) -> Mapping[str, None]:
+        return {name: None for name in schema if name not in self._names}
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        return {}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -59,6 +60,10 @@ class Mixed(Virtual):
         reader = self._over(parent.only(names) for parent in self.parents)
         reader.schema = Schema(self.schema[name] for name in names)
         return reader
+
+    def makings(self) -> Iterator[Any]:
+        yield list(self.schema)  # after `only`, the parents may have more
+        yield from super().makings()
 
     def marks(self) -> Iterable[bytes]:
         return [repr(("mixed", self._weights, self.rows, self._seed)).encode()]

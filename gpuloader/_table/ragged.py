@@ -20,8 +20,9 @@ class Ragged:
     Offsets are int64, start at 0, never fall, and end at `len(values)`. For lists of lists,
     `values` is itself a `Ragged`.
 
-    >>> Ragged([1, 2, 3], [0, 2, 2, 3]).tolist()
-    [[1, 2], [], [3]]
+    >>> lists = Ragged([1, 2, 3], [0, 2, 2, 3])
+    >>> len(lists), lists.offsets
+    (3, array([0, 2, 2, 3]))
     """
 
     __slots__ = ("offsets", "values")
@@ -60,9 +61,15 @@ class Ragged:
 
     @property
     def nbytes(self) -> int:
+        """The size of the values and the offsets."""
         return self.values.nbytes + self.offsets.nbytes
 
     def tolist(self) -> list[list[Any]]:
+        """Python lists.
+
+        >>> Ragged([1, 2, 3], [0, 2, 2, 3]).tolist()
+        [[1, 2], [], [3]]
+        """
         values, offsets = self.values.tolist(), self.offsets.tolist()
         return [values[start:stop] for start, stop in pairwise(offsets)]
 

@@ -11,6 +11,7 @@ import numpy as np
 from gpuloader._errors import unknown_column
 
 TEXT = np.dtype(object)  # of strings and binary alike
+_SHOWN_COLUMNS = 8
 
 
 def flat_names(name: str, depth: int) -> list[str]:
@@ -52,7 +53,12 @@ class Field:
         unit: What a time's integers count: "D", "s", "ms", "us" or "ns".
         tags: From an NVTabular schema.
         cardinality: From an NVTabular schema or a transform: one more than the largest id.
-        padding: For a list that `Pad` has seen, how batches will be padded.
+        padding: For a list that `Pad` has seen, how batches will be padded: `width`, `is_left`
+            and `value`.
+
+    >>> items = Dataset({"items": [[1, 2], [3]]}).schema["items"]
+    >>> items.dtype, items.is_list, items.type
+    (dtype('int64'), True, 'list<int64>')
     """
 
     name: str
@@ -67,6 +73,7 @@ class Field:
 
     @property
     def is_list(self) -> bool:
+        """Whether `depth` is above 0."""
         return self.depth > 0
 
     @property
@@ -85,9 +92,8 @@ class Field:
 
 
 class Schema(Mapping[str, Field]):
-    """An ordered mapping of column name to its `dtype`, `shape`, `is_list`, `tags` and more.
+    """An ordered mapping of each column's name to its `Field`.
 
-    >>> from gpuloader import Dataset
     >>> Dataset({"items": [[1, 2], [3]], "label": [0.0, 1.0]}).schema
     Schema(items: list<int64>, label: float64)
     """
@@ -103,19 +109,24 @@ class Schema(Mapping[str, Field]):
             self._fields[each.name] = each
 
     def select_by_tag(self, *tags: str) -> Schema:
-        """The columns that have any of `tags`. It can be a dataset's `columns` or `targets`."""
+        """The columns that have any of `tags`. It can be a dataset's `columns` or `targets`.
+
+        >>> age = Field("age", np.dtype("int32"), tags=frozenset({"user"}))
+        >>> Schema([age, Field("price", np.dtype("float32"))]).select_by_tag("user")
+        Schema(age: int32)
+        """
         for tag in tags:
             if not isinstance(tag, str):
                 raise TypeError(f"a tag is a string such as 'categorical', not {tag!r}")
         return Schema(each for each in self.values() if not each.tags.isdisjoint(tags))
 
     def __getitem__(self, name: str) -> Field:
-        if name not in self._fields:
+        if name not in self:
             raise KeyError(*unknown_column(name, self, "lookup", "the schema").args)
         return self._fields[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._fields
+        return isinstance(name, str) and name in self._fields
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -125,3 +136,11 @@ class Schema(Mapping[str, Field]):
 
     def __repr__(self) -> str:
         return f"Schema({', '.join(f'{name}: {each.type}' for name, each in self.items())})"
+
+
+def summary(rows: int, schema: Schema) -> str:
+    """For the repr of a table, which may be very wide. That of its schema has every column."""
+    columns = [f"{name}: {each.type}" for name, each in schema.items()]
+    if len(columns) > _SHOWN_COLUMNS:
+        columns[_SHOWN_COLUMNS - 1 :] = [f"{len(columns) - _SHOWN_COLUMNS + 1} more columns"]
+    return ", ".join([f"{rows} row{'s' * (rows != 1)}", *columns])

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from gpuloader._errors import unknown_column
 from gpuloader._table.arrow import column_to_arrow, settled_column
 from gpuloader._table.dataframes import (
     named_columns,
@@ -31,7 +32,7 @@ from gpuloader._table.ragged import (
     text_kind,
     unnested,
 )
-from gpuloader._table.schema import Field, Schema, flat_names
+from gpuloader._table.schema import Field, Schema, flat_names, summary
 
 
 class TensorTable(Mapping[str, Any]):
@@ -40,13 +41,18 @@ class TensorTable(Mapping[str, Any]):
     Strings, binary and other Python values are arrays of objects, and always on the host.
 
     >>> table = TensorTable({"age": [31, 47], "items": Ragged([5, 6, 7], [0, 1, 3])})
-    >>> table.num_rows, list(table.to_dict())
-    (2, ['age', 'items__values', 'items__offsets'])
+    >>> table, table["items"].tolist()
+    (TensorTable(2 rows, age: int64, items: list<int64>), [[5], [6, 7]])
     """
 
     __slots__ = ("_columns", "_num_rows")
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
+        if not isinstance(columns, Mapping):
+            raise TypeError(
+                f"a TensorTable is made of a dict of arrays, not of a {type(columns).__name__}; "
+                "see from_arrow and from_df"
+            )
         self._columns: dict[str, Column] = {}
         for name, column in columns.items():
             if not isinstance(name, str):
@@ -67,7 +73,13 @@ class TensorTable(Mapping[str, Any]):
 
     @classmethod
     def from_arrow(cls, table: pa.Table | pa.RecordBatch) -> TensorTable:
-        """Convert an Arrow table, sharing its memory where possible."""
+        """Convert an Arrow table, sharing its memory where possible.
+
+        >>> TensorTable.from_arrow(pa.table({"items": [[1, 2], [3]]}))
+        TensorTable(2 rows, items: list<int64>)
+        """
+        if not isinstance(table, pa.Table | pa.RecordBatch):
+            raise TypeError(f"expected a pyarrow.Table, not {type(table).__name__}")
         require_unique(table.column_names)
         return cls._settled(pa.table(table) if isinstance(table, pa.RecordBatch) else table)
 
@@ -86,7 +98,12 @@ class TensorTable(Mapping[str, Any]):
 
     @classmethod
     def from_df(cls, frame: Any) -> TensorTable:
-        """Convert a pandas, polars or cuDF dataframe, where it is. An index is left out."""
+        """Convert a pandas, polars or cuDF dataframe, where it is. An index is left out.
+
+        >>> import pandas
+        >>> TensorTable.from_df(pandas.DataFrame({"age": [31, 47]}))
+        TensorTable(2 rows, age: int64)
+        """
         columns = named_columns(frame)
         if columns is None:
             raise TypeError(f"expected a DataFrame, not {type(frame).__name__}")
@@ -94,14 +111,17 @@ class TensorTable(Mapping[str, Any]):
 
     @property
     def num_rows(self) -> int:
+        """`len` counts the columns, as for a dict."""
         return self._num_rows
 
     @property
     def nbytes(self) -> int:
+        """The size of its arrays. Text counts as a pointer for each value."""
         return sum(column.nbytes for column in self._columns.values())
 
     @property
     def schema(self) -> Schema:
+        """The types of its arrays."""
         fields = []
         for name, column in self._columns.items():
             values, offsets = unnested(column)
@@ -111,12 +131,17 @@ class TensorTable(Mapping[str, Any]):
 
     @property
     def device(self) -> str:
+        """Where it is: "cpu" or "cuda:N"."""
         values = {name: unnested(column)[0] for name, column in self._columns.items()}
         numbers = {name: array for name, array in values.items() if not is_text(array)}
         return device_name(common_device(numbers))
 
     def to(self, device: Any) -> TensorTable:
-        """This table on "cpu", "cuda" or "cuda:N": itself if it is there, or else a copy."""
+        """This table on "cpu", "cuda" or "cuda:N": itself if it is there, or else a copy.
+
+        >>> TensorTable({"age": [31, 47]}).to("cpu").device
+        'cpu'
+        """
         ordinal = ordinal_of(device)
         return self if device_name(ordinal) == self.device else self._on(ordinal)
 
@@ -139,6 +164,9 @@ class TensorTable(Mapping[str, Any]):
         """Plain arrays: a list column becomes `name__values` and `name__offsets`.
 
         Each further level of lists adds one: `name__offsets_1`, and so on inwards.
+
+        >>> TensorTable({"x": Ragged([5, 6, 7], [0, 1, 3])}).to_dict()
+        {'x__values': array([5, 6, 7]), 'x__offsets': array([0, 1, 3])}
         """
         arrays: dict[str, Array] = {}
         for name, column in self._columns.items():
@@ -147,14 +175,29 @@ class TensorTable(Mapping[str, Any]):
         return arrays
 
     def to_arrow(self) -> pa.Table:
+        """An Arrow table on the host, sharing memory where possible.
+
+        >>> TensorTable({"x": Ragged([5, 6, 7], [0, 1, 3])}).to_arrow().to_pydict()
+        {'x': [[5], [6, 7]]}
+        """
         return pa.table({name: column_to_arrow(column) for name, column in self.to("cpu").items()})
 
     def to_df(self) -> Any:
-        """A pandas dataframe."""
+        """A pandas dataframe.
+
+        >>> int(TensorTable({"age": [31, 47]}).to_df()["age"].sum())
+        78
+        """
         return self.to_arrow().to_pandas()
 
     def __getitem__(self, name: str) -> Any:
-        return self._columns[name]
+        try:
+            return self._columns[name]
+        except KeyError:
+            raise KeyError(*unknown_column(name, self, "lookup", "the table").args) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
@@ -163,5 +206,4 @@ class TensorTable(Mapping[str, Any]):
         return len(self._columns)
 
     def __repr__(self) -> str:
-        columns = "".join(f", {name}: {field.type}" for name, field in self.schema.items())
-        return f"TensorTable({self.num_rows} rows{columns})"
+        return f"TensorTable({summary(self.num_rows, self.schema)})"

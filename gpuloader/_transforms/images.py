@@ -28,6 +28,11 @@ class DecodeImages(Columnwise):
         crop: Reach `size` by scaling and cutting out the middle. If False, by stretching.
         mode: The channels.
         dtype: Values run from 0 to 255 in any dtype.
+
+    >>> from PIL import Image
+    >>> Image.new("RGB", (40, 30)).save("cat.png")
+    >>> DecodeImages("image", 16)({"image": [Path("cat.png").read_bytes()]})
+    TensorTable(1 row, image: uint8[16, 16, 3])
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,7 @@ from gpuloader._table.text import bytes_of
 def as_keys(values: Any, what: str) -> pa.Array:
     """As int64, uint64, or Arrow's large strings or binary."""
     try:
-        if isinstance(values, str | bytes | set):
+        if isinstance(values, str | bytes | set | Mapping):
             raise TypeError(f"it is a {type(values).__name__}")
         if not isinstance(values, pa.Array | pa.ChunkedArray):
             values = pa.array(

@@ -19,17 +19,21 @@ from gpuloader._transforms.columnwise import Columnwise
 
 
 class Truncate(Columnwise):
-    """Lists of at most `length` items: the "first" or the "last".
+    """Lists of at most `max_length` items: the "first" or the "last".
 
     >>> Truncate("x", 2, keep="last")({"x": Ragged([1, 2, 3, 4], [0, 3, 4])})["x"].tolist()
     [[2, 3], [4]]
     """
 
     def __init__(
-        self, columns: str | Iterable[str], length: int, *, keep: Literal["first", "last"] = "first"
+        self,
+        columns: str | Iterable[str],
+        max_length: int,
+        *,
+        keep: Literal["first", "last"] = "first",
     ) -> None:
         super().__init__(columns)
-        self._length = whole_number("length", length, 1)
+        self._cap = whole_number("max_length", max_length, 1)
         self._keep = one_of("keep", keep, "first", "last")
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
@@ -39,7 +43,7 @@ class Truncate(Columnwise):
         return {name: schema[name] for name in self.columns}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        return {name: _truncated(table[name], self._length, self._keep) for name in self.columns}
+        return {name: _truncated(table[name], self._cap, self._keep) for name in self.columns}
 
 
 class Pad(Columnwise):

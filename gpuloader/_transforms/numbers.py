@@ -79,22 +79,31 @@ class Normalize(Columnwise):
     Args:
         statistics: `(mean, deviation)` by column, as `fit` finds them. It is JSON, so it can be
             saved with a model. A dense column has them for each of its features.
-        log1p: Take `log(1 + x)` first. The statistics are then of that.
+        log1p: Take `log(1 + x)` first. The statistics are then of that, so pass it again with them.
 
-    >>> normalize = Normalize.fit({"x": [1, 3]}, "x")
-    >>> normalize.statistics, normalize({"x": [2, 4]})["x"].tolist()
-    ({'x': (2.0, 1.0)}, [0.0, 2.0])
+    >>> Normalize({"x": (2.0, 4.0)})({"x": [2, 4]})["x"].tolist()
+    [0.0, 0.5]
     """
 
     def __init__(self, statistics: Mapping[str, tuple[Any, Any]], *, log1p: bool = False) -> None:
         super().__init__(by_name("statistics", statistics))
         self.statistics, self._log1p = dict(statistics), bool(log1p)
+        for name, pair in self.statistics.items():
+            if not _is_mean_and_deviation(pair):
+                raise ValueError(
+                    f"statistics: {name!r} needs a finite mean and a deviation of 0 or more, "
+                    f"not {pair!r:.60}"
+                )
 
     @classmethod
     def fit(
         cls, dataset: Any, columns: str | Iterable[str], *, log1p: bool = False, client: Any = None
     ) -> Normalize:
-        """One pass, on threads or on a `dask.distributed.Client`. NaN is left out."""
+        """One pass, on threads or on a `dask.distributed.Client`. NaN is left out.
+
+        >>> Normalize.fit({"x": [1, 3]}, "x").statistics
+        {'x': (2.0, 1.0)}
+        """
         reader, names = as_dataset(dataset)._reader, name_list("columns", columns)
         blank = cls(dict.fromkeys(names, (0, 1)), log1p=log1p)
         blank._fields(reader.schema)
@@ -116,6 +125,9 @@ class Normalize(Columnwise):
         for field in self._inputs(schema):
             if field.is_text:
                 raise self._unfit(field, "numbers")
+            for shape in map(np.shape, self.statistics[field.name]):
+                if shape != field.shape[len(field.shape) - len(shape) :]:
+                    raise self._unfit(field, f"of the shape {list(shape)} of its statistics")
         floats = partial(replace, dtype=np.dtype("f4"), kind="number", unit=None, cardinality=None)
         return {name: floats(schema[name]) for name in self.columns}
 
@@ -146,6 +158,14 @@ class Normalize(Columnwise):
                     mean = np.nansum(floats, 0) / np.maximum(rows, 1)
                     own.append(_Moments(rows, mean, np.nansum((floats - mean) ** 2, 0)))
         return {name: reduce(_Moments.merged, own) for name, own in found.items()}
+
+
+def _is_mean_and_deviation(pair: Any) -> bool:
+    try:
+        mean, deviation = (np.asarray(each, np.float64) for each in pair)
+        return bool((np.isfinite(mean + deviation) & (deviation >= 0)).all())
+    except (TypeError, ValueError):
+        return False
 
 
 class Stack(Columnwise):

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,19 @@ class Tokenize(Columnwise):
 
     Args:
         tokenizer: A `tokenizers.Tokenizer`, a fast tokenizer of `transformers`, the path of a
-            `tokenizer.json`, or a model's name on the Hugging Face Hub.
+            `tokenizer.json` or of its folder, or a model's name on the Hugging Face Hub.
         max_length: The most tokens to keep, special ones included. By default all are, whatever
             the tokenizer is set to.
         special_tokens: Whether to add them.
+
+    >>> settings = {
+    ...     "version": "1.0",
+    ...     "pre_tokenizer": {"type": "Whitespace"},
+    ...     "model": {"type": "WordLevel", "vocab": {"?": 0, "to": 1, "be": 2}, "unk_token": "?"},
+    ... }
+    >>> _ = Path("tokenizer.json").write_text(json.dumps(settings))
+    >>> Tokenize("text", "tokenizer.json")({"text": ["to be or"]})["text"].tolist()
+    [[1, 2, 0]]
     """
 
     def __init__(
@@ -42,8 +52,8 @@ class Tokenize(Columnwise):
 
         super().__init__(columns)
         if isinstance(tokenizer, str | os.PathLike):
-            opener = Tokenizer.from_file if os.path.isfile(tokenizer) else Tokenizer.from_pretrained
-            tokenizer = opener(os.fspath(tokenizer))
+            file = _file_of(tokenizer)
+            tokenizer = Tokenizer.from_file(file) if file else Tokenizer.from_pretrained(tokenizer)
         tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         if hasattr(tokenizer, "to_str"):
             settings = json.loads(tokenizer.to_str())
@@ -83,3 +93,14 @@ class Tokenize(Columnwise):
         lists = [each.ids for each in encoded]
         offsets = np.cumsum([0, *map(len, lists)], dtype=np.int64)
         return Ragged._trusted(np.fromiter(chain(*lists), np.int64, offsets[-1]), offsets)
+
+
+def _file_of(name: str | os.PathLike[str]) -> str | None:
+    """None for a model's name. A mistyped path must not be sent to the Hub as one."""
+    path = Path(name).expanduser()
+    file = path / "tokenizer.json" if path.is_dir() else path
+    if file.is_file():
+        return str(file)
+    if not isinstance(name, str) or name.endswith(".json") or name.startswith(("/", ".", "~")):
+        raise FileNotFoundError(f"Tokenize: there is no file {file}")
+    return None

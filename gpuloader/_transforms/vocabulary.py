@@ -1,4 +1,4 @@
-"""Values to consecutive ids, and back."""
+"""Values to consecutive ids, and back. `docs/formats.md` describes a saved one."""
 
 from __future__ import annotations
 
@@ -36,13 +36,12 @@ class Vocabulary(Columnwise):
         columns: Those that it replaces. They share the ids.
         values: In the order of their ids.
         first_id: That of the first value. Those below it are reserved, and 0 is for padding.
-        unknown_id: For other values and for null text. With None, they are an error.
+        unknown_id: For other values and for null text. With None, they are an error. For class
+            labels, pass `first_id=0` and `unknown_id=None`.
 
-    >>> vocabulary = Vocabulary.fit({"word": ["b", "a", "b"]}, "word")
+    >>> vocabulary = Vocabulary("word", ["b", "a"])
     >>> len(vocabulary), vocabulary({"word": ["a", "b", "z"]})["word"].tolist()
     (4, [3, 2, 1])
-    >>> vocabulary.decode([3, 2, 1]).tolist(), vocabulary.counts.tolist()
-    (['a', 'b', None], [2, 1])
     """
 
     def __init__(
@@ -84,6 +83,10 @@ class Vocabulary(Columnwise):
             max_size: The most that `len` may be, reserved ids included.
             values: These come first whatever their counts, so that existing ids hold.
             client: A `dask.distributed.Client` to count on, in the place of threads.
+
+        >>> vocabulary = Vocabulary.fit({"word": ["a", "b", "b"]}, "word")
+        >>> vocabulary.values.tolist(), vocabulary.counts.tolist()
+        (['b', 'a'], [2, 1])
         """
         import pyarrow.compute as pc
 
@@ -133,13 +136,21 @@ class Vocabulary(Columnwise):
         return f"Vocabulary({list(self.columns)}, {len(self)} ids)"
 
     def on(self, columns: str | Iterable[str]) -> Vocabulary:
-        """The same ids, for other columns."""
+        """The same ids, for other columns.
+
+        >>> Vocabulary("word", ["a", "b"]).on("query")({"query": ["b"]})["query"].tolist()
+        [3]
+        """
         other = copy.copy(self)
         Columnwise.__init__(other, columns)
         return other
 
     def decode(self, ids: Any) -> Any:
-        """The values of an array or `Ragged` of ids, as objects. A reserved id gives None."""
+        """The values of an array or `Ragged` of ids, as objects. A reserved id gives None.
+
+        >>> Vocabulary("word", ["a", "b"]).decode([3, 2, 1]).tolist()
+        ['b', 'a', None]
+        """
         ids, offsets = unnested(ids)
         ids = moved(as_array(ids), None)
         if ids.size and (ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < len(self)):
@@ -150,7 +161,12 @@ class Vocabulary(Columnwise):
         return nested(objects, [moved(each, None) for each in offsets])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As a Parquet file of `value`, `id` and `count`. It appears whole or not at all."""
+        """As a Parquet file of `value`, `id` and `count`. It appears whole or not at all.
+
+        >>> Vocabulary("word", ["a", "b"]).save("words.parquet")
+        >>> Dataset("words.parquet")
+        Dataset(2 rows, value: string, id: int64, count: int64)
+        """
         settings = {
             "columns": self.columns,
             "first_id": self.first_id,
@@ -166,6 +182,12 @@ class Vocabulary(Columnwise):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Vocabulary:
+        """One that `save` wrote, in this or any earlier release.
+
+        >>> Vocabulary("word", ["a", "b"]).save("words.parquet")
+        >>> Vocabulary.load("words.parquet")
+        Vocabulary(['word'], 4 ids)
+        """
         with Path(path).expanduser().open("rb") as file:
             try:
                 table = pq.ParquetFile(file, page_checksum_verification=True).read(

@@ -5,6 +5,7 @@ With addresses, one compiled kernel serves any number of pieces and columns of a
 
 from __future__ import annotations
 
+import sys
 import zlib
 from collections.abc import Callable
 from functools import cache, partial
@@ -14,7 +15,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, event
 from numba.extending import intrinsic
 
 _BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -23,6 +24,25 @@ _INT64 = ir.IntType(64)
 
 LINE = 64  # bytes in a cache line
 SCRATCH_BYTES = 1 << 14
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Tells a person who is watching why the first use is slow. Logs are spared."""
+
+    has_spoken = False
+
+    def on_start(self, compiling: Any) -> None:
+        module = str(compiling.data["dispatcher"].py_func.__module__)
+        if module.startswith("gpuloader.") and not self.has_spoken:
+            self.has_spoken = True
+            if "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)():
+                print("gpuloader: compiling kernels for their first use...", file=sys.stderr)
+
+    def on_end(self, compiled: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
 
 
 def kernel(function: Callable[..., Any], inline: str = "never") -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from gpuloader._sources.parquet.pages.headers import DATA_V2, DICTIONARY, PLAIN
 from gpuloader._sources.parquet.pages.snappy import inflate
 from gpuloader._table import Array
 
-UNCOMPRESSED, SNAPPY = 0, 1
+SNAPPY = 1
 
 
 @kernel
