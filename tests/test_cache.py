@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,6 @@ from gpuloader import CacheStore, DataError, Dataset, Loader
 from gpuloader._cache import making
 from gpuloader.transforms import Hash, Pad
 from tests.helpers import (
-    ROOT,
     Counting,
     check_ranks_and_resume,
     column_of,
@@ -144,7 +142,7 @@ def test_a_folder_opens_without_its_source(tmp_path):
     assert dataset.targets == ("a",) and column_of(Loader(dataset, 2), "y") == [[5, 0], [0, 0]]
     found = loaded_columns(Loader(Dataset(moved, columns="b", targets=()), 2, shuffle="local"))
     assert list(found) == ["b"] and sorted(found["b"]) == [3, 4]
-    with pytest.raises(ValueError, match=r"fill_null: .* is a cache"):
+    with pytest.raises(ValueError, match=r"fill_null: the rows of the cache .* are settled"):
         Dataset(moved, fill_null=0)
 
 
@@ -307,27 +305,3 @@ def test_the_command(tmp_path):
     command(*build)
     assert command("verify", to).stdout == "sound\n"
     assert json.loads(run_python("-m", "gpuloader", "inspect", to, "--json").stdout)["rows"] == 900
-
-
-def test_format_1_still_opens(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "stored" / "cache-1", tmp_path / "cache")
-    dataset = Dataset(folder)
-    assert dataset.targets == ("label",) and dataset.schema["time"].unit == "ms"
-    assert loaded_columns(Loader(dataset, 2)) == {
-        "a": [1, 2, 3],
-        "b": [-4, 5, 2**62],
-        "flag": [True, False, True],
-        "time": [0, 1000, 2000],
-        "vector": [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]],
-        "nested": [[[1], []], [], [[2, 3]]],
-        "padded": [[-1, 7], [-1, -1], [8, 9]],
-        "text": ["☃", None, ""],
-        "words": [["a", "bc"], [], ["d"]],
-        "bytes": [b"\0\xff", b"", b"x"],
-        "meta": [{"k": [1, None]}, None, 2.5],
-        "label": [0.5, 1.5, 2.5],
-    }
-    manifest = folder / "_manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
-    with pytest.raises(DataError, match=r"version 99.*upgrade"):
-        Dataset(folder)

@@ -2,14 +2,20 @@
 
 import doctest
 import importlib
+import inspect
+import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 import gpuloader
+from docs import make_api
 from tests.helpers import ROOT, write
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_code_in_the_manual_runs(tmp_path, monkeypatch):
@@ -17,7 +23,7 @@ def test_code_in_the_manual_runs(tmp_path, monkeypatch):
     write(tmp_path / "clicks" / "0.parquet", columns)
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))):
+    for page in PAGES:
         for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
             exec(code, names)
     assert sorted(names["age"].tolist()) == [0] * 4 + [30] * 4
@@ -27,16 +33,44 @@ def test_code_in_the_manual_runs(tmp_path, monkeypatch):
     assert names["loader"].state_dict()["epoch"] == 3
 
 
-ASSUMED_NAMES = {"gpuloader": gpuloader, "pa": pa, "Path": Path}
+ASSUMED_NAMES = {"np": np, "pa": pa, "json": json, "Path": Path}
 ASSUMED_NAMES |= {name: getattr(gpuloader, name) for name in gpuloader.__all__}
-SOURCES = [path for name in ("gpuloader", "frameworks") for path in (ROOT / name).rglob("*.py")]
 
 
-@pytest.mark.parametrize(
-    "path", sorted(p for p in SOURCES if ">>> " in p.read_text()), ids=lambda p: p.stem
-)
-def test_docstring_examples(path, tmp_path, monkeypatch):
+@pytest.mark.parametrize("module", make_api.MODULES)
+def test_everything_public_has_a_docstring_whose_example_runs(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    name = ".".join(["gpuloader", *path.relative_to(ROOT).with_suffix("").parts[1:]])
-    failed, attempted = doctest.testmod(importlib.import_module(name), extraglobs=ASSUMED_NAMES)
-    assert attempted > failed == 0
+    module, runner = importlib.import_module(module), doctest.DocTestRunner()
+    own = {name: getattr(module, name) for name in module.__all__}
+    for name, value in own.items():
+        members = {f"{name}.{each}": getattr(value, each) for each in make_api.members_of(value)}
+        for label, member in {name: value, **members}.items():
+            # Inherited examples are written for the plain loader.
+            names = ASSUMED_NAMES | own
+            if name == "Loader" and hasattr(gpuloader.Loader, label.partition(".")[2] or "?"):
+                names = ASSUMED_NAMES
+            docstring = inspect.getdoc(member)
+            assert docstring, label
+            test = doctest.DocTestParser().get_doctest(docstring, names, label, None, 0)
+            failed, attempted = runner.run(test)
+            is_for_subclasses = label.startswith(("Source.", "CacheStore."))
+            assert not failed, label
+            assert attempted or is_for_subclasses or isinstance(member, property), label
+
+
+def test_the_api_page_is_current():
+    assert make_api.PAGE.read_text() == make_api.page(), "run python -m docs.make_api"
+
+
+def test_links_and_paths_in_the_manual_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page, path)
+    assert all(f"(docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+    for path in re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()):
+        assert (ROOT / path).exists() or (ROOT / "gpuloader" / path).exists(), path

@@ -127,7 +127,7 @@ def test_draws_are_pinned():
     """A change here moves users' test rows into their training sets."""
     dataset = Dataset({"id": range(20), "k": [f"u{i % 7}" for i in range(20)]})
     draws = [dataset.split([0.75, 0.25], **how)[1] for how in ({}, {"stratify": "k"}, {"by": "k"})]
-    draws += [dataset.resample(4), dataset.resample(4, weights="id"), mix([dataset], rows=4)]
+    draws += [dataset.resample(4), dataset.resample(4, weights="id"), mix([dataset], num_rows=4)]
     assert list(map(ids, draws)) == [
         [0, 5, 6, 7, 13],
         [0, 3, 4, 8, 12, 16],
@@ -182,7 +182,7 @@ def test_a_row_is_drawn_its_expected_number_of_times(rows):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_small_parts_are_spread_over_the_epoch(tmp_path, shuffle):
     large = Dataset(write(tmp_path / "x.parquet", {"id": np.arange(20_000)}, row_group_size=100))
-    mixed = mix([large, {"id": [-1, -2, -3]}], [9, 1], rows=30_000)
+    mixed = mix([large, {"id": [-1, -2, -3]}], [9, 1], num_rows=30_000)
     found = np.array(column_of(Loader(mixed, 100, shuffle=shuffle, buffer_bytes=64_000)))
     assert Counter(found[found < 0].tolist()) == {-1: 1000, -2: 1000, -3: 1000}
     assert set(Counter(Counter(found[found >= 0].tolist()).values()).items()) == {
@@ -202,7 +202,7 @@ VIEWS = {
     "split": lambda d: d.split([0.7, 0.3])[0],
     "reordered": lambda d: d.subset(np.random.default_rng(0).integers(0, 300, 250)),
     "resample": lambda d: d.resample(400, weights=np.arange(300.0) ** 4),
-    "mix": lambda d: mix([d.subset(slice(280)), d.subset([299, 290])], [3, 1], rows=333),
+    "mix": lambda d: mix([d.subset(slice(280)), d.subset([299, 290])], [3, 1], num_rows=333),
     "stacked": lambda d: mix(d.map(lambda table: table).split([0.5, 0.5]), [1, 3]).subset(
         slice(None, 9, -1)
     ),

@@ -132,7 +132,7 @@ def test_a_gzipped_file_is_not_held_whole(tmp_path, monkeypatch):
     Dataset(save(tmp_path / "imports.txt", "x"))
     tracemalloc.start()
     try:
-        pieces = TextLines(path).stream(0, ["text"], 100)
+        pieces = Dataset(path)._reader.source.stream(0, ["text"], 100)
         assert [piece.num_rows for piece in pieces] == [100] * 100
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:

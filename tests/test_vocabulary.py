@@ -2,12 +2,12 @@ import pickle
 from collections import Counter
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader, Ragged
-from gpuloader.transforms import Normalize, Vocabulary, counting
-from tests.helpers import ROOT, column_of, local_cluster, write
+from gpuloader._transforms import counting
+from gpuloader.transforms import Normalize, Vocabulary
+from tests.helpers import local_cluster, write
 
 SPELLINGS = {
     "small": int,
@@ -92,15 +92,3 @@ def test_a_cluster_gives_the_same(tmp_path):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-def test_format_1_still_opens(tmp_path):
-    path = ROOT / "tests" / "stored" / "vocabulary-1.parquet"
-    vocabulary = Vocabulary.load(path)
-    assert column_of(Loader({"w": ["b", "☃", "z"]}, 3, transforms=vocabulary), "w") == [4, 3, 2]
-    table = pq.read_table(path)
-    assert table.to_pydict() == {"value": ["☃", "b"], "id": [3, 4], "count": [2, 1]}
-    newer = table.replace_schema_metadata({"gpuloader.vocabulary": '{"version": 2}'})
-    pq.write_table(newer, tmp_path / "newer")
-    with pytest.raises(DataError, match=r"version 2.*upgrade"):
-        Vocabulary.load(tmp_path / "newer")

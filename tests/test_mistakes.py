@@ -1,0 +1,154 @@
+"""What a newcomer is likely to try."""
+
+import os
+import subprocess
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from gpuloader import CacheStore, Dataset, Loader, Source, TensorTable, mix
+from gpuloader.formats import Csv
+from gpuloader.transforms import Hash, Normalize, Pad, Tokenize, Vocabulary
+from tests.helpers import Counting, column_of, python_command, run_script, write
+from tests.oracle import loaded_columns
+
+COLUMNS = {"x": [1, 2, 3], "items": [[1], [], [2, 3]], "word": ["a", None, "b"]}
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda data: Dataset([data, data]), TypeError, "use gpuloader.mix"),
+        (lambda data: Dataset([Csv("a.csv")] * 2), TypeError, "a list holds paths or rows"),
+        (lambda data: Dataset(Csv("a.csv"), storage_options={"a": 1}), ValueError, "to Csv"),
+        (lambda data: Dataset(data, fill_null=0), ValueError, "fill_null: .* are settled"),
+        (lambda data: Dataset(data, columns="item"), ValueError, "did you mean 'items'"),
+        (lambda data: Dataset(data, columns=[]), ValueError, "name at least one"),
+        (lambda data: data.column(["items"]), ValueError, "did you mean 'items'"),
+        (lambda data: data.split([0.5, 0.5], by=["word"]), ValueError, "by: .* mean 'word'"),
+        (lambda data: data[:]["items__values"], KeyError, "did you mean 'items'"),
+        (lambda data: Loader(data, 1, transforms="pad"), TypeError, "not 'pad'"),
+        (lambda data: Pad("items")(data), TypeError, "use dataset.map"),
+        (lambda data: TensorTable(pa.table(COLUMNS)), TypeError, "see from_arrow"),
+        (lambda data: TensorTable.from_arrow(COLUMNS), TypeError, "pyarrow.Table, not dict"),
+        (lambda data: Vocabulary("word", {"a": 5}), TypeError, "must be a list .* a dict"),
+        (lambda data: Normalize({"x": 1}), ValueError, "'x' needs a finite mean"),
+        (lambda data: Normalize({"x": (0, -1)}), ValueError, "'x' needs a finite mean"),
+        (lambda data: Normalize({"x": (np.nan, 1)}), ValueError, "'x' needs a finite mean"),
+        (lambda data: data.map(Normalize({"x": ([0] * 3, 1)})), ValueError, r"shape \[3\]"),
+        (lambda data: Tokenize("word", "tokenizer.json"), FileNotFoundError, "tokenizer.json"),
+        (lambda data: Tokenize("word", "./model"), FileNotFoundError, "no file model"),
+    ],
+)
+def test_the_error_says_what_to_do(call, error, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (tmp_path / "a.csv").write_text("a\n1\n")
+    with pytest.raises(error, match=message):
+        call(Dataset(COLUMNS))
+
+
+def doubled(table):
+    return {**table, "twice": table["x"] * 2}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: Dataset(path, null_masks=True),
+        lambda path: Dataset(path).map(doubled),
+        lambda path: Dataset(path).map(Pad("items", 2)).map(Hash("word", 5)).subset([2, 0]),
+        lambda path: Dataset(path).map(doubled).cache(),
+        lambda path: mix([Dataset(path).map(doubled)] * 2),
+    ],
+)
+def test_columns_and_targets_are_chosen_anew_from_a_dataset(make, tmp_path, device):
+    whole = make(write(tmp_path / "a.parquet", COLUMNS))
+    expected = loaded_columns(Loader(whole, 2))
+    assert Dataset(whole, targets="x").targets == ("x",)
+    for columns in (["word", "items"], ["items"], ["word"]):
+        chosen, names = Dataset(whole, columns=columns, targets="x"), [*columns, "x"]
+        assert list(chosen.schema.values()) == [whole.schema[name] for name in names]
+        for data in (chosen, chosen.cache(tmp_path / "cache")):
+            found = loaded_columns(Loader(data, 2))
+            assert list(found.items()) == [(name, expected[name]) for name in names]
+
+
+def test_a_dataset_of_a_dataset_reads_only_its_columns():
+    source = Counting(2, 3)
+    assert column_of(Loader(Dataset(Dataset(source), columns="id"), 4)) == list(range(6))
+    assert sorted(source.reads) == [(0, ["id"]), (1, ["id"])]
+
+
+def test_a_cache_sees_all_of_a_schema_that_a_function_uses(tmp_path):
+    for buckets in (5, 6):
+        schema = Dataset(COLUMNS).map(Hash("x", buckets)).schema
+        data = Dataset(COLUMNS).map(lambda t, s=schema: {"x": t["x"] * s["x"].cardinality})
+        assert data.cache(tmp_path).column("x").tolist() == [buckets * x for x in COLUMNS["x"]]
+
+
+def test_reprs():
+    wide = Dataset({f"c{index}": [index] for index in range(40)}, targets="c39")
+    shown = "1 row, " + "".join(f"c{index}: int64, " for index in range(7)) + "33 more columns"
+    assert repr(wide) == f"Dataset({shown}, targets=['c39'])"
+    assert repr(wide[:]) == f"TensorTable({shown})"
+    assert repr(wide.schema).count("int64") == 40
+    assert repr(Loader({"x": range(8)}, 4, shuffle=True, rank=1, world_size=2)) == (
+        "Loader(1 batch of 4, rank 1 of 2, shuffle=True, device='cpu', Dataset(8 rows, x: int64))"
+    )
+
+
+def test_other_names_in_a_users_classes_mean_nothing_to_us():
+    from gpuloader._cache.stores import PartStore
+    from gpuloader._sources import BaseSource
+
+    def with_every_name_of(ours, public, **members):
+        names = {name for name in vars(ours) if not name.startswith(("__", "_abc"))}
+        taken = {each: 5 for name in names - set(dir(public)) for each in (name, f"_{name}")}
+        return type("Theirs", (public,), taken | members)()
+
+    table, held = pa.table(COLUMNS), {}
+    source = with_every_name_of(
+        BaseSource, Source, schema=table.schema, partition_rows=[3], read=lambda *_: table
+    )
+    store = with_every_name_of(PartStore, CacheStore, get=held.get, put=held.__setitem__)
+    assert loaded_columns(Loader(Dataset(source).cache(store, version="1"), 2)) == COLUMNS
+    assert len(held) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"schema": {"id": "int64"}}, "needs a `schema`"),
+        ({"partition_rows": 3}, "needs `partition_rows`"),
+        ({"read": lambda *_: {"id": [1]}}, "gave a dict; return a pyarrow.Table"),
+    ],
+)
+def test_a_source_that_breaks_its_contract(change, message):
+    vars(source := Counting(1, 1)).update(change)
+    with pytest.raises(TypeError, match=message):
+        list(Loader(source, 1))
+
+
+def test_a_mistyped_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPULOADER_DECODER", "pyarrow")
+    with pytest.raises(ValueError, match="GPULOADER_DECODER must be 'auto' or 'arrow'"):
+        list(Loader(write(tmp_path / "a.parquet", COLUMNS), 1))
+
+
+def test_keras_without_its_backend():
+    code = "import sys; sys.modules['jax'] = None; import gpuloader.keras"
+    assert "install the extra gpuloader[jax]" in run_script(code, KERAS_BACKEND="jax").stderr
+
+
+def test_a_terminal_is_told_once_why_the_first_use_is_slow(tmp_path):
+    code = "import gpuloader.transforms as t; t.Hash('x', 9)({'x': ['a']})"
+    command, said = python_command("-c", code, NUMBA_CACHE_DIR=str(tmp_path)), []
+    for _ in range(2):
+        screen, terminal = os.openpty()
+        subprocess.run(**command | {"stderr": terminal}, check=True, timeout=120)
+        os.write(terminal, b"end")
+        said.append(os.read(screen, 4096).count(b"compiling kernels"))
+        os.close(screen), os.close(terminal)
+    assert said == [1, 0]

@@ -1,0 +1,147 @@
+"""What earlier releases stored still opens. The files in `stored/` are never rewritten."""
+
+import json
+import os
+import shutil
+
+import fsspec
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+from gpuloader import DataError, Dataset, Loader, mix
+from gpuloader import transforms as t
+from gpuloader.transforms import Vocabulary
+from tests.helpers import ROOT, Counting, column_of
+from tests.oracle import loaded_columns
+
+STORED = ROOT / "tests" / "stored"
+ROWS = STORED / "rows.parquet"  # 60 rows in 10 row groups: `id`, `items`, `word` and `score`
+SHUFFLED = {"shuffle": True, "seed": 5, "buffer_bytes": 9000}
+
+# A dataset, and the settings of its loader.
+RUNS = {
+    "in order": lambda: (Dataset(ROWS), {}),
+    "shuffled": lambda: (Dataset(ROWS), SHUFFLED),
+    "local": lambda: (Dataset(ROWS), SHUFFLED | {"shuffle": "local"}),
+    "bucketed": lambda: (Dataset(ROWS), SHUFFLED | {"bucket_by": "items", "bucket_batches": 2}),
+    "options": lambda: (
+        Dataset(ROWS, fill_null=0, null_masks="score", dtypes={"id": "i2"}, row_index="row"),
+        SHUFFLED,
+    ),
+    "filtered": lambda: (Dataset(ROWS, filter=pc.field("word") != "b"), SHUFFLED),
+    "table": lambda: (Dataset(pq.read_table(ROWS)), SHUFFLED),
+    "csv": lambda: (Dataset(STORED / "rows.csv"), SHUFFLED),
+    "json lines": lambda: (Dataset(STORED / "rows.jsonl"), SHUFFLED),
+    "source": lambda: (Dataset(Counting(6, 10)), SHUFFLED | {"buffer_bytes": 2000}),
+    "container": lambda: (Dataset([{"id": row} for row in range(60)]), SHUFFLED),
+    "reordered": lambda: (Dataset(ROWS).subset(range(59, 5, -1)), SHUFFLED),
+    "split": lambda: (Dataset(ROWS).split([0.8, 0.2], seed=1)[0], SHUFFLED),
+    "split by": lambda: (Dataset(ROWS).split([0.8, 0.2], by="id")[0], SHUFFLED),
+    "stratified": lambda: (Dataset(ROWS).split([0.8, 0.2], stratify="word")[0], SHUFFLED),
+    "balanced": lambda: (Dataset(ROWS).resample(90, balance="word"), SHUFFLED),
+    "mixed": lambda: (mix([ROWS, Dataset(ROWS).subset(range(7))], [3, 1]), SHUFFLED),
+    "mapped": lambda: (Dataset(ROWS).map(t.Hash("word", 9)).map(t.Pad("items", 2)), SHUFFLED),
+    "packed": lambda: (
+        Dataset(ROWS, columns="items", rename={"items": "id"}).pack("id", 2, end=-1),
+        SHUFFLED,
+    ),
+    "cached": lambda: (Dataset(ROWS).cache(), SHUFFLED),
+    "global": lambda: (Dataset(ROWS).cache(), SHUFFLED | {"shuffle": "global"}),
+}
+
+# What is made of a dataset before it is cached. A function's key changes with Python.
+CACHED = {
+    "plain": lambda data: data,
+    "split": lambda data: data.split([0.8, 0.2])[0],
+    "mixed": lambda data: mix([data, data.subset([3, 1])]),
+    "packed": lambda data: data.pack("items", 4),
+    "chosen": lambda data: Dataset(data.map(t.Hash("word", 9)), columns="word"),
+    "Embeddings": lambda data: data.map(t.Embeddings("id", np.ones((60, 2), "f4"))),
+    "Hash": lambda data: data.map(t.Hash("word", 9)),
+    "Normalize": lambda data: data.map(t.Normalize({"score": (1.0, 2.0)})),
+    "Pad": lambda data: data.map(t.Pad("items", 2)),
+    "Shift": lambda data: data.map(t.Shift("items")),
+    "Stack": lambda data: data.map(t.Stack(["id", "score"], "both", dtype="f4")),
+    "Truncate": lambda data: data.map(t.Truncate("items", 1)),
+    "Vocabulary": lambda data: data.map(Vocabulary("word", ["a", "b"])),
+}
+
+
+def stored_json(name):
+    return json.loads((STORED / name).read_text())
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_state_of_format_1_resumes(name):
+    """It was saved after a leg on two ranks and a leg on one, which between them took `done`."""
+    saved, (dataset, settings) = stored_json("states-1.json")[name], RUNS[name]()
+    loader = Loader(dataset, 4, **settings)
+    loader.load_state_dict(saved["state"])
+    assert (rest := column_of(loader)) == saved["rest"]
+    assert sorted(saved["done"] + rest) == sorted(dataset.column("id").tolist())
+
+
+def folder_of_cache(name, folder):
+    if name == "generator":
+        dataset = Dataset(({"x": row} for row in range(3)), targets="x", fill_null=0)
+        dataset.cache(folder / "cache", version="1")
+    else:
+        os.utime(path := shutil.copy(ROWS, folder), (10**9, 10**9))
+        CACHED[name](Dataset(path)).cache(folder / "cache")
+    return os.listdir(folder / "cache")
+
+
+@pytest.mark.parametrize("name", [*CACHED, "generator"])
+def test_a_cache_of_format_1_is_found_by_its_key(name, tmp_path):
+    assert folder_of_cache(name, tmp_path) == stored_json("cache-keys-1.json")[name]
+
+
+def test_raw_bytes_of_format_1_are_used(tmp_path):
+    """The remote file has nothing but its footer, so the rows can come only from the cache."""
+    data = ROWS.read_bytes()
+    start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    with fsspec.open("memory://stored/rows.parquet", "wb") as file:
+        file.write(b"PAR1" + bytes(start - 4) + data[start:])
+    cache = shutil.copytree(STORED / "raw-1", tmp_path / "cache")
+    dataset = Dataset("memory://stored/rows.parquet", columns="id")
+    assert column_of(Loader(dataset.cache(cache, raw=True), 7)) == list(range(60))
+    with pytest.raises(DataError, match="cannot be decoded"):
+        list(Loader(dataset, 7))
+
+
+def test_a_cache_of_format_1_opens(tmp_path):
+    folder = shutil.copytree(STORED / "cache-1", tmp_path / "cache")
+    dataset = Dataset(folder)
+    assert dataset.targets == ("label",) and dataset.schema["time"].unit == "ms"
+    assert loaded_columns(Loader(dataset, 2)) == {
+        "a": [1, 2, 3],
+        "b": [-4, 5, 2**62],
+        "flag": [True, False, True],
+        "time": [0, 1000, 2000],
+        "vector": [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]],
+        "nested": [[[1], []], [], [[2, 3]]],
+        "padded": [[-1, 7], [-1, -1], [8, 9]],
+        "text": ["☃", None, ""],
+        "words": [["a", "bc"], [], ["d"]],
+        "bytes": [b"\0\xff", b"", b"x"],
+        "meta": [{"k": [1, None]}, None, 2.5],
+        "label": [0.5, 1.5, 2.5],
+    }
+    manifest = folder / "_manifest.json"
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
+    with pytest.raises(DataError, match=r"version 99.*upgrade"):
+        Dataset(folder)
+
+
+def test_a_vocabulary_of_format_1_opens(tmp_path):
+    path = STORED / "vocabulary-1.parquet"
+    vocabulary = Vocabulary.load(path)
+    assert column_of(Loader({"w": ["b", "☃", "z"]}, 3, transforms=vocabulary), "w") == [4, 3, 2]
+    table = pq.read_table(path)
+    assert table.to_pydict() == {"value": ["☃", "b"], "id": [3, 4], "count": [2, 1]}
+    newer = table.replace_schema_metadata({"gpuloader.vocabulary": '{"version": 2}'})
+    pq.write_table(newer, tmp_path / "newer")
+    with pytest.raises(DataError, match=r"version 2.*upgrade"):
+        Vocabulary.load(tmp_path / "newer")
