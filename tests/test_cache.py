@@ -305,3 +305,10 @@ def test_the_command(tmp_path):
     command(*build)
     assert command("verify", to).stdout == "sound\n"
     assert json.loads(run_python("-m", "gpuloader", "inspect", to, "--json").stdout)["rows"] == 900
+
+
+def test_even_lists_are_shuffled_from_the_middle_of_a_part():
+    rows = np.arange(500)
+    dataset = Dataset({"id": rows, "pair": [[row, -row] for row in rows]}).cache()
+    batches = list(Loader(dataset, 7, shuffle=True, buffer_bytes=8000))
+    assert column_of(batches, "pair") == [[row, -row] for row in column_of(batches)]

@@ -10,6 +10,7 @@ import torch
 import gpuloader
 import gpuloader.torch
 from gpuloader import Dataset
+from gpuloader.transforms import Pad
 from tests.helpers import (
     NUMBERS,
     column_of,
@@ -265,3 +266,17 @@ def test_batches_outlive_their_loader(device, make):
     kept = [x["id"] for x, _ in make(data, 64, buffer_bytes=1 << 16)]
     list(make(data, 64, shuffle=True, buffer_bytes=1 << 16))
     assert [index for ids in kept for index in as_list(ids)] == list(range(20_000))
+
+
+def test_padded_batches_are_aligned_as_tensorflow_demands():
+    lists = {"x": [[1] * (row % 4) for row in range(50)]}
+    batches = list(gpuloader.Loader(lists, 3, transforms=Pad("x")))
+    assert {batch["x"].ctypes.data % 64 for batch in batches} == {0}
+
+
+def test_a_nested_tensor_knows_its_shortest_and_longest_list():
+    from gpuloader.torch import Loader
+
+    batches = Loader({"x": [[1], [1, 2, 3], [], [1, 2]]}, 2, lists="ragged")
+    nested = [features["x"] for features, _ in batches]
+    assert [(x._get_min_seqlen(), x._get_max_seqlen()) for x in nested] == [(1, 3), (0, 2)]

@@ -205,7 +205,10 @@ def test_other_rows_of_the_same_number_are_refused(folder):
         ({"epoch": -1}, "damaged"),
         ({"legs": [[1, 7]]}, "damaged"),
         ({"legs": [[1, 7, 16]]}, "damaged .16 steps"),
+        ({"legs": [[1, 7, -1]]}, "damaged"),
+        ({"legs": [[1, 7.5, 3]]}, "damaged"),
         ({"cut": None}, "damaged"),
+        ({"cut": [0, 16]}, "damaged"),
     ],
 )
 def test_bad_states(change, complaint):
@@ -214,3 +217,50 @@ def test_bad_states(change, complaint):
         resumed(state | change, IDS, 7)
     with pytest.raises(ValueError, match="not a loader's state"):
         resumed({"model": state}, IDS, 7)
+
+
+SMALL_WINDOWS = {"shuffle": True, "buffer_bytes": 200}
+
+
+def test_another_batch_size_cuts_the_same_order_anew():
+    """A batch of 31 spans several of the first leg's windows."""
+    _, state = state_after(Loader(IDS, 2, **SMALL_WINDOWS), 3)
+    assert state["cut"][0] * 2 < 31 / 3
+    batches = list(resumed(state, IDS, 31, **SMALL_WINDOWS))
+    assert [batch.num_rows for batch in batches] == [31, 31, 31, 1]
+    assert column_of(batches) == column_of(Loader(IDS, 2, **SMALL_WINDOWS))[6:]
+
+
+def test_a_skip_may_pass_whole_epochs():
+    skipping, unbroken = (Loader(IDS, 30, shuffle=True) for _ in range(2))
+    skipping.skip(3 * 4 + 1)
+    assert column_of(skipping) == [column_of(unbroken) for _ in range(4)][3][30:]
+
+
+def test_a_leg_of_no_steps_fixes_nothing():
+    loader = Loader(IDS, 7, shuffle=True)
+    fresh = loader.state_dict()
+    loader.skip(0)
+    assert loader.state_dict() == fresh
+
+
+def test_a_local_shuffle_needs_the_same_buffer_too():
+    _, state = state_after(Loader(IDS, 7, shuffle="local"), 3)
+    with pytest.raises(ValueError, match="buffer_bytes was"):
+        resumed(state, IDS, 7, shuffle="local", buffer_bytes=999)
+
+
+def test_the_end_of_an_older_pass_leaves_the_state_of_a_newer_one():
+    loader = Loader(IDS, 10)
+    next(older := iter(loader)), next(newer := iter(loader))
+    list(older)
+    assert column_of(resumed(loader.state_dict(), IDS, 10)) == column_of(newer) == [*range(10, 100)]
+
+
+def test_a_new_leg_does_not_repeat_the_draws_of_the_last():
+    def noisy(table, rng):
+        return {**table, "noise": rng.random(table.num_rows)}
+
+    taken, state = state_after(Loader(IDS, 7, transforms=noisy), 3)
+    draws = column_of([*taken, *resumed(state, IDS, 5, transforms=noisy)], "noise")
+    assert len(set(draws)) == 100
