@@ -109,3 +109,15 @@ def test_a_broken_image_is_named(tmp_path, pictures, keep):
     os.truncate(broken := list(pictures)[40], keep)
     with pytest.raises(DataError, match=f"broken image, '{broken}'"):
         list(Loader(tmp_path / "root", 8, transforms=DecodeImages("image", 4)))
+
+
+def test_deep_images_are_never_clipped():
+    decode = DecodeImages("image", 1, mode="L")
+    whole = encoded(np.full((1, 1), 7, np.int32), format="TIFF")
+    assert decode({"image": [b"P5 1 1 65535\n\x40\x00", whole]})["image"].ravel().tolist() == [
+        64,
+        7,
+    ]
+    for pixels in (np.full((1, 1), 300, np.int32), np.full((1, 1), 0.5, np.float32)):
+        with pytest.raises(DataError, match="not all whole numbers from 0 to 255"):
+            decode({"image": [encoded(pixels, format="TIFF")]})

@@ -1,5 +1,6 @@
 """What a newcomer is likely to try."""
 
+import json
 import os
 import subprocess
 
@@ -152,3 +153,16 @@ def test_a_terminal_is_told_once_why_the_first_use_is_slow(tmp_path):
         said.append(os.read(screen, 4096).count(b"compiling kernels"))
         os.close(screen), os.close(terminal)
     assert said == [1, 0]
+
+
+def test_a_gpu_beside_an_old_numpy(simulated, monkeypatch):
+    monkeypatch.setattr(np, "__version__", "1.26.4")
+    assert Loader(COLUMNS, 1).device == "cpu"
+    with pytest.raises(ValueError, match=r"NumPy is older than 2\.1"):
+        Loader(COLUMNS, 1, device="cuda")
+
+
+def test_a_tokenizer_is_found_in_its_folder(tmp_path):
+    model = {"type": "WordLevel", "vocab": {"?": 0, "a": 1}, "unk_token": "?"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
+    assert Tokenize("word", tmp_path)({"word": ["a", "b"]})["word"].tolist() == [[1], [0]]

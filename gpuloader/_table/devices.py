@@ -42,6 +42,8 @@ def why_no_cuda(device: int = 0) -> str | None:
         if error.name == "cupy":
             return "CuPy is not installed; install the extra gpuloader[cuda12] or gpuloader[cuda13]"
         return f"CuPy does not import ({one_line(error)})"
+    if np.lib.NumpyVersion(np.__version__) < "2.1.0":  # the kernels' check is in the array API
+        return "NumPy is older than 2.1; install the extra gpuloader[cuda12] or gpuloader[cuda13]"
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:

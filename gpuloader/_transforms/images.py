@@ -87,10 +87,7 @@ class DecodeImages(Columnwise):
             image: Any = Image.open(io.BytesIO(table[name][row].as_py() or b""))
             if self._size:  # JPEG can skip detail that would be scaled away
                 image.draft(None, (2 * max(self._size),) * 2)
-            image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I;16"):  # `convert` would clip it
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert(self._mode)
+            image = _in_8_bits(ImageOps.exif_transpose(image), image.format).convert(self._mode)
             if self._size:
                 resize = ImageOps.fit if self._crop else Image.Image.resize
                 image = resize(image, (self._size[1], self._size[0]), Image.Resampling.BILINEAR)
@@ -103,6 +100,17 @@ class DecodeImages(Columnwise):
                 "replace it, or leave it out"
             ) from None
         return np.asarray(image).reshape(image.height, image.width, -1)
+
+
+def _in_8_bits(image: Any, file_format: str) -> Any:
+    """`convert` would clip deeper values."""
+    from PIL import Image
+
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PNG", "PPM")):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F") and not np.isin(np.asarray(image), range(256)).all():
+        raise ValueError("its 32-bit values are not all whole numbers from 0 to 255")
+    return image
 
 
 def _name_of(table: TensorTable, column: str, row: int) -> str:
