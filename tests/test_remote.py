@@ -217,7 +217,8 @@ def test_leaving_a_pass_does_not_sit_out_the_retries(remote, tmp_path, monkeypat
 def test_a_forked_child_and_an_exit_mid_epoch(remote, table):
     remote.publish()
     script = """
-        import json, os, sys, gpuloader
+        import json, os, sys, warnings, gpuloader
+        warnings.filterwarnings("ignore", ".* is multi-threaded")  # fsspec has a thread
         data = gpuloader.Dataset(sys.argv[1], columns="id", storage_options=json.loads(sys.argv[2]))
         if not os.fork():
             print(sum(batch.num_rows for batch in gpuloader.Loader(data, 7)), flush=True)

@@ -172,7 +172,7 @@ CSV_SPELLINGS = {
     "bars": as_csv(delimiter="|"),
     "Excel's hint": "sep=:\n" + as_csv(delimiter=":"),
     "empty rows": "\n,,,\n" + as_csv().replace("\n7,", "\n\n,,,\n  \n7,") + ",,,\n" * 300,
-    "a last delimiter": as_csv(lineterminator=",\n", quoting=csv.QUOTE_ALL),
+    "a last delimiter": as_csv(lineterminator="\1", quoting=csv.QUOTE_ALL).replace("\1", ",\n"),
     "padding": as_csv().replace("id,price", " id , price").replace("\n7,", "\n +7 , "),
 }
 
