@@ -44,7 +44,7 @@ __device__ i64 stretch_of(const i64* starts, i64 count, i64 value) {
   return low;
 }
 
-// This and `permute` are `plan/random.py`, bit for bit.
+// This and `permute` are `_plan/random.py`, bit for bit.
 __device__ u32 hash16(u32 counter, u32 key) {
   u32 mixed = (counter ^ key) * 0x85EBCA6Bu;
   return ((mixed ^ (mixed >> 15)) * 0xC2B2AE35u) >> 16;
