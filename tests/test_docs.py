@@ -58,6 +58,14 @@ def test_everything_public_has_a_docstring_whose_example_runs(module, tmp_path, 
             assert attempted or is_for_subclasses or isinstance(member, property), label
 
 
+def test_the_example_of_indexing_runs():
+    """The test above passes over names that begin with an underscore."""
+    docstring = gpuloader.Dataset.__getitem__.__doc__
+    test = doctest.DocTestParser().get_doctest(docstring, ASSUMED_NAMES, "indexing", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted > failed == 0
+
+
 def test_the_api_page_is_current():
     assert make_api.PAGE.read_text() == make_api.page(), "run python -m docs.make_api"
 

@@ -10,6 +10,11 @@ LAYERS = """
     _sources _columns _steps _readers _cache _dataset _pipeline _loader _transforms formats
     transforms __init__ _cli __main__
 """.split()  # noqa: SIM905
+INNER_LAYERS = {
+    "_columns": ["names", "drift", "selection"],
+    "_dataset": ["indexing", "opening", "caching", "dataset"],
+    "_loader": ["placement", "ranks", "state", "planner", "cursor", "base", "plain", "adapter"],
+}
 FRAMEWORKS = {"jax", "keras", "tensorflow", "torch"}
 
 
@@ -30,3 +35,10 @@ def test_imports_point_one_way():
             if package in FRAMEWORKS or (package == "gpuloader" and layer > own):
                 wrong.append(f"{path.relative_to(ROOT)} imports {package}.{name}")
     assert not wrong
+
+
+def test_imports_point_one_way_within_packages():
+    for package, order in INNER_LAYERS.items():
+        for path in (ROOT / "gpuloader" / package).glob("[!_]*.py"):
+            inner = {each[2] for each in imports_of(path) if each[:2] == ["gpuloader", package]}
+            assert inner <= set(order[: order.index(path.stem)]), path

@@ -219,6 +219,26 @@ def test_bad_states(change, complaint):
         resumed({"model": state}, IDS, 7)
 
 
+def test_a_state_of_format_1_still_resumes():
+    """Never edit this: users have such states."""
+    state = {
+        "version": 1,
+        "epoch": 3,
+        "legs": [[2, 5, 2], [3, 4, 1]],
+        "cut": [4, 16],
+        "seed": 5,
+        "shuffle": True,
+        "drop_last": False,
+        "buffer_bytes": 9000,
+        "rows": 60,
+        "data": "cd11b23286af64ba",
+        "columns": "67abbbe61281771c",
+    }
+    data = {"id": np.arange(60), "words": [["a", "b"][: i % 3] for i in range(60)]}
+    loader = resumed(state, data, 4, shuffle=True, seed=5, buffer_bytes=9000, rank=2, world_size=3)
+    assert column_of(loader) == [30, 22, 28, 27, 31, 21, 24, 20, 17]
+
+
 SMALL_WINDOWS = {"shuffle": True, "buffer_bytes": 200}
 
 

@@ -372,6 +372,7 @@ def test_arrow_keeps_nested_and_dictionary_types(tmp_path):
     with pa.ipc.new_file(tmp_path / "a.bin", table.schema) as writer:
         writer.write_table(table, 2)
     source = pickle.loads(pickle.dumps(ArrowIpc(tmp_path / "a.bin")))
+    assert Dataset(source)._reader.source.read(0, ["l", "d"]).equals(table)
     assert Dataset(source).column("l").tolist() == [[1], [], [2, 3]]
     assert loaded(source, columns="d") == [{"d": "x"}, {"d": "y"}, {"d": "x"}]
 

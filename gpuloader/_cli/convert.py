@@ -87,9 +87,8 @@ def _writing(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
     require_free()
     on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with whole_or_nothing(out) as file:
+        with whole_or_nothing(out, require_free) as file:
             yield file
-            require_free()
     finally:
         signal.signal(signal.SIGTERM, on_term)
 

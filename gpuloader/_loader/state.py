@@ -57,7 +57,7 @@ def from_state(state: Any, identity: Mapping[str, Any]) -> Position:
         raise ValueError("this is not a loader's state; pass what state_dict() returned")
     require_version("the state", state["version"], VERSION)
     try:
-        saved = {key: state[key] for key in identity}
+        saved = {key: {"bucketing": None, **state}[key] for key in identity}
         legs = tuple(Leg(*(whole_number("legs", n, 1) for n in leg)) for leg in state["legs"])
         cut = Cut(*(whole_number("cut", n, 1) for n in state["cut"])) if legs else None
         position = Position(whole_number("epoch", state["epoch"], 0), legs, cut)
