@@ -14,11 +14,10 @@ from gpuloader._dataset.caching import cached
 from gpuloader._dataset.indexing import row_numbers
 from gpuloader._dataset.opening import Opened, Recipe
 from gpuloader._errors import unknown_column
-from gpuloader._readers import Mapped, Mixed, Packed, Picks, Reader, draws, subset_of
-from gpuloader._readers.mapped import sample_of
+from gpuloader._readers import Mixed, Packed, Picks, Reader, draws, subset_of
+from gpuloader._readers.mapped import mapped
 from gpuloader._rows import plain, rows_as_dicts, selected, with_padding, with_python_text
 from gpuloader._sources.base import Format
-from gpuloader._steps import Step
 from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using
 from gpuloader._table.schema import summary
@@ -211,9 +210,7 @@ class Dataset:
         >>> Dataset({"x": [1, 2]}).map(lambda table: {**table, "half": table["x"] / 2})
         Dataset(2 rows, x: int64, half: float64)
         """
-        with using(self._reader.device):
-            step = Step(fn, self.schema, sample_of(self._reader))
-        return self._with(Mapped(self._reader, step))
+        return self._with(mapped(self._reader, fn))
 
     def pack(self, columns: str | Iterable[str], length: int, *, end: int | None = None) -> Dataset:
         """Lists laid end to end and cut into rows of `length`, for a language model.

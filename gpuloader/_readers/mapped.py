@@ -90,12 +90,17 @@ class Mapped(Reader):
         return isinstance(reader, Mapped) + sum(map(cls._count_maps, reader.parents))
 
 
+def mapped(reader: Reader, transform: Any) -> Mapped:
+    with using(reader.device):
+        return Mapped(reader, Step(transform, reader.schema, sample_of(reader)))
+
+
 def with_only(reader: Reader, names: list[str]) -> Reader:
     """Exactly these columns, in this order, where `only` may keep others too."""
     reader = reader.only(names)
     if list(reader.schema) == names:
         return reader
-    return Mapped(reader, Step(_Choice(names), reader.schema, sample_of(reader)))
+    return mapped(reader, _Choice(names))
 
 
 class _Choice(Transform):

@@ -196,6 +196,14 @@ class TensorTable(Mapping[str, Any]):
         except KeyError:
             raise KeyError(*unknown_column(name, self, "lookup", "the table").args) from None
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """A column, or `default` if there is none of that name.
+
+        >>> TensorTable({"age": [31, 47]}).get("weight", 1)
+        1
+        """
+        return self._columns.get(key, default)  # `Mapping`'s would have an error's hint worked out
+
     def __contains__(self, name: object) -> bool:
         return name in self._columns
 
