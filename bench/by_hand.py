@@ -20,8 +20,8 @@ import pyarrow.compute as pc
 from bench.measure import parser_for, print_table, race
 from bench.workloads import WORKLOADS
 from gpuloader import Loader, TensorTable
+from gpuloader._kernels.parquet.snappy import inflate
 from gpuloader._sources.parquet.pages import SLACK
-from gpuloader._sources.parquet.pages.snappy import inflate
 from gpuloader._transforms.counting import counts_in
 from gpuloader._transforms.index import Index, counted_text, rising_order
 

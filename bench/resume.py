@@ -14,7 +14,7 @@ from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS, Workload
 from gpuloader import Dataset
 from gpuloader._loader.cursor import Pass
-from gpuloader._loader.state import Position
+from gpuloader._plan.state import Position
 from gpuloader.torch import Loader
 
 _COUNTED = 1_000_000

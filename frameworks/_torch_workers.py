@@ -16,7 +16,7 @@ import torch
 
 from gpuloader._loader.cursor import Cursor
 from gpuloader._loader.ranks import Ranks, found_ranks
-from gpuloader._loader.state import Position
+from gpuloader._plan.state import Position
 
 # The shared integers: one more than the epoch that workers last began, or 0; how often the
 # original has been moved; and where to, as its epoch or as -1 for the middle of one.

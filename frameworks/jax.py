@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._errors import needs_extra
+from gpuloader._base.errors import needs_extra
 from gpuloader._loader.adapter import FrameworkLoader
+from gpuloader._loader.block import Dense, Padded
 from gpuloader._loader.placement import Consumer
-from gpuloader._pipeline import Dense, Padded
 from gpuloader._table import Array, Ragged, is_text
 
 with needs_extra("jax", "jax"):

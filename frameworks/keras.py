@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from gpuloader._errors import needs_extra
+from gpuloader._base.errors import needs_extra
 
 _BACKENDS = "tensorflow", "torch", "jax"
 

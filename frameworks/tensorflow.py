@@ -16,13 +16,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuloader._errors import needs_extra
+from gpuloader._base.errors import needs_extra
+from gpuloader._base.memory import aligned
+from gpuloader._loader.block import BlockColumn, Dense, Lists, Padded
 from gpuloader._loader.placement import Consumer
 from gpuloader._loader.ranks import Ranks
-from gpuloader._pipeline import BlockColumn, Dense, Lists, Padded
 from gpuloader._table import Array, is_text
 from gpuloader._table.devices import to_dlpack
-from gpuloader._table.memory import aligned
 
 with needs_extra("tensorflow", "tensorflow"):
     import tensorflow as tf

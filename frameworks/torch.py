@@ -9,14 +9,14 @@ from contextlib import closing
 from itertools import islice, repeat
 from typing import Any
 
-from gpuloader._errors import needs_extra
+from gpuloader._base.errors import needs_extra
+from gpuloader._base.workers import own_cores
 from gpuloader._loader.adapter import FrameworkLoader
+from gpuloader._loader.block import Dense, Keyed, Lists, Padded
 from gpuloader._loader.placement import Consumer
-from gpuloader._loader.state import Position
-from gpuloader._pipeline import Dense, Keyed, Lists, Padded
+from gpuloader._plan.state import Position
 from gpuloader._table import is_text
 from gpuloader._table.devices import to_dlpack
-from gpuloader._workers import own_cores
 
 with needs_extra("torch", "torch"):
     import torch

@@ -10,12 +10,12 @@ for features, label in Loader(data, batch_size=8192, shuffle=True):
 
 from pathlib import Path as _Path
 
-from gpuloader._cache import CacheStore
+from gpuloader._base.errors import DataError
+from gpuloader._base.stats import Stats
+from gpuloader._dataset.cache import CacheStore
 from gpuloader._dataset.dataset import Dataset, mix
-from gpuloader._errors import DataError
 from gpuloader._loader.plain import Loader
 from gpuloader._sources import Source
-from gpuloader._stats import Stats
 from gpuloader._table import Field, Ragged, Schema, TensorTable
 
 __version__ = "0.1.0"

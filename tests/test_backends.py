@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 
 from gpuloader import Ragged, TensorTable
-from gpuloader._backends import Grids
-from gpuloader._backends.cpu.backend import CpuBackend
-from gpuloader._backends.reference import ReferenceBackend
+from gpuloader._devices import Grids
+from gpuloader._devices.cpu.backend import CpuBackend
+from gpuloader._devices.reference import ReferenceBackend
 from gpuloader._plan import Permutation
 from gpuloader._plan.random import derive_keys
 from tests.helpers import NUMBERS, random_column, random_table, rows_of
@@ -54,7 +54,7 @@ def test_gather_and_concatenate(seed):
 
 @pytest.mark.parametrize("size", [1, 2, 64, 65, 99_999, 2**24 + 1, 2**30 - 1, 2**30])
 def test_compiled_permutation_is_the_plans(size):
-    from gpuloader._backends.cpu.kernels import permute
+    from gpuloader._kernels.gather import permute
 
     order, count = Permutation(size, derive_keys(size)), min(size, 5000)
     out = np.empty(count, np.uint32)

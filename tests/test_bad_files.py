@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gpuloader import DataError, Dataset, Loader, _limits
+from gpuloader import DataError, Dataset, Loader
+from gpuloader._base import limits
 from tests.helpers import column_of, run_script, write
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
@@ -117,9 +118,9 @@ def nested_lists(depth):
 
 
 def test_the_limit_on_nesting(tmp_path):
-    deepest = nested_lists(_limits.MAX_NESTING)
+    deepest = nested_lists(limits.MAX_NESTING)
     assert column_of(Loader(write(tmp_path / "x.parquet", {"id": deepest}), 1)) == deepest
-    path = write(tmp_path / "x.parquet", {"id": [1], "x": nested_lists(_limits.MAX_NESTING + 1)})
+    path = write(tmp_path / "x.parquet", {"id": [1], "x": nested_lists(limits.MAX_NESTING + 1)})
     with pytest.raises(DataError, match=r"x.parquet: column 'x' is nested more than 32 deep"):
         Dataset(path)
     assert len(Dataset(path, columns="id")) == 1
@@ -139,7 +140,7 @@ def test_a_row_over_the_limit_is_refused_from_metadata(tmp_path):
 
 @pytest.mark.parametrize("huge", [np.zeros(200), ["a" * 1600]], ids=["numbers", "text"])
 def test_one_such_row_among_many_is_refused_when_read(tmp_path, monkeypatch, huge):
-    monkeypatch.setattr(_limits, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_ROW_BYTES", 1000)
     path = write(tmp_path / "x.parquet", {"id": range(900), "x": [huge[:0]] * 899 + [huge]})
     with pytest.raises(DataError, match=r"x.parquet: a row takes 1,608 bytes, .* column 'x'"):
         list(Loader(path, 10))

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pytest
 
 from gpuloader import CacheStore, DataError, Dataset, Loader
-from gpuloader._cache import making
+from gpuloader._dataset.cache import making
 from gpuloader.transforms import Hash, Pad
 from tests.helpers import (
     Counting,

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._cache import making
+from gpuloader._dataset.cache import making
 from tests.helpers import Counting, column_of, run_script, run_together, write
 from tests.oracle import loaded_columns
 
 BUILD = """
     import os, resource, signal, sys, time
     from gpuloader import Dataset
-    from gpuloader._cache import making
+    from gpuloader._dataset.cache import making
     from tests.helpers import Counting
 
     making._PART_BYTES, folder, trouble = 3000, sys.argv[1], sys.argv[2]

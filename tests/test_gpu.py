@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader, Ragged, TensorTable
-from gpuloader._backends.base import Grids
-from gpuloader._backends.reference import ReferenceBackend
+from gpuloader._devices.base import Grids
+from gpuloader._devices.reference import ReferenceBackend
 from gpuloader._plan import Permutation
 from gpuloader._plan.random import derive_keys
 from tests.helpers import column_of, random_table, rows_of, write, write_randomly
@@ -32,8 +32,8 @@ def as_bytes(batches):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_kernels_match_the_reference(gpu, seed, monkeypatch):
-    from gpuloader._backends.cuda import backend
-    from gpuloader._backends.cuda.device import CudaDevice
+    from gpuloader._devices.cuda import backend
+    from gpuloader._devices.cuda.device import CudaDevice
 
     if seed % 2:
         monkeypatch.setattr(backend, "_MAX_BLOCKS", 1)  # threads must then loop

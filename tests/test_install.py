@@ -11,7 +11,7 @@ SHUFFLE = """
     import sys
     sys.path.insert(0, sys.argv[1])
     import gpuloader
-    from gpuloader._backends.cpu import kernels
+    from gpuloader._kernels import gather as kernels
     assert gpuloader.__file__.startswith(sys.argv[1])
     batch = gpuloader.Loader({"x": [1, 2, 3]}, 3, shuffle=True).peek()
     print(sorted(batch["x"].tolist()), sum(kernels.permute.stats.cache_hits.values()))
@@ -39,7 +39,7 @@ def test_kernels_are_cached_on_disk(checkout):
 
 def test_kernels_work_where_nothing_is_writable(checkout):
     # A file in a folder's place stops root too, which permissions would not.
-    blocker = checkout / "gpuloader" / "_backends" / "cpu" / "__pycache__"
+    blocker = checkout / "gpuloader" / "_kernels" / "__pycache__"
     blocker.touch()
     nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocker))
     result = run_script(SHUFFLE, checkout, **nowhere)

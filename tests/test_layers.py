@@ -6,14 +6,13 @@ from tests.helpers import ROOT
 
 # Each may import only those before it.
 LAYERS = """
-    _errors _limits _arguments _environment _workers _stats _progress _table _plan _backends _rows
-    _sources _columns _steps _readers _cache _dataset _pipeline _loader _transforms formats
-    transforms __init__ _cli __main__
+    _base _plan _kernels _table _devices _sources _dataset _loader _transforms formats transforms
+    __init__ _cli __main__
 """.split()  # noqa: SIM905
 INNER_LAYERS = {
-    "_columns": ["names", "drift", "selection"],
-    "_dataset": ["indexing", "opening", "caching", "dataset"],
-    "_loader": ["placement", "ranks", "state", "planner", "cursor", "base", "plain", "adapter"],
+    "_dataset": "steps readers cache indexing opening caching dataset",
+    "_loader": """block bucketing gatherer keyed layout transforming filler run
+        placement ranks planner cursor base plain adapter""",
 }
 FRAMEWORKS = {"jax", "keras", "tensorflow", "torch"}
 
@@ -38,7 +37,9 @@ def test_imports_point_one_way():
 
 
 def test_imports_point_one_way_within_packages():
-    for package, order in INNER_LAYERS.items():
-        for path in (ROOT / "gpuloader" / package).glob("[!_]*.py"):
+    for package, names in INNER_LAYERS.items():
+        order, folder = names.split(), ROOT / "gpuloader" / package
+        for path in set(folder.rglob("*.py")) - {folder / "__init__.py"}:
+            own = path.relative_to(folder).parts[0].removesuffix(".py")
             inner = {each[2] for each in imports_of(path) if each[:2] == ["gpuloader", package]}
-            assert inner <= set(order[: order.index(path.stem)]), path
+            assert inner <= set(order[: order.index(own) + 1]), path

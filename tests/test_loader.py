@@ -150,7 +150,7 @@ def test_stats_count_the_pass():
 def test_each_stage_is_counted_once(device, tmp_path, monkeypatch):
     """By a clock that only the transforms move."""
     clock = threading.local()
-    monkeypatch.setattr("gpuloader._stats.perf_counter", lambda: getattr(clock, "now", 0))
+    monkeypatch.setattr("gpuloader._base.stats.perf_counter", lambda: getattr(clock, "now", 0))
 
     def slow(table):
         clock.now = getattr(clock, "now", 0) + table.num_rows
@@ -166,7 +166,7 @@ def test_each_stage_is_counted_once(device, tmp_path, monkeypatch):
         0,
         0,
     )
-    monkeypatch.setattr("gpuloader._stats.perf_counter", time.perf_counter)
+    monkeypatch.setattr("gpuloader._base.stats.perf_counter", time.perf_counter)
     list(loader)
     assert loader.stats.read > 0 or device != "cpu"
     assert (loader.stats.transfer > 0) == (device != "cpu")

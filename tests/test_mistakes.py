@@ -101,7 +101,7 @@ def test_reprs():
 
 
 def test_other_names_in_a_users_classes_mean_nothing_to_us():
-    from gpuloader._cache.stores import PartStore
+    from gpuloader._dataset.cache.stores import PartStore
     from gpuloader._sources import BaseSource
 
     def with_every_name_of(ours, public, **members):

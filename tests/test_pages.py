@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
+from gpuloader._base.workers import never
+from gpuloader._kernels.parquet.snappy import inflate
 from gpuloader._plan import Segment
 from gpuloader._sources.parquet.pages import SLACK, reader
 from gpuloader._sources.parquet.pages.shapes import UnusualError
-from gpuloader._sources.parquet.pages.snappy import inflate
 from gpuloader._sources.parquet.row_group import RowGroup
-from gpuloader._workers import never
 from tests.helpers import random_numbers, run_python, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 

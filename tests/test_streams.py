@@ -220,7 +220,7 @@ def test_items_under_a_null_list_are_never_handed_out():
 
 
 def test_wrong_kernels_are_caught_on_first_use(monkeypatch):
-    from gpuloader._backends.cuda import backend, check
+    from gpuloader._devices.cuda import backend, check
 
     broken = backend.kernel_source().replace("0xC2B2AE35u", "0xC2B2AE37u")
     monkeypatch.setattr(backend, "_kernel", lambda name: cupy.RawKernel(broken, name))

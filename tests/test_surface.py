@@ -7,7 +7,8 @@ import os
 import click
 
 from docs.make_api import FOR_TRAINERS, is_ours, members_of, public_names, signature_of
-from gpuloader import Dataset, Ragged, _cli, _environment, formats, transforms
+from gpuloader import Dataset, Ragged, _cli, formats, transforms
+from gpuloader._base import settings
 from tests.helpers import ROOT, run_python, write
 
 PROTOCOLS = "call contains enter exit getitem getitems iter len".split()  # noqa: SIM905
@@ -58,7 +59,7 @@ def json_lines(folder):
 
 def test_the_surface_is_pinned(tmp_path):
     lines = [*python_lines(), *command_lines(_cli._commands, "gpuloader"), *json_lines(tmp_path)]
-    lines += [f"{name} = {' | '.join(values)}" for name, values in _environment.CHOICES.items()]
+    lines += [f"{name} = {' | '.join(values)}" for name, values in settings.CHOICES.items()]
     (tmp_path / "surface.txt").write_text("".join(f"{line}\n" for line in lines))
     pinned = (ROOT / "tests" / "stored" / "surface.txt").read_text().splitlines()
     assert lines == pinned, f"if all is an addition, copy {tmp_path / 'surface.txt'}"

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from gpuloader import Dataset
-from gpuloader._readers import Reader, SourceReader
+from gpuloader._dataset.readers import Reader, SourceReader
 from gpuloader._sources.dispatch import open_files
 from gpuloader._sources.parquet.source import ParquetSource
 

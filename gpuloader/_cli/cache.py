@@ -11,14 +11,14 @@ from typing import Any
 
 import click
 
-from gpuloader._cache import Cached, cache_folders, opened
-from gpuloader._cache.manifest import VERSION
-from gpuloader._cache.part import DamagedError
-from gpuloader._cache.shelf import Shelf
+from gpuloader._base.errors import needs_extra
+from gpuloader._base.progress import map_with_progress
+from gpuloader._base.workers import own_cores
 from gpuloader._cli.shared import data_options, number, open_dataset, print_pairs
-from gpuloader._errors import needs_extra
-from gpuloader._progress import map_with_progress
-from gpuloader._workers import own_cores
+from gpuloader._dataset.cache import Cached, cache_folders, opened
+from gpuloader._dataset.cache.manifest import VERSION
+from gpuloader._dataset.cache.part import DamagedError
+from gpuloader._dataset.cache.shelf import Shelf
 
 _FOLDER = click.argument("folder", type=click.Path(exists=True, file_okay=False))
 

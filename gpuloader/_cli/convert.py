@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
+from gpuloader._base.errors import DataError, naming, one_line, unknown_column
 from gpuloader._cli.shared import printable
-from gpuloader._errors import DataError, naming, one_line, unknown_column
 from gpuloader._sources import BaseSource, open_source
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table.casting import as_item

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from gpuloader._cli.shared import data_options, open_dataset, print_pairs
-from gpuloader._readers import SourceReader
+from gpuloader._dataset.readers import SourceReader
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._table import Field, flat_names
 

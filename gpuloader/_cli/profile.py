@@ -23,6 +23,8 @@ import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from gpuloader import Dataset, Schema
+from gpuloader._base.errors import needs_extra
+from gpuloader._base.stats import STAGES
 from gpuloader._cli.advice import advice, column_shares
 from gpuloader._cli.shared import (
     LOADER_MODULES,
@@ -32,10 +34,8 @@ from gpuloader._cli.shared import (
     print_pairs,
     printable,
 )
-from gpuloader._errors import needs_extra
 from gpuloader._loader.base import DEFAULT_BUFFER_BYTES
 from gpuloader._sources.parquet.row_group import OWN_DECODER_VALUES
-from gpuloader._stats import STAGES
 from gpuloader._table import nested
 
 _SHOWN_COLUMNS = 5

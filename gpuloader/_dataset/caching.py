@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import fields
 from typing import Any
 
-from gpuloader import _cache
-from gpuloader._arguments import whole_number
+from gpuloader._base.arguments import whole_number
+from gpuloader._dataset import cache as _cache
 from gpuloader._dataset.opening import Opened, Recipe
 from gpuloader._table.devices import ordinal_of
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._arguments import name_list, shares_of, whole_number
-from gpuloader._cache import CacheStore
+from gpuloader._base.arguments import name_list, shares_of, whole_number
+from gpuloader._base.errors import unknown_column
+from gpuloader._dataset.cache import CacheStore
 from gpuloader._dataset.caching import cached
 from gpuloader._dataset.indexing import row_numbers
 from gpuloader._dataset.opening import Opened, Recipe
-from gpuloader._errors import unknown_column
-from gpuloader._readers import Mixed, Packed, Picks, Reader, draws, subset_of
-from gpuloader._readers.mapped import mapped
-from gpuloader._rows import plain, rows_as_dicts, selected, with_padding, with_python_text
+from gpuloader._dataset.readers import Mixed, Packed, Picks, Reader, draws, subset_of
+from gpuloader._dataset.readers.mapped import mapped
 from gpuloader._sources.base import Format
 from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using
+from gpuloader._table.rows import plain, rows_as_dicts, selected, with_padding, with_python_text
 from gpuloader._table.schema import summary
 
 

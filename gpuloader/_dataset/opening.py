@@ -7,14 +7,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuloader import _cache
-from gpuloader._arguments import name_list
-from gpuloader._columns.selection import Selection
-from gpuloader._errors import unknown_column
-from gpuloader._readers import Reader, SourceReader
-from gpuloader._readers.mapped import with_only
+from gpuloader._base.arguments import name_list
+from gpuloader._base.errors import unknown_column
+from gpuloader._dataset import cache as _cache
+from gpuloader._dataset.readers import Reader, SourceReader
+from gpuloader._dataset.readers.mapped import with_only
 from gpuloader._sources import FilteredSource, RowFilter, is_stream, open_source
 from gpuloader._sources.base import Format
+from gpuloader._sources.columns.selection import Selection
 
 
 class Opened(NamedTuple):

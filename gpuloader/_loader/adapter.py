@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, repeat
 from typing import Any, Literal, Self, TypeAlias
 
-from gpuloader._arguments import by_name, whole_number
-from gpuloader._errors import unknown_column
+from gpuloader._base.arguments import by_name, whole_number
+from gpuloader._base.errors import unknown_column
 from gpuloader._loader.base import (
     DEFAULT_BUCKET_BATCHES,
     DEFAULT_BUFFER_BYTES,
@@ -17,8 +17,10 @@ from gpuloader._loader.base import (
     TransformsArgument,
     rows_of,
 )
+from gpuloader._loader.block import Block, BlockColumn, Dense, Keyed, Lists, Padded
+from gpuloader._loader.keyed import Keys
+from gpuloader._loader.layout import Layout
 from gpuloader._loader.planner import ShuffleArgument
-from gpuloader._pipeline import Block, BlockColumn, Dense, Keyed, Keys, Layout, Lists, Padded
 from gpuloader._table import Ragged, Schema, flat_names
 
 ListForm: TypeAlias = Literal["flat", "padded", "ragged", "keyed"] | int

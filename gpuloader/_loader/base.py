@@ -8,28 +8,26 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import repeat
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
-from gpuloader._arguments import one_of, whole_number
+from gpuloader._base.arguments import one_of, whole_number
+from gpuloader._base.memory import release_unused
+from gpuloader._base.stats import Stats
+from gpuloader._base.workers import own_cores
 from gpuloader._dataset.dataset import Dataset, as_dataset
+from gpuloader._dataset.readers import Reading
+from gpuloader._loader.block import Block
+from gpuloader._loader.bucketing import Bucketing
 from gpuloader._loader.cursor import Cursor
+from gpuloader._loader.filler import Filler
+from gpuloader._loader.gatherer import Gatherer
+from gpuloader._loader.layout import Layout
 from gpuloader._loader.placement import Consumer, choose_device, why_no_cudf
 from gpuloader._loader.planner import Planned, Planner, ShuffleArgument
 from gpuloader._loader.ranks import Ranks, found_ranks, given_ranks
-from gpuloader._loader.state import Position, from_state, to_state
-from gpuloader._pipeline import (
-    Block,
-    Bucketing,
-    Filler,
-    Gatherer,
-    Layout,
-    Run,
-    Transforms,
-)
-from gpuloader._readers import Reading
-from gpuloader._stats import Stats
+from gpuloader._loader.run import Run
+from gpuloader._loader.transforming import Transforms
+from gpuloader._plan.state import Position, from_state, to_state
 from gpuloader._table import Schema
 from gpuloader._table.devices import device_name
-from gpuloader._table.memory import release_unused
-from gpuloader._workers import own_cores
 
 DEFAULT_BUFFER_BYTES = 1 << 30
 DEFAULT_BUCKET_BATCHES = 256

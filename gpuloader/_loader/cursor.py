@@ -8,9 +8,9 @@ from itertools import compress, repeat
 from operator import length_hint
 from typing import Any, TypeVar
 
-from gpuloader._loader.state import Position
-from gpuloader._pipeline import Run
-from gpuloader._stats import Stats
+from gpuloader._base.stats import Stats
+from gpuloader._loader.run import Run
+from gpuloader._plan.state import Position
 
 Batch = TypeVar("Batch")
 

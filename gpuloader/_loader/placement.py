@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuloader._environment import setting
-from gpuloader._errors import one_line
+from gpuloader._base.errors import one_line
+from gpuloader._base.settings import setting
 from gpuloader._table.devices import device_name, parse_device, why_no_cuda
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpuloader._loader.base import BaseLoader, rows_of
-from gpuloader._pipeline import Block, BlockColumn, Dense, Lists, Padded
+from gpuloader._loader.block import Block, BlockColumn, Dense, Lists, Padded
 from gpuloader._table import Column, Ragged, TensorTable
 
 

@@ -6,11 +6,13 @@ import warnings
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from gpuloader._dataset.readers import Permuted, Reader
+from gpuloader._loader.bucketing import Bucketing
 from gpuloader._loader.ranks import Ranks
-from gpuloader._loader.state import Cut, Position
-from gpuloader._pipeline import Bucketing, Budget, Transforms
+from gpuloader._loader.transforming import Transforms
 from gpuloader._plan import Leg, Permutation, Plan, Shuffle, owed_after
-from gpuloader._readers import Permuted, Reader
+from gpuloader._plan.budget import Budget
+from gpuloader._plan.state import Cut, Position
 
 ShuffleArgument: TypeAlias = Shuffle | Literal["global"]
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gpuloader._arguments import whole_number
+from gpuloader._base.arguments import whole_number
 
 
 class Ranks(NamedTuple):

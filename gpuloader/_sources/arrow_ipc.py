@@ -11,8 +11,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._errors import DataError, UnreadableError, naming, one_line
-from gpuloader._progress import map_with_progress
+from gpuloader._base.errors import DataError, UnreadableError, naming, one_line
+from gpuloader._base.progress import map_with_progress
+from gpuloader._base.workers import own_cores
 from gpuloader._sources.indexed import (
     FileSource,
     Index,
@@ -25,7 +26,6 @@ from gpuloader._sources.indexed import (
 from gpuloader._sources.storage.file import Stream
 from gpuloader._table import Item
 from gpuloader._table.dataframes import require_unique
-from gpuloader._workers import own_cores
 
 _PARTITION_BYTES = 4 << 20  # small record batches are read together
 _BUFFER_BYTES = 1 << 18

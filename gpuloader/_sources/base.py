@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from gpuloader._base.workers import Background
 from gpuloader._sources.interface import ASSUMED_LENGTH, Source
 from gpuloader._table import Array, Field, Path
-from gpuloader._workers import Background
 
 
 class Note(NamedTuple):

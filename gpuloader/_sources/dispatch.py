@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
 from gpuloader._sources.base import BaseSource
 from gpuloader._sources.image_folder import ImageSource, is_mostly_images
 from gpuloader._sources.indexed import FileSource, IsWanted

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._errors import DataError, naming, one_line
-from gpuloader._progress import map_with_progress
+from gpuloader._base.errors import DataError, naming, one_line
+from gpuloader._base.progress import map_with_progress
+from gpuloader._base.workers import FETCH_THREADS, Background, Workers, never, own_cores
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import in_pieces, taken
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._table import Field, Path
 from gpuloader._table.device_table import with_columns
-from gpuloader._workers import FETCH_THREADS, Background, Workers, never, own_cores
 
 # Can be asked for like a column: each row's number in the source, before the filter.
 ROW_NUMBER = "\0row"

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._arguments import name_list
-from gpuloader._errors import DataError, RemovedError
-from gpuloader._progress import map_with_progress
+from gpuloader._base.arguments import name_list
+from gpuloader._base.errors import DataError, RemovedError
+from gpuloader._base.progress import map_with_progress
+from gpuloader._base.stats import timing
 from gpuloader._sources.base import Note, SeekableSource, Sizes
 from gpuloader._sources.storage.paths import Found
-from gpuloader._stats import timing
 from gpuloader._table import Array, Field, Path
 
 IMAGE_NAME = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp)$", re.IGNORECASE)

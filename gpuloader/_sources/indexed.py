@@ -10,7 +10,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 import pyarrow as pa
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import in_pieces, measure
 from gpuloader._sources.storage.file import File

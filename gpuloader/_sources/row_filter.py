@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._errors import one_line
+from gpuloader._base.errors import one_line
 from gpuloader._table import Array, leaves_of
 from gpuloader._table.device_table import with_columns
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
 from gpuloader._table.casting import rescale, settle
 from gpuloader._table.device_table import DeviceColumn
 from gpuloader._table.leaves import LISTS, NUMBER_DTYPES, Path, item_of, leaves_of

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
+from gpuloader._base.memory import empty
 from gpuloader._table.devices import namespace_of
 from gpuloader._table.leaves import item_of
-from gpuloader._table.memory import empty
 from gpuloader._table.ragged import Array, Column, nested, unnested
 from gpuloader._table.schema import TEXT, Field, Item
 

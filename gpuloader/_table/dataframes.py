@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
 from gpuloader._table.arrow import column_to_arrow
 from gpuloader._table.device_table import DeviceColumn, DeviceTable, with_columns
 from gpuloader._table.devices import is_on_gpu, moved, require_cuda

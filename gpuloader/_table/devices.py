@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpuloader._errors import one_line
+from gpuloader._base.errors import one_line
 
 
 def parse_device(device: Any) -> int | Literal["current"] | None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._errors import DataError
-from gpuloader._limits import MAX_NESTING
+from gpuloader._base.errors import DataError
+from gpuloader._base.limits import MAX_NESTING
 from gpuloader._table.schema import TEXT, Field, Item
 
 # A column's name, then those of the struct fields on the way to a leaf.

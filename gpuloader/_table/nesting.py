@@ -7,8 +7,8 @@ import math
 import numpy as np
 import pyarrow as pa
 
+from gpuloader._base.memory import empty
 from gpuloader._table.leaves import NUMBER_DTYPES, Path
-from gpuloader._table.memory import empty
 from gpuloader._table.ragged import Array
 
 

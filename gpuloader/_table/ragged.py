@@ -8,10 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gpuloader._base.arrays import Array as Array
 from gpuloader._table.devices import as_array, device_of, moved
-
-# Typed loosely because the same code serves NumPy and CuPy.
-Array: TypeAlias = Any
 
 
 class Ragged:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._errors import unknown_column
+from gpuloader._base.errors import unknown_column
 
 TEXT = np.dtype(object)  # of strings and binary alike
 _SHOWN_COLUMNS = 8

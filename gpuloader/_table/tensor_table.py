@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._errors import unknown_column
+from gpuloader._base.errors import unknown_column
 from gpuloader._table.arrow import column_to_arrow, settled_column
 from gpuloader._table.dataframes import (
     named_columns,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._errors import DataError, one_line
+from gpuloader._base.errors import DataError, one_line
 from gpuloader._table.ragged import Array, Column, nested, unnested
 from gpuloader._table.schema import Field
 

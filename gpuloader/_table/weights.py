@@ -5,25 +5,25 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from gpuloader import _limits
-from gpuloader._errors import DataError
+from gpuloader._base import limits
+from gpuloader._base.errors import DataError
 from gpuloader._table.devices import moved
 from gpuloader._table.ragged import Array, Column, unnested
 from gpuloader._table.tensor_table import TensorTable
 
 
 def require_row_size(row_bytes: float, column: str | None = None) -> None:
-    if row_bytes > _limits.MAX_ROW_BYTES:
+    if row_bytes > limits.MAX_ROW_BYTES:
         where = f", most of them in column {column!r}" if column else ""
         raise DataError(
             f"a row takes {row_bytes:,.0f} bytes{where}, over the limit of "
-            f"{_limits.MAX_ROW_BYTES:,}; split such rows, or leave columns out with columns="
+            f"{limits.MAX_ROW_BYTES:,}; split such rows, or leave columns out with columns="
         )
 
 
 def require_loadable_rows(piece: TensorTable) -> None:
     """For what metadata cannot show: one huge row among many."""
-    if piece.nbytes <= _limits.MAX_ROW_BYTES:
+    if piece.nbytes <= limits.MAX_ROW_BYTES:
         return
     weights = {name: _row_bytes(column) for name, column in piece.items()}
     totals = np.sum(list(weights.values()), axis=0)

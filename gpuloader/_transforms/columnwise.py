@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gpuloader._arguments import name_list
-from gpuloader._steps import Transform
+from gpuloader._base.arguments import name_list
+from gpuloader._dataset.steps import Transform
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 
 

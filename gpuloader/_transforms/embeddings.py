@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpuloader._arguments import whole_number
-from gpuloader._errors import DataError
+from gpuloader._base.arguments import whole_number
+from gpuloader._base.errors import DataError
 from gpuloader._table import Array, Column, Field, Schema, TensorTable
 from gpuloader._table.devices import as_array, device_of, moved, namespace_of
 from gpuloader._transforms.columnwise import Columnwise, flat, shape_of

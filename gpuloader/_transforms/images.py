@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpuloader._arguments import one_of, whole_number
-from gpuloader._errors import DataError, needs_extra, one_line
-from gpuloader._rows import offsets_of
+from gpuloader._base.arguments import one_of, whole_number
+from gpuloader._base.errors import DataError, needs_extra, one_line
+from gpuloader._base.memory import empty
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested
 from gpuloader._table.casting import as_item, holds
-from gpuloader._table.memory import empty
+from gpuloader._table.rows import offsets_of
 from gpuloader._transforms.columnwise import Columnwise
 
 

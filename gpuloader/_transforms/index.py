@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
+from gpuloader._base.memory import empty
 from gpuloader._table import Array, Field
 from gpuloader._table.devices import device_of, kept_on, moved, namespace_of
-from gpuloader._table.memory import empty
 from gpuloader._table.nesting import joined, nulls_of
 from gpuloader._table.text import bytes_of
 
@@ -69,7 +69,7 @@ class Index:
 
     def find(self, values: Array, first: int, absent: int) -> Array:
         """For flat values, `first` plus their places, or `absent`, as int64."""
-        from gpuloader._backends.cpu import lookup
+        from gpuloader._kernels import lookup
 
         is_text = isinstance(values, pa.Array)
         if not len(self.keys):
@@ -90,7 +90,7 @@ class Index:
 
     @cached_property
     def _slots(self) -> Array:
-        from gpuloader._backends.cpu import lookup
+        from gpuloader._kernels import lookup
 
         slots = _empty_slots(len(self.keys))
         is_text = not pa.types.is_integer(self.keys.type)
@@ -109,7 +109,7 @@ class Index:
 
 def counted_text(text: pa.Array, weights: Array | None) -> pa.Table:
     """Its distinct values, which must not be null, as columns `value` and `count`."""
-    from gpuloader._backends.cpu import lookup
+    from gpuloader._kernels import lookup
 
     slots = _empty_slots(len(text) * 2 // 3)  # room even if all are distinct
     firsts = empty((len(text),), np.int64)
@@ -148,7 +148,7 @@ def first_where(values: Array, marks: Array) -> Any:
 def _words(values: Array) -> Array:
     if not isinstance(values, pa.Array):
         return values.astype(np.int64, copy=False)
-    from gpuloader._backends.cpu import lookup
+    from gpuloader._kernels import lookup
 
     lookup.words_of_text(*_where(values), words := empty((len(values),), np.int64))
     return words

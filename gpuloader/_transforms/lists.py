@@ -8,12 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from gpuloader._arguments import name_list, one_of, whole_number
-from gpuloader._errors import DataError, unknown_column
-from gpuloader._rows import spanned
+from gpuloader._base.arguments import name_list, one_of, whole_number
+from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable
 from gpuloader._table.casting import holds
 from gpuloader._table.devices import device_of, moved, namespace_of
+from gpuloader._table.rows import spanned
 from gpuloader._table.schema import Padding
 from gpuloader._transforms.columnwise import Columnwise
 

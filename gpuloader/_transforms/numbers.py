@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._arguments import by_name, name_list, whole_number
+from gpuloader._base.arguments import by_name, name_list, whole_number
+from gpuloader._base.errors import DataError
+from gpuloader._base.memory import empty
 from gpuloader._dataset.dataset import as_dataset
-from gpuloader._errors import DataError
-from gpuloader._readers.passes import over_partitions
-from gpuloader._rows.hashing import hashed
+from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
 from gpuloader._table.casting import as_item, settle
 from gpuloader._table.devices import device_of, moved, namespace_of
-from gpuloader._table.memory import empty
+from gpuloader._table.rows.hashing import hashed
 from gpuloader._transforms.columnwise import Columnwise
 
 _ROUNDING = 1e-13  # of its mean: what a constant column can seem to deviate by
@@ -205,7 +205,7 @@ class Stack(Columnwise):
             arrays = [settle(array, None, field, None) for array, field in casts]
         if not isinstance(arrays[0], np.ndarray):
             return {self._name: namespace_of(arrays[0]).stack(arrays, 1)}
-        from gpuloader._backends.cpu.records import grouped, interleaved
+        from gpuloader._table.records import grouped, interleaved
 
         parts = list(map(interleaved, grouped({arrays[0].dtype: arrays})))
         if len(parts) > 1:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._arguments import whole_number
-from gpuloader._errors import needs_extra
+from gpuloader._base.arguments import whole_number
+from gpuloader._base.errors import needs_extra
 from gpuloader._table import Column, Field, Ragged, Schema, TensorTable
 from gpuloader._transforms.columnwise import Columnwise
 

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuloader._arguments import whole_number
+from gpuloader._base.arguments import whole_number
+from gpuloader._base.errors import DataError, one_line, require_version
 from gpuloader._dataset.dataset import as_dataset
-from gpuloader._errors import DataError, one_line, require_version
-from gpuloader._readers.passes import over_partitions
+from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.devices import as_array, moved

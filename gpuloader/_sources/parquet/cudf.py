@@ -14,14 +14,14 @@ from typing import Any
 import cupy
 import pylibcudf as plc
 
-from gpuloader._environment import setting
+from gpuloader._base.settings import setting
+from gpuloader._base.workers import Background
 from gpuloader._sources.base import BaseSource
 from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._table import Field
 from gpuloader._table.cudf import column_from_cudf, served_field
 from gpuloader._table.device_table import DeviceTable
-from gpuloader._workers import Background
 
 _CODECS = {0, 1, 2, 6}  # none, snappy, gzip and zstd
 # In Thrift's compact form: a page header's three integers, then a fourth, which is the checksum.

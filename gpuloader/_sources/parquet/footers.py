@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuloader._errors import DataError, UnreadableError, naming, one_line
+from gpuloader._base.errors import DataError, UnreadableError, naming, one_line
 from gpuloader._sources.parquet.pages.shapes import Shape
 from gpuloader._sources.storage.file import File
 from gpuloader._table import Array, Leaf, Path, leaves_of

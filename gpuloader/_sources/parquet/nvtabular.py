@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gpuloader._errors import DataError, one_line
+from gpuloader._base.errors import DataError, one_line
 from gpuloader._sources.base import Note
 from gpuloader._sources.storage.stores import Store
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from gpuloader._progress import map_with_progress
+from gpuloader._base.progress import map_with_progress
 from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
 from gpuloader._sources.parquet.nvtabular import read_notes
 from gpuloader._sources.parquet.source import ParquetSource

@@ -6,9 +6,9 @@ import threading
 from bisect import bisect_right
 from functools import partial
 
+from gpuloader._base.stats import timing
+from gpuloader._base.workers import Background
 from gpuloader._sources.parquet.footers import ParquetFile
-from gpuloader._stats import timing
-from gpuloader._workers import Background
 
 _MAX_PART_BYTES = 8 << 20
 _MIN_PART_BYTES = 1 << 18

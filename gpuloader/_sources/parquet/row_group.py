@@ -13,15 +13,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuloader._environment import setting
-from gpuloader._errors import DataError, UnreadableError, one_line
+from gpuloader._base.errors import DataError, UnreadableError, one_line
+from gpuloader._base.settings import setting
+from gpuloader._base.stats import timing
+from gpuloader._base.workers import Background
 from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.pages.shapes import CODECS, Shape, UnusualError
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.pieces import in_pieces
-from gpuloader._stats import timing
 from gpuloader._table.device_table import with_columns
-from gpuloader._workers import Background
 
 # Without a read buffer, streaming would first load every compressed column whole.
 _STREAM_BUFFER_BYTES = 1 << 16

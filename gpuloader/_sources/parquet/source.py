@@ -10,13 +10,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
+from gpuloader._base.workers import Background, never
 from gpuloader._sources.base import BaseSource, Note, Sizes
 from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.row_group import RowGroup
 from gpuloader._sources.storage.hive import with_keys
 from gpuloader._table import Field, Path
-from gpuloader._workers import Background, never
 
 
 class ParquetSource(BaseSource):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuloader._backends.cpu.compiler import kernel
+from gpuloader._kernels.compiler import kernel
 from gpuloader._sources.parquet.footers import CONTRADICTORY, ENCRYPTED, Chunks
 from gpuloader._table import Array
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
 from gpuloader._sources.base import SeekableSource, Sizes
 from gpuloader._sources.pieces import measure
 from gpuloader._sources.python.rows import table_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._arguments import whole_number
+from gpuloader._base.arguments import whole_number
 from gpuloader._sources.base import BaseSource
 from gpuloader._sources.interface import Source
 

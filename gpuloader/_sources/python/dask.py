@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import dask
 import pyarrow as pa
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import measure
 from gpuloader._table import Field, Path, leaves_in

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 
-from gpuloader._errors import naming
-from gpuloader._progress import with_progress
+from gpuloader._base.errors import naming
+from gpuloader._base.progress import with_progress
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import measure, serialised
 from gpuloader._sources.python.rows import table_of

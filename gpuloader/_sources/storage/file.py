@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._errors import DataError, RemovedError, UnreadableError
+from gpuloader._base.errors import DataError, RemovedError, UnreadableError
+from gpuloader._base.stats import timing
 from gpuloader._sources.storage.paths import Found
-from gpuloader._stats import timing
 
 
 class File:

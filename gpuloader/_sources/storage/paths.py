@@ -9,8 +9,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
 
-from gpuloader._errors import DataError
-from gpuloader._progress import map_with_progress
+from gpuloader._base.errors import DataError
+from gpuloader._base.progress import map_with_progress
 from gpuloader._sources.storage.stores import Entry, Store, open_stores
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

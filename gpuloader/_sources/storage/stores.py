@@ -11,8 +11,8 @@ from stat import S_ISDIR
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from gpuloader._errors import DataError, UnreadableError, one_line
-from gpuloader._workers import FETCH_THREADS, pause
+from gpuloader._base.errors import DataError, UnreadableError, one_line
+from gpuloader._base.workers import FETCH_THREADS, pause
 
 ATTEMPTS = 7
 FIRST_PAUSE_SECONDS = 0.1  # doubled after each attempt

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from gpuloader._progress import map_with_progress
+from gpuloader._base.progress import map_with_progress
+from gpuloader._base.workers import own_cores
 from gpuloader._sources.indexed import (
     Count,
     FileSource,
@@ -24,7 +25,6 @@ from gpuloader._sources.storage.paths import Found
 from gpuloader._sources.text import blocks
 from gpuloader._sources.text.blocks import TextBlock, TextFile, last_line_end
 from gpuloader._table import Item, Path
-from gpuloader._workers import own_cores
 
 
 class Survey(NamedTuple):

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from gpuloader._errors import DataError, UnreadableError, one_line
+from gpuloader._base.errors import DataError, UnreadableError, one_line
 from gpuloader._sources.indexed import Stretch
 from gpuloader._sources.storage.file import File, Stream, checked_bytes
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from gpuloader._arguments import one_of, whole_number
-from gpuloader._errors import one_line
+from gpuloader._base.arguments import one_of, whole_number
+from gpuloader._base.errors import one_line
 from gpuloader._sources.indexed import Count, Index, IsWanted, all_names
 from gpuloader._sources.storage.paths import Found
 from gpuloader._sources.text.base import Survey, TextSource

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuloader._errors import DataError
+from gpuloader._base.errors import DataError
 
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)"
 # With a decimal comma or separators of thousands, where 1,234 can be read in two ways.

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as arrow_json
 
-from gpuloader._errors import DataError, one_line
+from gpuloader._base.errors import DataError, one_line
 from gpuloader._sources.indexed import IsWanted, all_names, counts_of
 from gpuloader._sources.text.base import Survey, TextSource
 from gpuloader._sources.text.blocks import TextBlock

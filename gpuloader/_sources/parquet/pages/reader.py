@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gpuloader._kernels.parquet.headers import CHUNK, DICTIONARY, FULL, PAGE, find_pages
+from gpuloader._kernels.parquet.values import SNAPPY, decode
 from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.pages import SLACK
-from gpuloader._sources.parquet.pages.headers import CHUNK, DICTIONARY, FULL, PAGE, find_pages
 from gpuloader._sources.parquet.pages.shapes import CODECS, Shape, UnusualError
-from gpuloader._sources.parquet.pages.values import SNAPPY, decode
 from gpuloader._table import Array
 
 _BYTES_AT_ONCE = 4 << 20  # so that they are still in the processor's cache when they are decoded

@@ -1,0 +1,135 @@
+"""From `cache`'s arguments to a reader."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpuloader._dataset.cache.disk import DiskStore
+from gpuloader._dataset.cache.interface import CacheStore
+from gpuloader._dataset.cache.manifest import MANIFEST, Manifest, folder_of
+from gpuloader._dataset.cache.part import DamagedError
+from gpuloader._dataset.cache.raw import KeptFile
+from gpuloader._dataset.cache.reader import Cached
+from gpuloader._dataset.cache.shelf import Shelf, part_borders
+from gpuloader._dataset.cache.stores import CustomStore, MemoryStore, PartStore
+from gpuloader._dataset.readers import Reader, SourceReader
+from gpuloader._dataset.readers.passes import run_jobs
+from gpuloader._dataset.readers.source import PYTHON_OBJECT_BYTES
+
+# A process may map only so many files.
+_PART_BYTES, _MAX_PART_BYTES, _MANY_PARTS = 32 << 20, 256 << 20, 4096
+_FEWEST_PARTS = 16  # under `max_bytes`, so that little of it goes unused
+
+
+def open_store(path: Any, max_bytes: int | None, device: Any) -> PartStore:
+    if path is None:
+        return MemoryStore(math.inf if max_bytes is None else max_bytes, device)
+    if max_bytes is not None or device is not None:
+        raise ValueError(
+            "max_bytes and device are for a cache in memory; for both kinds, use "
+            "cache(path).cache(max_bytes=..., device=...)"
+        )
+    if isinstance(path, CacheStore):
+        return CustomStore(path)
+    if not isinstance(path, str | os.PathLike) or "://" in str(path):
+        raise TypeError(f"path must be a local folder or a CacheStore, not {path!r}")
+    root = Path(path).expanduser().absolute()
+    if root.exists() and not root.is_dir():
+        raise NotADirectoryError(f"{root} is a file; a cache needs a folder")
+    return DiskStore(root)
+
+
+def cached(
+    parent: Reader, targets: tuple[str, ...], store: PartStore, key: str, client: Any
+) -> Cached:
+    """On disk, it is built now. Any other store is filled as the rows are first read."""
+    total = int(parent.partition_bytes.sum())
+    size = min(max(total // _MANY_PARTS, _PART_BYTES), _MAX_PART_BYTES)
+    if isinstance(store, MemoryStore) and total > store.max_bytes:
+        size = max(min(size, int(store.max_bytes) // _FEWEST_PARTS), 1)
+    parent, folder = parent.in_pieces(size), key and folder_of(key)
+    if isinstance(store, DiskStore) and (found := found_on_disk(store.root / folder, parent)):
+        if has_all_parts(found):
+            return found
+        manifest = found.shelf.manifest
+    else:
+        borders = part_borders(parent, size)
+        weights = np.diff(parent.bytes_before(np.array(borders))).astype(np.int64).tolist()
+        digests = parent.digest_of_data(), parent.digest_of_columns()
+        manifest = Manifest(key, parent.schema, targets, borders, weights, *digests)
+    shelf = Shelf(store, folder, manifest, parent)
+    if isinstance(store, DiskStore):
+        return Cached(Shelf(store, folder, _built(shelf, client), parent), is_whole=True)
+    return Cached(shelf, isinstance(store, MemoryStore) and total <= store.max_bytes)
+
+
+def opened(folder: Path, parent: Reader | None = None) -> Cached:
+    manifest = Manifest.read(folder)
+    return Cached(Shelf(DiskStore(folder.parent), folder.name, manifest, parent), is_whole=True)
+
+
+def found_on_disk(folder: Path, parent: Reader | None = None) -> Cached | None:
+    try:
+        return opened(folder, parent)
+    except DamagedError:
+        return None
+
+
+def has_all_parts(cache: Cached) -> bool:
+    shelf = cache.shelf
+    assert isinstance(shelf.store, DiskStore)
+    names = map(shelf.manifest.name_of, range(len(shelf.manifest.part_bytes)))
+    return set(os.listdir(shelf.store.root / shelf.folder)).issuperset(names)
+
+
+def with_raw_bytes(reader: Reader, store: PartStore) -> Reader:
+    if isinstance(reader, SourceReader) and (
+        source := reader.source.with_files(partial(KeptFile, store=store))
+    ):
+        return reader.over(source)
+    raise ValueError("raw=True is for remote Parquet files, straight after Dataset(url)")
+
+
+def _built(shelf: Shelf, client: Any) -> Manifest:
+    """Processes that build at once pass over each other's jobs at first, and then wait for them."""
+    assert shelf.parent
+    shelf.parent.require_fills()
+    sizes: dict[range, list[int] | None] = dict.fromkeys(shelf.jobs)
+    for wait in (False, True):
+        left = [job for job, done in sizes.items() if done is None]
+        results = run_jobs(partial(_build_job, shelf, wait), left, "Caching", client)
+        sizes.update(zip(left, results, strict=True))
+    texts = sum(field.is_text for field in shelf.manifest.schema.values())
+    in_files = [size for job in sizes.values() for size in job or ()]
+    weights = in_files + np.diff(shelf.manifest.borders) * texts * PYTHON_OBJECT_BYTES
+    manifest = replace(shelf.manifest, part_bytes=weights.astype(np.int64).tolist())
+    shelf.store.put(f"{shelf.folder}/{MANIFEST}", manifest.to_json())
+    return manifest
+
+
+def _build_job(shelf: Shelf, wait: bool, job: range) -> list[int] | None:
+    """The sizes of its parts; None if someone else is at it."""
+    store = shelf.store
+    assert isinstance(store, DiskStore)
+    with store.claim(shelf.name_of(job.start), wait) as is_ours:
+        if not is_ours:
+            return None
+        if missing := [part for part in job if not _opens(shelf, part)]:
+            parts = range(missing[0], missing[-1] + 1)
+            for part, table in zip(parts, shelf.make(parts), strict=True):
+                store.save(shelf.name_of(part), table)
+    return [(store.root / shelf.name_of(part)).stat().st_size for part in job]
+
+
+def _opens(shelf: Shelf, part: int) -> bool:
+    try:
+        return shelf.load(part) is not None
+    except DamagedError:
+        return False

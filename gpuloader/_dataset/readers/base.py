@@ -1,0 +1,260 @@
+"""Rows in partitions of known size. That is all the plan needs, however the rows come about."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from gpuloader._base.workers import Background, never
+from gpuloader._plan import Segment
+from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table.rows import joined, no_rows, sliced, taken
+
+# What is decoded at once where no loader's buffer says otherwise.
+PIECE_BYTES = 32 << 20
+# Without seeking, each partition of a `Virtual` reader decodes some rows only to pass them over.
+_UNSEEKABLE_GRAIN = 16
+
+
+class Reading(NamedTuple):
+    """What is particular to a pass. With `cudf_piece_bytes`, files are decoded on the GPU."""
+
+    seed: int
+    epoch: int
+    cudf_piece_bytes: int | None = None
+
+
+class Unknown(NamedTuple):
+    """Among a reader's `makings`: something that could change without our seeing it."""
+
+    what: str
+
+
+class Reader(ABC):
+    """Its tables have text as Arrow arrays, may be `Stored`, and may share a source's memory.
+
+    Attributes:
+        first_rows: Of each partition, and then the number of rows.
+        partition_bytes: About what each partition weighs, once decoded.
+        device: The GPU that the rows are on, if they are.
+        is_seekable: Whether any row can be had without reading those around it.
+        is_random: Whether a row's values depend on the pass, and on the rows read with it.
+        is_stored: Whether the tables are `Stored`.
+        fills_blocks: Whether it has `take_block`.
+    """
+
+    partition_rows: list[int]
+    first_rows: Array
+    partition_bytes: Array
+    is_stored = fills_blocks = False
+
+    def __init__(self, schema: Schema, *parents: Reader) -> None:
+        self.schema, self.parents = schema, parents
+        self.device: int | None = parents[0].device if parents else None
+        self.is_seekable: bool = all(parent.is_seekable for parent in parents)
+        self.is_random: bool = any(parent.is_random for parent in parents)
+
+    @property
+    def rows(self) -> int:
+        return int(self.first_rows[-1])
+
+    @property
+    def row_bytes(self) -> float:
+        return max(float(self.partition_bytes.sum()) / max(self.rows, 1), 1)
+
+    @abstractmethod
+    def read(
+        self, segment: Segment, piece_rows: int, background: Background
+    ) -> Iterator[TensorTable]:
+        """A segment's rows, cut wherever its partition has a multiple of `piece_rows`.
+
+        The call may start downloads, but all other work waits until a piece is asked for.
+        """
+
+    @abstractmethod
+    def marks(self) -> Iterable[bytes]:
+        """What tells these rows from others of the same parents. Stored states depend on it."""
+
+    def take(self, rows: Array) -> TensorTable:
+        """Some rows, in the order given and in memory of their own."""
+        is_rising = bool((rows[1:] >= rows[:-1]).all())
+        order = None if is_rising else np.argsort(rows, kind="stable")
+        rising = rows if order is None else rows[order]
+        cuts: Array = np.searchsorted(rising, self.first_rows)
+        tables: list[TensorTable] = []
+        for partition in np.flatnonzero(np.diff(cuts)).tolist():
+            own = rising[cuts[partition] : cuts[partition + 1]] - self.first_rows[partition]
+            segment = Segment(partition, int(own[0]), int(own[-1]) + 1)
+            pieces = self.read(segment, min(segment.stop, self.piece_rows(partition)), never)
+            tables += picked(pieces, segment.start, [own])
+        if order is None:
+            return joined(tables) if tables else no_rows(self.schema)
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return taken(joined(tables), places)
+
+    def take_block(self, rows: Array) -> TensorTable:
+        """As `take`, but on the host, plain and aligned: fit to be handed over as it is."""
+        raise NotImplementedError
+
+    def span(self, start: int, stop: int, background: Background = never) -> Iterator[TensorTable]:
+        """Rows `start` to `stop`, in pieces."""
+        first = int(np.searchsorted(self.first_rows, start, "right")) - 1
+        for partition in range(first, int(np.searchsorted(self.first_rows, stop))):
+            begins, ends = self.first_rows[partition : partition + 2].tolist()
+            if begins < ends:
+                segment = Segment(partition, max(start - begins, 0), min(stop, ends) - begins)
+                yield from self.read(segment, self.piece_rows(partition), background)
+
+    def describe(self, partition: int) -> str:
+        return f"rows {self.first_rows[partition]:,} to {self.first_rows[partition + 1]:,}"
+
+    def piece_rows(self, partition: int) -> int:
+        weight = max(int(self.partition_bytes[partition]), 1)
+        return max(self.partition_rows[partition] * 2 * PIECE_BYTES // weight, 1)
+
+    def bytes_before(self, rows: Array) -> Array:
+        return np.interp(rows, self.first_rows, np.cumsum([0, *self.partition_bytes]))
+
+    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+        """In partitions of about `rows`, if it can be cut anywhere.
+
+        With `any_order`, the rows may also be put in an order that is cheaper to read or mixes
+        better.
+        """
+        return self
+
+    def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
+        """Arranged for a pass over everything."""
+        return self.arranged(max(int(size / self.row_bytes), 1))
+
+    def only(self, names: Collection[str]) -> Reader:
+        """The same partitions, with these columns and as few others as possible."""
+        return self
+
+    def for_pass(self, reading: Reading) -> Reader:
+        return self._over(parent.for_pass(reading) for parent in self.parents)
+
+    def require_fills(self) -> None:
+        """Fail now on nulls that metadata shows, and not an hour into training."""
+        for parent in self.parents:
+            parent.require_fills()
+
+    def digest_of_data(self) -> str:
+        """The same for the same rows, wherever they are kept."""
+        return digest([*self.marks(), *(each.digest_of_data().encode() for each in self.parents)])
+
+    def digest_of_columns(self) -> str:
+        inputs = [parent.digest_of_columns() for parent in self.parents]
+        return digest([repr((types_of(self.schema), inputs)).encode()])
+
+    def makings(self) -> Iterator[Any]:
+        """Everything that the rows depend on, for a cache's key."""
+        yield from self.marks()
+        for parent in self.parents:
+            yield from parent.makings()
+
+    def _set_partitions(self, rows: Sequence[int] | Array, weights: Array) -> None:
+        self.partition_rows = np.asarray(rows, np.int64).tolist()
+        self.first_rows = np.cumsum([0, *self.partition_rows], dtype=np.int64)
+        self.partition_bytes = np.ceil(weights).astype(np.int64)
+
+    def _over(self, parents: Iterable[Reader]) -> Self:
+        reader = copy.copy(self)
+        reader.parents = tuple(parents)
+        return reader
+
+
+class Virtual(Reader):
+    """A reader that only knows how to `take`, and so can be cut anywhere."""
+
+    def __init__(self, schema: Schema, rows: int, row_bytes: float, *parents: Reader) -> None:
+        super().__init__(schema, *parents)
+        self._cut(rows, max(int(PIECE_BYTES / row_bytes), 1), row_bytes)
+
+    @abstractmethod
+    def take(self, rows: Array) -> TensorTable: ...
+
+    def read(
+        self, segment: Segment, piece_rows: int, background: Background
+    ) -> Iterator[TensorTable]:
+        first = self.first_rows[segment.partition]
+        wider = whole_pieces(self, segment, piece_rows)
+        pieces = (self.take(first + np.arange(*each)) for each in cuts_of(wider, piece_rows))
+        return trimmed(pieces, wider, segment)
+
+    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+        reader = copy.copy(self)
+        grain = rows if self.is_seekable else rows * _UNSEEKABLE_GRAIN
+        reader._cut(self.rows, grain, self.row_bytes)
+        return reader
+
+    def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
+        return super().in_pieces(size if self.is_seekable else size // _UNSEEKABLE_GRAIN)
+
+    def only(self, names: Collection[str]) -> Reader:
+        reader = self._over(parent.only(names) for parent in self.parents)
+        reader.schema = reader.parents[0].schema
+        return reader
+
+    def _cut(self, rows: int, each: int, row_bytes: float) -> None:
+        sizes = np.diff([*range(0, rows, each), rows])
+        self._set_partitions(sizes, sizes * row_bytes)
+
+
+def cuts_of(segment: Segment, piece_rows: int) -> Iterator[tuple[int, int]]:
+    inner = range(segment.start - segment.start % piece_rows + piece_rows, segment.stop, piece_rows)
+    return pairwise([segment.start, *inner, segment.stop])
+
+
+def whole_pieces(reader: Reader, segment: Segment, piece_rows: int) -> Segment:
+    """What to read for `segment`. Random rows repeat only if they are read in the same company."""
+    if not reader.is_random:
+        return segment
+    partition, start, stop = segment
+    stop = min(stop + -stop % piece_rows, reader.partition_rows[partition])
+    return Segment(partition, start - start % piece_rows, stop)
+
+
+def trimmed(pieces: Iterator[TensorTable], read: Segment, wanted: Segment) -> Iterator[TensorTable]:
+    if read == wanted:
+        yield from pieces
+        return
+    first = read.start
+    for piece in pieces:
+        yield sliced(piece, max(wanted.start - first, 0), min(wanted.stop - first, piece.num_rows))
+        first += piece.num_rows
+
+
+def picked(
+    pieces: Iterator[TensorTable], first_row: int, wanted: Iterable[Array]
+) -> Iterator[TensorTable]:
+    """For each array of rows, a table of them. The rows never fall, so one piece is held."""
+    start = stop = first_row
+    for rows in wanted:
+        tables = []
+        while len(rows):
+            while rows[0] >= stop:
+                piece = next(pieces)
+                start, stop = stop, stop + piece.num_rows
+            count = np.searchsorted(rows, stop)
+            tables.append(taken(piece, rows[:count] - start))
+            rows = rows[count:]
+        yield joined(tables)
+
+
+def types_of(schema: Schema) -> list[Any]:
+    return [(f.name, f.dtype.name, f.shape, f.depth, f.unit) for f in schema.values()]
+
+
+def digest(parts: Iterable[Any]) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()[:16]

@@ -1,0 +1,60 @@
+"""Dealing a line of items out in given proportions, evenly all along it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+
+import numpy as np
+
+from gpuloader._dataset.readers.picks import STRETCH
+from gpuloader._plan import Permutation
+from gpuloader._plan.random import derive_keys
+from gpuloader._table import Array
+
+
+def dealt(
+    places: Array, shares: Sequence[float], phases: Sequence[Array] | None = None
+) -> tuple[Array, Array]:
+    """The hand that gets each of these places in the line, and its place in that hand.
+
+    Each hand takes its share of what the earlier ones left. A phase, from 0 up to 1, says where
+    in the rounding each place's line begins.
+    """
+    hands = np.full(len(places), len(shares) - 1)
+    is_open = np.ones(len(places), bool)
+    for hand, phase in zip(range(len(shares) - 1), phases or repeat(0.5), strict=False):
+        before = _count(places, shares[hand:], phase)
+        is_taken = is_open & (_count(places + 1, shares[hand:], phase) > before)
+        places = np.where(is_taken, before, places - before * is_open)
+        hands[is_taken] = hand
+        is_open &= ~is_taken
+    return hands, places
+
+
+def hand_sizes(total: int, shares: Sequence[float]) -> list[int]:
+    sizes: list[int] = []
+    for hand in range(len(shares) - 1):
+        sizes.append(int(_count(np.array([total - sum(sizes)]), shares[hand:], 0.5)[0]))
+    return [*sizes, total - sum(sizes)]
+
+
+def spread(places: Array, count: Array | int, among: Array | int) -> Array:
+    """How many of `count` things each of these places gets, of `among` places in a line."""
+    each, left = np.divmod(count, among)
+    borders = np.floor((places + np.array([[0], [1]])) / among * left + 0.5).astype(np.int64)
+    return each + borders[1] - borders[0]
+
+
+def random_places(rows: int, *purpose: int | str) -> Iterator[Array]:
+    """For each stretch of rows, their places in a line that is shuffled within stretches."""
+    from gpuloader._devices.cpu.backend import permuted
+
+    for start in range(0, rows, STRETCH):
+        order = Permutation(min(STRETCH, rows - start), derive_keys(*purpose, start))
+        yield permuted(order, 0, np.empty(order.size, np.uint32)).astype(np.int64) + start
+
+
+def _count(places: Array, shares: Sequence[float], phase: Array | float) -> Array:
+    """How many of the items before each place go to the first of `shares`."""
+    return np.floor(places * (shares[0] / (sum(shares) or 1)) + phase).astype(np.int64)

@@ -1,0 +1,117 @@
+"""Another reader's rows, transformed a piece at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuloader._base.errors import naming
+from gpuloader._base.stats import timing
+from gpuloader._base.workers import Background
+from gpuloader._dataset.readers.base import Reader, Reading, cuts_of, digest, trimmed, whole_pieces
+from gpuloader._dataset.steps import Step, Transform
+from gpuloader._plan import Segment
+from gpuloader._table import Array, Column, Schema, TensorTable
+from gpuloader._table.devices import using
+from gpuloader._table.rows import no_rows, plain
+
+_SAMPLE_ROWS = 64
+
+
+def sample_of(reader: Reader) -> TensorTable:
+    """A few rows, to learn what a transform makes of them."""
+    with using(reader.device):
+        return plain(reader.take(np.arange(min(reader.rows, _SAMPLE_ROWS))))
+
+
+class Mapped(Reader):
+    def __init__(self, parent: Reader, step: Step) -> None:
+        super().__init__(step.schema, parent)
+        self.is_random |= step.is_random
+        self._step, self._reading = step, Reading(0, 0)
+        self._depth = self._count_maps(parent)
+        self._set_partitions(parent.partition_rows, parent.partition_bytes * max(step.growth, 1))
+
+    def read(
+        self, segment: Segment, piece_rows: int, background: Background
+    ) -> Iterator[TensorTable]:
+        wider = whole_pieces(self, segment, piece_rows)
+        first = int(self.first_rows[segment.partition])
+        starts = (first + start for start, _ in cuts_of(wider, piece_rows))
+        pieces = self.parents[0].read(wider, piece_rows, background)
+
+        def apply(piece: TensorTable, start: int) -> TensorTable:
+            with naming(self.describe(segment.partition)):
+                return self._apply(piece, start)
+
+        return trimmed(map(apply, pieces, starts), wider, segment)
+
+    def describe(self, partition: int) -> str:
+        return self.parents[0].describe(partition)
+
+    def take(self, rows: Array) -> TensorTable:
+        if not len(rows):
+            return no_rows(self.schema)
+        position = digest([np.ascontiguousarray(rows)]) if self.is_random else ""
+        return self._apply(self.parents[0].take(rows), position)
+
+    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+        parent = self.parents[0].arranged(rows, any_order)
+        return self if parent is self.parents[0] else Mapped(parent, self._step)
+
+    def only(self, names: Collection[str]) -> Reader:
+        if self._step.leaves_alone(names):
+            return self.parents[0].only(names)
+        return self
+
+    def for_pass(self, reading: Reading) -> Reader:
+        # A transform gets rows where they are kept, so that it sees one kind of array.
+        reader = self._over([self.parents[0].for_pass(reading._replace(cudf_piece_bytes=None))])
+        reader._reading = reading
+        return reader
+
+    def marks(self) -> Iterable[bytes]:
+        return [b"mapped"]
+
+    def makings(self) -> Iterator[Any]:
+        yield self._step.transform
+        yield from self.parents[0].makings()
+
+    def _apply(self, table: TensorTable, position: int | str) -> TensorTable:
+        seed, epoch, _ = self._reading
+        with timing("transform"):
+            table = self._step.apply(table, (seed, epoch, "map", self._depth, position))
+        return table if self.device is None else table._on(self.device)
+
+    @classmethod
+    def _count_maps(cls, reader: Reader) -> int:
+        return isinstance(reader, Mapped) + sum(map(cls._count_maps, reader.parents))
+
+
+def mapped(reader: Reader, transform: Any) -> Mapped:
+    with using(reader.device):
+        return Mapped(reader, Step(transform, reader.schema, sample_of(reader)))
+
+
+def with_only(reader: Reader, names: list[str]) -> Reader:
+    """Exactly these columns, in this order, where `only` may keep others too."""
+    reader = reader.only(names)
+    if list(reader.schema) == names:
+        return reader
+    return mapped(reader, _Choice(names))
+
+
+class _Choice(Transform):
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def _schema(self, given: Schema) -> Schema:
+        return Schema(given[name] for name in self._names)
+
+    def _fields(self, schema: Schema) -> Mapping[str, None]:
+        return {name: None for name in schema if name not in self._names}
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        return {}

@@ -1,0 +1,193 @@
+"""A source's partitions as `TensorTable`s of the selected columns."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuloader._base.errors import DataError, naming
+from gpuloader._base.workers import Background
+from gpuloader._dataset.readers.base import Reader, Reading, Unknown, digest, types_of
+from gpuloader._plan import Segment
+from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
+from gpuloader._sources.columns.selection import Selected
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
+from gpuloader._table.arrow import settled_column
+from gpuloader._table.casting import unfilled_nulls
+from gpuloader._table.devices import moved
+from gpuloader._table.weights import require_loadable_rows, require_row_size
+
+PYTHON_OBJECT_BYTES = 64  # what a string costs in a batch, beyond its text
+_INNER_OFFSET_BYTES = 2  # for each value: metadata does not count inner lists, so say they hold 4
+
+
+class SourceReader(Reader):
+    def __init__(self, source: BaseSource, selected: list[Selected], row_index: str | None) -> None:
+        self.source, self._selected, self._row_index = source, selected, row_index
+        fields = [field for column in selected for field in column.batch_fields()]
+        self._columns = list(dict.fromkeys(column.path[0] for column in selected))
+        if row_index is not None:
+            fields.append(Field(row_index, np.dtype(np.int64)))
+            self._columns += [ROW_NUMBER] * isinstance(source, FilteredSource)
+        super().__init__(Schema(fields))
+        self.device, self.is_seekable = source.device, source.is_seekable
+        self._set_partitions(source.partition_rows, self._weigh())
+
+    def over(self, source: BaseSource) -> SourceReader:
+        """The same columns of the same partitions, got in another way."""
+        reader = copy.copy(self)
+        reader.source = source
+        return reader
+
+    def describe(self, partition: int) -> str:
+        return self.source.describe(partition)
+
+    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+        source = self.source.repartitioned(rows)
+        is_same = source is self.source
+        return self if is_same else SourceReader(source, self._selected, self._row_index)
+
+    def only(self, names: Collection[str]) -> Reader:
+        wanted = [
+            each for each in self._selected if any(f.name in names for f in each.batch_fields())
+        ]
+        row_index = self._row_index if self._row_index in names else None
+        return SourceReader(self.source, wanted or self._selected[:1], row_index)
+
+    def for_pass(self, reading: Reading) -> Reader:
+        if reading.cudf_piece_bytes is None:
+            return self
+        fields = {
+            each.path[0]: each.field for each in self._selected if each.field.kind == "number"
+        }
+        return self.over(self.source.decoding_with_cudf(fields, reading.cudf_piece_bytes))
+
+    def take(self, rows: Array) -> TensorTable:
+        with naming(self.source.describe()):
+            if len(rows) and (table := self.source.take(rows, self._columns)) is not None:
+                return self._convert(table, rows)
+        return super().take(rows)
+
+    def digest_of_columns(self) -> str:
+        fills = [
+            each.fill.item() if isinstance(each.fill, np.generic) else each.fill
+            for each in self._selected
+        ]
+        paths = [each.path for each in self._selected]
+        return digest([repr((types_of(self.schema), paths, fills)).encode()])
+
+    def marks(self) -> Iterable[bytes]:
+        sample = (array for table in self.source.sample() for array in self._arrays_of(table))
+        return chain([repr(self.partition_rows).encode()], self.source.marks(), sample)
+
+    def makings(self) -> Iterator[Any]:
+        yield self.partition_rows, self.digest_of_columns(), self._row_index
+        exact = self.source.fingerprint()
+        yield from [Unknown(self.source.describe()), *self.marks()] if exact is None else exact
+
+    def _arrays_of(self, table: Any) -> Iterator[bytes]:
+        for each in self._selected:
+            # Any fill will do here, and a null that needs one is reported when it is read.
+            fill = 0 if each.fill is None and not each.field.is_text else each.fill
+            values, offsets = unnested(
+                settled_column(table[each.path[0]], each.path, each.field, fill).column
+            )
+            yield (
+                repr(values.to_pylist()).encode()
+                if each.field.is_text
+                else moved(values, None).tobytes()
+            )
+            yield from (moved(array, None).tobytes() for array in offsets)
+
+    def require_fills(self) -> None:
+        if self._first_unfilled:
+            partition, field = self._first_unfilled
+            with naming(self.source.describe(partition)):
+                raise unfilled_nulls(field)
+
+    def read(
+        self, segment: Segment, piece_rows: int, background: Background
+    ) -> Iterator[TensorTable]:
+        tables = self.source.pieces(segment.partition, self._columns, piece_rows, background)
+        return self._converted(tables, segment, piece_rows)
+
+    def _converted(
+        self, tables: Iterator[Any], segment: Segment, piece_rows: int
+    ) -> Iterator[TensorTable]:
+        partition, rows = segment.partition, self.partition_rows[segment.partition]
+
+        def next_piece(first_row: int) -> Any:
+            table = next(tables, None)
+            surplus = first_row + piece_rows >= rows and any(more.num_rows for more in tables)
+            if table is None or table.num_rows != min(piece_rows, rows - first_row) or surplus:
+                raise DataError(f"partition {partition} does not have the {rows} rows it declares")
+            return table
+
+        with naming(self.source.describe(partition)):
+            for first_row in range(0, segment.stop, piece_rows):
+                start = max(segment.start, first_row)
+                if start >= first_row + piece_rows:
+                    next_piece(first_row)
+                    continue
+                # One expression, so that this suspended frame keeps no piece alive.
+                yield self._convert(
+                    next_piece(first_row).slice(start - first_row, segment.stop - start),
+                    int(self.first_rows[partition]) + start,
+                )
+
+    def _convert(self, table: Any, rows: int | Array) -> TensorTable:
+        """`rows` has the number of the table's first row, or of each."""
+        columns: list[Column] = []
+        for each in self._selected:
+            data = table[each.path[0]]
+            column, masks = settled_column(data, each.path, each.field, each.fill, each.is_masked)
+            columns += (column, *masks)
+        if ROW_NUMBER in self._columns[-1:]:
+            columns.append(table[ROW_NUMBER].to_numpy())
+        elif self._row_index is not None:
+            numbers = np.arange(table.num_rows) + rows if isinstance(rows, int) else rows
+            columns.append(numbers.astype(np.int64))
+        piece = TensorTable._trusted(dict(zip(self.schema, columns, strict=True)), table.num_rows)
+        require_loadable_rows(piece)
+        return piece if self.device is None else piece._on(self.device)
+
+    def _weigh(self) -> NDArray[np.int64]:
+        """The decoded size of each partition, from metadata."""
+        rows = np.array(self.source.partition_rows, np.int64)
+        row_bytes, total = 0.0 if self._row_index is None else 8.0, np.zeros(len(rows))
+        for column in self._selected:
+            field = column.field
+            value_bytes = field.dtype.itemsize + column.is_masked
+            if not (field.is_list or field.is_text):
+                row_bytes += math.prod(field.shape) * value_bytes
+                continue
+            values, text_bytes = self.source.sizes(column.path, field)
+            value_bytes += PYTHON_OBJECT_BYTES * field.is_text
+            value_bytes += _INNER_OFFSET_BYTES * max(field.depth - 1, 0)
+            total += (
+                np.array(values, float) * value_bytes + np.array(text_bytes, float) * field.is_text
+            )
+            row_bytes += 8 * field.is_list * (1 + column.is_masked)
+        total = (total + rows * max(row_bytes, 1)) * (rows > 0)
+        if len(rows):
+            heaviest = int((row_sizes := total / np.maximum(rows, 1)).argmax())
+            with naming(self.source.describe(heaviest)):
+                require_row_size(row_sizes[heaviest])
+        return total.astype(np.int64)
+
+    @cached_property
+    def _first_unfilled(self) -> tuple[int, Field] | None:
+        for column in self._selected:
+            field = column.field
+            if column.fill is None and field.dtype.kind in "biu" and all(field.shape):
+                for partition in self.source.with_nulls(column.path, field):
+                    if self.partition_rows[partition]:
+                        return partition, field
+        return None

@@ -1,0 +1,140 @@
+"""Some of another reader's rows, or all of them in another order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+
+from gpuloader._base.workers import Background
+from gpuloader._dataset.readers.base import (
+    Reader,
+    Reading,
+    Virtual,
+    cuts_of,
+    digest,
+    picked,
+    trimmed,
+    whole_pieces,
+)
+from gpuloader._dataset.readers.picks import Picks
+from gpuloader._plan import Permutation, Segment
+from gpuloader._plan.random import derive_keys
+from gpuloader._table import Array, TensorTable
+
+
+def subset_of(parent: Reader, rows: Picks | range | Array) -> Reader:
+    if isinstance(parent, Reordered):  # so that a shuffle can still sort the rows
+        ranks = np.arange(len(rows))
+        rows = rows[ranks] if isinstance(rows, Picks) else np.asarray(rows, np.int64)
+        return subset_of(parent.parents[0], parent.order[rows])
+    if isinstance(rows, range) and rows.step < 0:
+        rows = np.arange(rows.start, rows.stop, rows.step)
+    if isinstance(rows, np.ndarray) and (rows[1:] < rows[:-1]).any():
+        return Reordered(parent, rows)
+    return Subset(parent, rows if isinstance(rows, Picks) else Picks.of(rows))
+
+
+class Subset(Reader):
+    """Rows in their parent's order. A partition is what is picked from one of the parent's.
+
+    With `any_order`, repeats that would swell a partition are dealt over several instead, so that
+    a shuffle can spread them over the epoch.
+    """
+
+    def __init__(self, parent: Reader, picks: Picks, any_order: bool = False) -> None:
+        super().__init__(parent.schema, parent)
+        self.is_stored, self._picks = parent.is_stored, picks
+        self.fills_blocks = parent.fills_blocks
+        below = picks.count_below(parent.first_rows)
+        counts, sizes = np.diff(below), np.maximum(parent.partition_rows, 1)
+        hands = np.maximum((counts + sizes // 2) // sizes * any_order, 1)
+        self._sources = np.repeat(np.arange(len(hands)), hands)
+        turns = np.arange(len(self._sources)) - np.repeat(np.cumsum(hands) - hands, hands)
+        self._first_ranks, self._steps = below[self._sources] + turns, hands[self._sources]
+        rows = -(-(counts[self._sources] - turns) // self._steps)
+        self._set_partitions(rows, rows * (parent.partition_bytes / sizes)[self._sources])
+
+    def read(
+        self, segment: Segment, piece_rows: int, background: Background
+    ) -> Iterator[TensorTable]:
+        parent, partition = self.parents[0], int(self._sources[segment.partition])
+        first, step = self._first_ranks[segment.partition], self._steps[segment.partition]
+        wider = whole_pieces(self, segment, piece_rows)
+        wanted = (self._picks[first + step * np.arange(*cut)] for cut in cuts_of(wider, piece_rows))
+        if self.is_seekable:
+            return trimmed(map(parent.take, wanted), wider, segment)
+        begins = parent.first_rows[partition]
+        start, last = self._picks[first + step * np.array([wider.start, wider.stop - 1])] - begins
+        pieces = parent.read(Segment(partition, int(start), int(last) + 1), piece_rows, background)
+        return trimmed(picked(pieces, begins + start, wanted), wider, segment)
+
+    def take(self, rows: Array) -> TensorTable:
+        return self.parents[0].take(self._picks[rows])
+
+    def take_block(self, rows: Array) -> TensorTable:
+        return self.parents[0].take_block(self._picks[rows])
+
+    def describe(self, partition: int) -> str:
+        return self.parents[0].describe(int(self._sources[partition]))
+
+    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+        parent = self.parents[0]
+        inner = parent.arranged(rows * max(parent.rows // max(self.rows, 1), 1))
+        return Subset(inner, self._picks, any_order)
+
+    def only(self, names: Collection[str]) -> Reader:
+        reader = self._over([self.parents[0].only(names)])
+        reader.schema = reader.parents[0].schema
+        return reader
+
+    def marks(self) -> Iterable[bytes]:
+        return [b"subset", self._picks.digest]
+
+
+class Reordered(Virtual):
+    def __init__(self, parent: Reader, order: Array) -> None:
+        super().__init__(parent.schema, len(order), parent.row_bytes, parent)
+        self.order = order
+
+    def take(self, rows: Array) -> TensorTable:
+        return self.parents[0].take(self.order[rows])
+
+    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+        if any_order:
+            return Subset(self.parents[0], Picks.of(np.sort(self.order))).arranged(rows, True)
+        return super().arranged(rows)
+
+    def marks(self) -> Iterable[bytes]:
+        return [b"reordered", digest([self.order]).encode()]
+
+
+class Permuted(Virtual):
+    """A true permutation, drawn anew for each pass."""
+
+    _order: Permutation
+
+    def __init__(self, parent: Reader) -> None:
+        super().__init__(parent.schema, parent.rows, parent.row_bytes, parent)
+        self.is_stored, self.fills_blocks = parent.is_stored, parent.fills_blocks
+
+    def for_pass(self, reading: Reading) -> Reader:
+        reader = self._over([self.parents[0].for_pass(reading)])
+        reader._order = Permutation(self.rows, derive_keys(reading.seed, reading.epoch, "global"))
+        return reader
+
+    def take(self, rows: Array) -> TensorTable:
+        """Only `read` calls it, and so the rows are consecutive."""
+        return self.parents[0].take(self._at(range(rows[0], rows[-1] + 1)).astype(np.int64))
+
+    def block(self, stretches: Iterable[range]) -> TensorTable:
+        """If it `fills_blocks`: those positions, in one copy where reading pieces takes two."""
+        return self.parents[0].take_block(np.concatenate(list(map(self._at, stretches))))
+
+    def _at(self, positions: range) -> Array:
+        from gpuloader._devices.cpu.backend import permuted
+
+        return permuted(self._order, positions.start, np.empty(len(positions), np.uint32))
+
+    def marks(self) -> Iterable[bytes]:
+        return [b"permuted"]

@@ -1,0 +1,189 @@
+"""Running a transform: what it is given, and what is asked of its result."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpuloader._base.errors import naming, unknown_column
+from gpuloader._plan.random import derive_keys
+from gpuloader._table import Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table.devices import device_of, moved, namespace_of
+from gpuloader._table.rows import copied, plain, with_padding, with_python_text
+from gpuloader._table.text import as_arrow
+
+# What a random transform's generator is derived from.
+Purpose: TypeAlias = tuple[int | str, ...]
+
+
+class Transform(ABC):
+    """One of ours. It changes some columns, writes to none, and takes text as Arrow arrays."""
+
+    _saves_gathering = False  # whether a shuffle is cheaper after it than before
+
+    @property
+    def _label(self) -> str:
+        return f"transform {type(self).__name__}"
+
+    def __call__(self, table: Mapping[str, Any]) -> TensorTable:
+        """Transform a table or a dict of arrays of your own, as at serving time."""
+        if not isinstance(table, Mapping):
+            raise TypeError(
+                f"{type(self).__name__} is called on a TensorTable or a dict, not on a "
+                f"{type(table).__name__}; for a dataset, use dataset.map(transform)"
+            )
+        table = table if isinstance(table, TensorTable) else TensorTable(table)
+        given = table.schema
+        result = Step(self, given, _with_arrow_text(table, given)).sample
+        return with_python_text(*with_padding(result, self._schema(given)))
+
+    @abstractmethod
+    def _fields(self, schema: Schema) -> Mapping[str, Field | None]:
+        """The columns that it adds or changes, and None for those that it drops."""
+
+    @abstractmethod
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        """Those added or changed. No two share their values, with each other or with the rest."""
+
+    def _makings(self) -> Any:
+        """What its results depend on, for a cache's key."""
+        return vars(self)
+
+    def _field(self, schema: Schema, name: str) -> Field:
+        if name not in schema:
+            raise unknown_column(name, schema, type(self).__name__, "its input")
+        return schema[name]
+
+    def _schema(self, given: Schema) -> Schema:
+        return Schema(filter(None, {**given, **self._fields(given)}.values()))
+
+
+class Step:
+    """A transform, and the `schema` that it gave for a `sample` and must go on giving.
+
+    `growth` is how many times the bytes of its input it gave back.
+    """
+
+    def __init__(self, transform: Any, given: Schema, sample: TensorTable) -> None:
+        if not callable(transform) or isinstance(transform, type):
+            raise TypeError(f"a transform is a function of a TensorTable, not {transform!r:.60}")
+        self.transform, self._given = transform, given
+        self.is_ours = isinstance(transform, Transform)
+        self.is_random = _takes_rng(transform)
+        self.saves_gathering = self.is_ours and transform._saves_gathering
+        self._place = transform._label if self.is_ours else f"transform {_name_of(transform)}"
+        if self.is_ours:
+            self.schema: Schema = transform._schema(given)
+            self.sample = self.apply(sample, ())
+        else:
+            self.sample, self.schema = self._call(sample, ("sample",), None, False)
+        self.growth = _weight(self.sample, self.schema) / max(_weight(sample, given), 1)
+
+    def apply(self, table: TensorTable, purpose: Purpose, is_private: bool = False) -> TensorTable:
+        """Unless `table` `is_private`, a user's function gets a copy, as it may write to it."""
+        if not self.is_ours:
+            return self._call(table, purpose, self.schema, is_private)[0]
+        table = plain(table)
+        with naming(self._place, "in"):
+            columns = {**table, **self.transform._columns(table)}
+        return TensorTable._trusted({name: columns[name] for name in self.schema}, table.num_rows)
+
+    def leaves_alone(self, names: Collection[str]) -> bool:
+        return self.is_ours and self.transform._fields(self._given).keys().isdisjoint(names)
+
+    def _call(
+        self, table: TensorTable, purpose: Purpose, expected: Schema | None, is_private: bool
+    ) -> tuple[TensorTable, Schema]:
+        table, given = with_padding(plain(table), self._given, fixed_only=True)
+        own = {
+            name: c if is_private or given[name].is_text else copied(c) for name, c in table.items()
+        }
+        table = with_python_text(TensorTable._trusted(own, table.num_rows), given)
+        inputs = dict(table)
+        with naming(self._place, "in"):
+            rng = [np.random.default_rng(derive_keys(*purpose))] if self.is_random else []
+            result = self.transform(table, *rng)
+            if not isinstance(result, Mapping) or not result:
+                raise TypeError(f"it must return a TensorTable or a dict, not {result!r:.60}")
+            result = TensorTable(_beside(result, inputs))
+            if result.num_rows != table.num_rows:
+                raise ValueError(
+                    f"it made {result.num_rows} rows of {table.num_rows}, but must keep their "
+                    "count; to leave rows out, use filter= or subset"
+                )
+            found = result.schema
+            if expected is None:
+                expected = Schema(
+                    _inherited(field, given.get(name), result[name] is inputs.get(name))
+                    for name, field in found.items()
+                )
+            _require_same(found, expected)
+            return _with_arrow_text(result, expected), expected
+
+
+def _takes_rng(function: Any) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # compiled code may not tell
+        return False
+    second = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][1:2]
+    return any(p.name == "rng" or p.default is p.empty for p in second)
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, partial):
+        return _name_of(function.func)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _beside(result: Mapping[str, Any], inputs: Mapping[str, Column]) -> dict[str, Any]:
+    """Host arrays of numbers, such as an `rng` gives, join the others on their GPU."""
+    values = (unnested(column)[0] for column in inputs.values())
+    device = next((each for each in map(device_of, values) if each is not None), None)
+    columns = dict(result)
+    for name, column in result.items() if device is not None else ():
+        values, offsets = unnested(column)
+        if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+            columns[name] = nested(moved(values, device), [moved(o, device) for o in offsets])
+    return columns
+
+
+def _inherited(found: Field, before: Field | None, is_same_array: bool) -> Field:
+    if before is None or replace(before, padding=None) != found:
+        return found
+    if is_same_array:
+        return before
+    kind = "object" if before.kind == "object" else found.kind
+    return replace(found, kind=kind, padding=before.padding)
+
+
+def _require_same(found: Schema, expected: Schema) -> None:
+    for name in found.keys() | expected.keys():
+        now, first = found.get(name), expected.get(name)
+        if not (now and first and now == replace(first, padding=None)):
+            raise ValueError(
+                f"column {name!r} was {first.type if first else 'absent'} at first, and is now "
+                f"{now.type if now else 'absent'}; it must give the same types for any rows"
+            )
+
+
+def _with_arrow_text(table: TensorTable, schema: Schema) -> TensorTable:
+    columns = {}
+    for name, field in schema.items():
+        values, offsets = unnested(table[name])
+        if not field.is_text:
+            values = namespace_of(values).ascontiguousarray(values)
+        offsets = [namespace_of(each).ascontiguousarray(each) for each in offsets]
+        columns[name] = as_arrow(nested(values, offsets), field)
+    return TensorTable._trusted(columns, table.num_rows)
+
+
+def _weight(table: TensorTable, schema: Schema) -> float:
+    """As batches will have it."""
+    return with_padding(table, schema, fixed_only=True)[0].nbytes

@@ -1,0 +1,1 @@
+"""The Parquet decoder's kernels."""

@@ -1,0 +1,145 @@
+"""One pass over a plan: decode pieces ahead, fill blocks from them, hand the blocks out in order.
+
+The training thread does all the scheduling, each time it comes for a block. So nothing polls,
+and a slow consumer stops the threads simply by not asking.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, islice
+from typing import NamedTuple
+
+from gpuloader._base.workers import FETCH_THREADS, Task, Workers
+from gpuloader._dataset.readers import Permuted, Reader
+from gpuloader._dataset.readers.base import cuts_of
+from gpuloader._loader.block import Block
+from gpuloader._loader.filler import Filler
+from gpuloader._plan import Plan, Window
+from gpuloader._plan.budget import Budget
+from gpuloader._plan.legs import Line
+
+
+class _Piece(NamedTuple):
+    """Rows `start` to `stop` of the plan's segments, decoded or on their way."""
+
+    start: int
+    stop: int
+    task: Task
+
+
+class Run:
+    def __init__(
+        self, plan: Plan, reader: Reader, budget: Budget, filler: Filler, threads: int
+    ) -> None:
+        self.stats, self.device = filler.clock.stats, filler.device
+        self._plan = plan
+        self._reader = reader
+        self._budget = budget
+        self._filler = filler
+        self._threads = threads
+        self._workers = Workers(threads)
+        self._fetchers = Workers(FETCH_THREADS)  # none starts unless a source is remote
+        self._fragments: list[Task] = []
+
+    def blocks(self) -> Iterator[Block]:
+        tasks = self._block_tasks(read_ahead=True)
+        # Only two at first: with padding, a block's size is not known until one has been filled.
+        waiting = deque(islice(tasks, 2))
+        while waiting:
+            block = self._wait_for(waiting.popleft())
+            nbytes = block.nbytes
+            self.stats.rows += sum(block.sizes)
+            self.stats.bytes += nbytes
+            room = min(self._budget.blocks_ahead(nbytes), self._threads + 1)
+            waiting.extend(islice(tasks, max(room - len(waiting), 0)))
+            yield block
+
+    def first_block(self) -> Block:
+        return self._wait_for(next(self._block_tasks(read_ahead=False)))
+
+    def close(self) -> None:
+        self._workers.stop()
+        if all([self._fetchers.close(), self._workers.close()]) and not sys.is_finalizing():
+            self.device.close()
+
+    def _wait_for(self, task: Task) -> Block:
+        with self._filler.clock.timing("wait"):
+            return self._workers.result(task)
+
+    def _block_tasks(self, read_ahead: bool) -> Iterator[Task]:
+        reader = self._reader
+        if isinstance(reader, Permuted) and reader.fills_blocks and self._filler.takes_tables:
+            return self._taking_tasks(reader)
+        return self._reading_tasks(read_ahead)
+
+    def _taking_tasks(self, reader: Permuted) -> Iterator[Task]:
+        """A true permutation of a cache needs no window: each block takes its own rows."""
+        firsts = reader.first_rows.tolist()
+        line = Line(range(firsts[at] + a, firsts[at] + b) for at, a, b in self._plan.segments())
+        for window in self._plan.windows():
+            take = partial(reader.block, list(line.cut(window.start, window.stop)))
+            yield self._workers.submit(partial(self._filler.take, take, *window.blocks))
+
+    def _reading_tasks(self, read_ahead: bool) -> Iterator[Task]:
+        unread, pieces, read_to = self._pieces(), deque[_Piece](), 0
+        for window in self._plan.windows():
+            while pieces and pieces[0].stop <= window.start:
+                pieces.popleft()
+            while read_to < window.stop:
+                pieces.append(next(unread))
+                read_to = pieces[-1].stop
+            inputs = [piece.task for piece in pieces if piece.start < window.stop]
+            tasks = self._fill_tasks(window, inputs, skip=window.start - pieces[0].start)
+            # Before the read-ahead, which could otherwise take every thread first. The `iter`
+            # lets go of the list, which would keep that block alive for the whole window.
+            tasks = chain(iter(list(islice(tasks, 1))), tasks)
+
+            # A shuffle needs the whole next window; in order, it is enough to keep the threads fed.
+            limit = window.stop + self._budget.window_rows
+            ahead = self._threads + 1 + FETCH_THREADS * self._fetchers.has_started
+            most = math.inf if window.order else len(inputs) + ahead
+            while read_ahead and read_to < limit and len(pieces) < most:
+                if (piece := next(unread, None)) is None:
+                    break
+                pieces.append(piece)
+                read_to = pieces[-1].stop
+                del piece
+            yield from tasks
+
+    def _pieces(self) -> Iterator[_Piece]:
+        """The segments' pieces in order. Asking for one starts its decoding."""
+        position = 0
+        for segment in self._plan.segments():
+            size = self._budget.piece_rows(segment.partition)
+            decode = partial(
+                self._filler.decode, self._reader.read(segment, size, self._fetchers.submit)
+            )
+            # Parquet cannot seek inside a row group, so each piece of one waits for the one before.
+            previous: list[Task] = []
+            for start, stop in cuts_of(segment, size):
+                previous = [self._workers.submit(decode, previous)]
+                yield _Piece(position, position + stop - start, previous[0])
+                position += stop - start
+
+    def _fill_tasks(self, window: Window, pieces: list[Task], skip: int) -> Iterator[Task]:
+        submit = partial(self._workers.submit, urgent=True)
+        if window.order is None:
+            for batches in window.blocks:
+                yield submit(partial(self._filler.copy, batches, skip), pieces)
+        else:
+            joined = submit(
+                partial(self._filler.join, skip, window.order, window.first_sizes), pieces
+            )
+            for batches in window.blocks:
+                if not batches.sizes:
+                    self._fragments.append(
+                        submit(partial(self._filler.fragment, batches), [joined])
+                    )
+                    continue
+                inputs, self._fragments = [joined, *self._fragments], []
+                yield submit(partial(self._filler.gather, batches), inputs)

@@ -1,0 +1,107 @@
+"""How `buffer_bytes` is spent.
+
+    1/4   the window being handed out
+    1/4   the next window
+    1/8   the two pieces that reach over the ends of those windows
+    1/8   blocks that are being filled or waiting
+    1/4   blocks that the loop is using, and scratch space for decoding
+
+It is all worked out from metadata. The windows decide the order of the rows, so they must not
+depend on the thread count, the framework or free memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuloader._plan.random import Permutation
+
+# Enough to make the cost per block vanish; more would only delay the first batch.
+_MAX_BLOCK_STEPS = 2048
+# Padding is not in the metadata. Uneven lists grow about this much.
+_PADDING_GROWTH = 8
+# Finding a shuffled row takes this much scratch space, more than a narrow row itself.
+_SCRATCH_BYTES_PER_ROW = 16
+# Keeps the items of a piece's lists within 32-bit offsets.
+_MAX_PIECE_BYTES = 1 << 30
+# Decoding in pieces keeps a reader open for each column, which for a wide table can cost more than
+# the whole partition.
+_WIDE, _READER_BYTES = 256, 1 << 16
+_PARTITIONS_PER_WINDOW = 64
+_MIN_PARTITION_ROWS = 16
+_FEWEST_PARTITIONS_TO_MIX = 4
+
+
+class Budget:
+    def __init__(
+        self,
+        buffer_bytes: int,
+        batch_size: int,
+        partition_rows: Sequence[int],
+        partition_bytes: NDArray[np.int64],
+        columns: int,
+    ) -> None:
+        self._columns = columns
+        self._partition_bytes = partition_bytes
+        self._buffer_bytes = buffer_bytes
+        self._batch_size = batch_size
+        self._rows = rows = np.maximum(np.array(partition_rows, np.int64), 1)
+        self._row_bytes = partition_bytes / rows
+        # The size of the partition that a random row is in.
+        self._typical_rows = float(np.average(rows, weights=rows)) if len(rows) else 1.0
+        heaviest_first = np.argsort(-self._row_bytes, kind="stable")[
+            : np.count_nonzero(partition_bytes)
+        ]
+        self._rows_so_far = np.cumsum([0, *rows[heaviest_first].tolist()])
+        self._bytes_so_far = np.cumsum([0, *partition_bytes[heaviest_first].tolist()])
+
+        self.piece_bytes = min(max(buffer_bytes // 16, 1), _MAX_PIECE_BYTES)
+        self.window_steps = self._steps(min(self._rows_in(buffer_bytes // 4), Permutation.MAX_SIZE))
+        self.window_rows = self.window_steps * batch_size
+
+    def partition_rows(self, world_size: int, mixed: bool) -> int:
+        """The size of partition to ask of a source that can be cut anywhere."""
+        rows = int(self._rows_so_far[-1])
+        if mixed and (world_size > 1 or rows > self.window_rows):
+            together = min(self.window_rows, rows // world_size)
+            return max(together // _PARTITIONS_PER_WINDOW, _MIN_PARTITION_ROWS)
+        return max(self._rows_in(self._buffer_bytes // 64), _MIN_PARTITION_ROWS)
+
+    def too_few_partitions(self, world_size: int) -> float | None:
+        """How many partitions a window holds, if a share takes several and that is too few."""
+        held = self.window_rows / self._typical_rows
+        is_cut = self.window_rows * world_size < self._rows_so_far[-1]
+        return held if is_cut and held < _FEWEST_PARTITIONS_TO_MIX else None
+
+    def block_steps(self, padded: bool, growth: float = 1) -> int:
+        size = int(self._buffer_bytes // 64 / growth / (_PADDING_GROWTH if padded else 1))
+        rows = min(self._rows_in(size), size // _SCRATCH_BYTES_PER_ROW)
+        return min(self._steps(rows), _MAX_BLOCK_STEPS)
+
+    def blocks_ahead(self, block_bytes: int) -> int:
+        return max(1, self._buffer_bytes // 8 // max(block_bytes, 1))
+
+    def piece_rows(self, partition: int) -> int:
+        """The most rows of a partition to decode at once."""
+        row_bytes = self._row_bytes[partition]
+        if (
+            self._columns > _WIDE
+            and self._partition_bytes[partition] < self._columns * _READER_BYTES
+        ):
+            return int(self._rows[partition])
+        rows = max(
+            self.piece_bytes / row_bytes, min(self._batch_size, _MAX_PIECE_BYTES / row_bytes)
+        )
+        return max(int(rows), 1)
+
+    def _rows_in(self, size: int) -> int:
+        """How many rows fit in `size` bytes, even if the heaviest partitions come together."""
+        return int(np.interp(size, self._bytes_so_far, self._rows_so_far))
+
+    def _steps(self, rows: int) -> int:
+        if rows >= self._rows_so_far[-1]:
+            return rows // self._batch_size + 1  # everything fits, a short last batch too
+        return max(1, rows // self._batch_size)

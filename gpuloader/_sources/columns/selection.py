@@ -1,0 +1,201 @@
+"""From a dataset's column arguments to what is read, and what each column becomes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from gpuloader._base.arguments import by_name, name_list
+from gpuloader._base.errors import DataError
+from gpuloader._base.limits import MAX_COLUMNS
+from gpuloader._sources import BaseSource, Note
+from gpuloader._sources.columns.drift import common_field, find_leaves, require_one_structure
+from gpuloader._sources.columns.names import Names, starts_of
+from gpuloader._table import Field, Item, Path
+from gpuloader._table.casting import as_item, holds, suits
+from gpuloader._table.dataframes import is_pandas_index
+from gpuloader._table.schema import level_name
+
+
+@dataclass(frozen=True)
+class Selected:
+    """A leaf to load: `field` has its name in the source and the type it is read as."""
+
+    path: Path
+    field: Field
+    batch_name: str
+    fill: Any
+    is_masked: bool
+
+    def batch_fields(self) -> list[Field]:
+        """The column, then its null masks from the outermost level in."""
+        field, is_renamed = self.field, self.batch_name != self.field.name
+        return [
+            replace(field, name=self.batch_name) if is_renamed else field,
+            *(
+                Field(
+                    level_name(f"{self.batch_name}__is_null", level),
+                    np.dtype(bool),
+                    field.shape if level == field.depth else (),
+                    level,
+                )
+                for level in range((field.depth + 1) * self.is_masked)
+            ),
+        ]
+
+
+class Selection:
+    """The column arguments. Each may call a renamed column by its old name or its new one.
+
+    The name of a struct or map stands for all its fields.
+    """
+
+    def __init__(
+        self,
+        columns: str | Iterable[str] | None,
+        targets: str | Iterable[str] | None,
+        rename: Mapping[str, str] | None,
+        row_index: str | None,
+    ) -> None:
+        self._columns = None if columns is None else name_list("columns", columns)
+        self._targets = None if targets is None else name_list("targets", targets)
+        self._rename = dict(by_name("rename", rename))
+        self._old_names = dict(
+            zip(name_list("rename", self._rename.values()), self._rename, strict=True)
+        )
+        self._row_index = name_list("row_index", () if row_index is None else [row_index])
+        asked = [*(self._columns or ()), *(self._targets or ())]
+        asked += [self._old_names.get(start, "") for name in asked for start in starts_of(name)]
+        self._asked = {start for name in asked for start in starts_of(name)}
+
+    def may_need(self, name: str) -> bool:
+        return self._columns is None or name in self._asked
+
+    def casts(self, dtypes: Any) -> dict[str, Item]:
+        """By the source's names, for formats that must know them before they parse."""
+        return {
+            name if name in self._rename else self._old_names.get(name, name): as_item(dtype, name)
+            for name, dtype in by_name("dtypes", dtypes).items()
+        }
+
+    def resolve(
+        self, source: BaseSource, names: list[str], dtypes: Any, fill_null: Any, null_masks: Any
+    ) -> tuple[list[Selected], tuple[str, ...]]:
+        """Check every argument against `source`, whose columns are `names`.
+
+        Returns what to load, and the targets as batches call them.
+        """
+        targets = self._targets
+        if targets is None:
+            targets = [name for name in names if "target" in source.notes.get(name, Note()).tags]
+        found = find_leaves(source.schemas(), lambda name: self.may_need(name) or name in targets)
+        known = Names(names, found, self._rename, source.describe())
+
+        by_target = {}
+        for name in targets:
+            with suppress(ValueError):  # a transform may make it
+                if name not in self._row_index:
+                    by_target[name] = known.leaves(name, "targets", self._targets is not None)
+        listed = self._listed(source, names, found, known)
+        chosen = list(dict.fromkeys(chain(listed, *by_target.values())))
+        _require_some(len(chosen), source)
+        require_one_structure(chosen, found)
+
+        casts = {name: as_item(dtype, name) for name, dtype in by_name("dtypes", dtypes).items()}
+        cast_of, fills = known.by_leaf("dtypes", casts), _Fills(fill_null, known)
+        masks = [] if isinstance(null_masks, bool) else name_list("null_masks", null_masks)
+        masked = known.by_leaf("null_masks", dict.fromkeys(masks))
+        selected = []
+        for path in chosen:
+            cast = cast_of.get(path)
+            if not cast and all(leaf.is_untyped for leaf in found[path]):
+                cast = fills.text_type(path)
+            field = _annotated(common_field(found[path], cast), path, source)
+            fill, is_masked = fills.of(path, field), null_masks is True or path in masked
+            selected.append(Selected(path, field, known.batch_name(path), fill, is_masked))
+
+        in_batch = (
+            map(known.batch_name, by_target[name]) if name in by_target else [name]
+            for name in targets
+        )
+        return selected, tuple(dict.fromkeys(chain(*in_batch)))
+
+    def _listed(
+        self, source: BaseSource, names: list[str], found: Iterable[Path], known: Names
+    ) -> list[Path]:
+        """The leaves that `columns` stands for."""
+        if self._columns is not None:
+            listed = (
+                name for name in self._columns if name in known or name not in self._row_index
+            )
+            return [path for name in listed for path in known.leaves(name, "columns")]
+        usual = (
+            name for name in names if name not in source.optional and not is_pandas_index(name)
+        )
+        place = {name: index for index, name in enumerate(usual)}
+        return sorted((path for path in found if path[0] in place), key=lambda path: place[path[0]])
+
+
+class _Fills:
+    """A fill for one column must suit it. One for several serves those that it suits."""
+
+    def __init__(self, fill_null: Any, known: Names) -> None:
+        given = fill_null if isinstance(fill_null, Mapping) else {}
+        self._general = None if given is fill_null else fill_null
+        if not (isinstance(self._general, str | bytes | None) or holds(np.dtype(float), fill_null)):
+            raise TypeError(
+                f"fill_null must be a number, a bool, text or a dict, not {fill_null!r}"
+            )
+        self._by_leaf = known.by_leaf("fill_null", given)
+        named = (known.leaves(name, "fill_null") for name in given)
+        self._exact = {paths[0] for paths in named if len(paths) == 1}
+
+    def text_type(self, path: Path) -> Item | None:
+        fill = self._by_leaf.get(path)
+        return as_item(type(fill), path[0]) if isinstance(fill, str | bytes) else None
+
+    def of(self, path: Path, field: Field) -> Any:
+        fill = self._by_leaf.get(path, self._general)
+        if fill is None or suits(field, fill):
+            return fill
+        if path in self._exact:
+            raise ValueError(
+                f"fill_null: column {field.name!r} is {field.type}, which cannot hold "
+                f"{fill!r}; choose another value, or cast the column with dtypes="
+            )
+        return None
+
+
+def _require_some(columns: int, source: BaseSource) -> None:
+    if not columns:
+        raise ValueError(f"no columns to load from {source.describe()}; name at least one")
+    if columns > MAX_COLUMNS:
+        raise DataError(
+            f"{source.describe()} has {columns:,} columns to load, over the limit of "
+            f"{MAX_COLUMNS:,}; choose fewer with columns="
+        )
+
+
+def _annotated(field: Field, path: Path, source: BaseSource) -> Field:
+    """With what the source notes of it. Lists of one length become an axis, as in Merlin."""
+    if (note := source.notes.get(field.name)) is None:
+        return field
+    field = replace(field, tags=note.tags, cardinality=note.cardinality)
+    if note.length is None or field.depth != 1 or field.shape or field.is_text:
+        return field
+    if np.array_equal(
+        source.sizes(path, field).values, np.multiply(source.partition_rows, note.length)
+    ):
+        return replace(field, depth=0, shape=(note.length,))
+    warnings.warn(
+        f"column {field.name!r} stays a list: the NVTabular schema gives it a length of "
+        f"{note.length}, which not all its rows have",
+        stacklevel=4,
+    )
+    return field
