@@ -11,7 +11,7 @@ import pytest
 from gpuloader import DataError, Dataset, Loader
 from gpuloader._base.workers import never
 from gpuloader._kernels.parquet.snappy import inflate
-from gpuloader._plan import Segment
+from gpuloader._plan import Slice
 from gpuloader._sources.parquet.pages import SLACK, reader
 from gpuloader._sources.parquet.pages.shapes import UnusualError
 from gpuloader._sources.parquet.row_group import RowGroup
@@ -143,7 +143,7 @@ def test_convert_keeps_the_types(tmp_path):
 def outcome(path, rows):
     try:
         reader = Dataset(path, fill_null=FILL, null_masks=True)._reader
-        return repr(loaded_columns(reader.read(Segment(0, 0, 40), rows, never)))
+        return repr(loaded_columns(reader.read(Slice(0, 0, 40), rows, never)))
     except DataError as error:
         assert str(path) in str(error)
         print(error)

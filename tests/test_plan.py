@@ -14,7 +14,7 @@ def batches_of(partitions, batch, rank=0, world=1, shuffle=False, drop_last=Fals
     settings = {"seed": 0, "epoch": 0, "window_steps": 4, "block_steps": 2, **plan}
     settings["legs"] = (*settings.get("legs", ()), Leg(world, batch, settings.pop("done", 0)))
     plan = Plan(partitions, shuffle, drop_last=drop_last, rank=rank, **settings)
-    line = [(part, row) for part, start, stop in plan.segments() for row in range(start, stop)]
+    line = [(part, row) for part, start, stop in plan.slices() for row in range(start, stop)]
     batches, held = [], []
     for window in plan.windows():
         rows = line[window.start : window.stop]

@@ -31,7 +31,7 @@ def column_shares(dataset: Dataset) -> dict[str, float]:
     reader = dataset._reader
     if not reader.rows or len(reader.schema) > _MOST_COLUMNS:
         return {}
-    seconds = {name: _decoding_seconds(reader.only([name])) for name in reader.schema}
+    seconds = {name: _decoding_seconds(reader.project([name])) for name in reader.schema}
     costliest = sorted(seconds, key=seconds.__getitem__, reverse=True)
     return {name: seconds[name] / sum(seconds.values()) for name in costliest}
 

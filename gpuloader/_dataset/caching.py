@@ -35,7 +35,7 @@ def cached(
             "a random transform comes before this cache, which would freeze its draws; map it "
             "after the cache, or give it to the loader's transforms="
         )
-    key = "" if path is None else _cache.key_of(reader.makings(), version)
+    key = "" if path is None else _cache.key_of(reader.cache_key_parts(), version)
     return Opened(_cache.cached(reader, targets, store, key, client), targets)
 
 
@@ -44,7 +44,7 @@ def _of_generator(recipe: Recipe, store: _cache.DiskStore, version: str | None) 
     store.root.mkdir(parents=True, exist_ok=True)
     options = [getattr(recipe, each.name) for each in fields(recipe)[1:]]
     options = [str(each) if each is recipe.filter else each for each in options]
-    makings = recipe.opened(store.root).reader.makings() if version is None else [options]
+    makings = recipe.opened(store.root).reader.cache_key_parts() if version is None else [options]
     folder = _cache.folder_of(key := _cache.key_of(makings, version))
     with store.claim(f"{folder}/generator", wait=True):
         found = _cache.found_on_disk(store.root / folder)

@@ -19,7 +19,13 @@ from gpuloader._dataset.readers.mapped import mapped
 from gpuloader._sources.base import Format
 from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using
-from gpuloader._table.rows import plain, rows_as_dicts, selected, with_padding, with_python_text
+from gpuloader._table.rows import (
+    plain,
+    rows_as_dicts,
+    select_columns,
+    with_padding,
+    with_python_text,
+)
 from gpuloader._table.schema import summary
 
 
@@ -131,7 +137,7 @@ class Dataset:
         if name not in self.schema:
             raise unknown_column(name, self.schema, "column", "the dataset")
         schema = Schema([self.schema[name]])
-        return _as_batch(self._reader.only([name]), np.arange(len(self)), schema)[name]
+        return _as_batch(self._reader.project([name]), np.arange(len(self)), schema)[name]
 
     def subset(self, rows: Any) -> Dataset:
         """The rows that `take` would give, as a dataset. Nothing is read.
@@ -308,5 +314,5 @@ def _dataset(opened: Opened) -> Dataset:
 
 def _as_batch(reader: Reader, rows: Array, schema: Schema) -> TensorTable:
     with using(reader.device):
-        table = plain(selected(reader.take(rows), schema))
+        table = plain(select_columns(reader.take(rows), schema))
         return with_python_text(*with_padding(table, schema))

@@ -15,7 +15,7 @@ from gpuloader._base.errors import naming, unknown_column
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.devices import device_of, moved, namespace_of
-from gpuloader._table.rows import copied, plain, with_padding, with_python_text
+from gpuloader._table.rows import copy_column, plain, with_padding, with_python_text
 from gpuloader._table.text import as_arrow
 
 # What a random transform's generator is derived from.
@@ -51,7 +51,7 @@ class Transform(ABC):
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         """Those added or changed. No two share their values, with each other or with the rest."""
 
-    def _makings(self) -> Any:
+    def _cache_key_parts(self) -> Any:
         """What its results depend on, for a cache's key."""
         return vars(self)
 
@@ -102,7 +102,8 @@ class Step:
     ) -> tuple[TensorTable, Schema]:
         table, given = with_padding(plain(table), self._given, fixed_only=True)
         own = {
-            name: c if is_private or given[name].is_text else copied(c) for name, c in table.items()
+            name: c if is_private or given[name].is_text else copy_column(c)
+            for name, c in table.items()
         }
         table = with_python_text(TensorTable._trusted(own, table.num_rows), given)
         inputs = dict(table)

@@ -116,7 +116,7 @@ class Planner:
 
     def _cut_to(self, rows: int) -> tuple[Reader, Budget]:
         if rows not in self._by_partition_rows:
-            reader = self._reader.arranged(rows, any_order=self.shuffle is True)
+            reader = self._reader.repartition(rows, any_order=self.shuffle is True)
             is_same = reader is self._reader
             self._by_partition_rows[rows] = (
                 self._whole if is_same else (reader, self._budget(reader))

@@ -25,7 +25,7 @@ from gpuloader._plan.legs import Line
 
 
 class _Piece(NamedTuple):
-    """Rows `start` to `stop` of the plan's segments, decoded or on their way."""
+    """Rows `start` to `stop` of the plan's slices, decoded or on their way."""
 
     start: int
     stop: int
@@ -80,7 +80,7 @@ class Run:
     def _taking_tasks(self, reader: Permuted) -> Iterator[Task]:
         """A true permutation of a cache needs no window: each block takes its own rows."""
         firsts = reader.first_rows.tolist()
-        line = Line(range(firsts[at] + a, firsts[at] + b) for at, a, b in self._plan.segments())
+        line = Line(range(firsts[at] + a, firsts[at] + b) for at, a, b in self._plan.slices())
         for window in self._plan.windows():
             take = partial(reader.block, list(line.cut(window.start, window.stop)))
             yield self._workers.submit(partial(self._filler.take, take, *window.blocks))
@@ -112,16 +112,16 @@ class Run:
             yield from tasks
 
     def _pieces(self) -> Iterator[_Piece]:
-        """The segments' pieces in order. Asking for one starts its decoding."""
+        """The slices' pieces in order. Asking for one starts its decoding."""
         position = 0
-        for segment in self._plan.segments():
-            size = self._budget.piece_rows(segment.partition)
+        for slice_ in self._plan.slices():
+            size = self._budget.piece_rows(slice_.partition)
             decode = partial(
-                self._filler.decode, self._reader.read(segment, size, self._fetchers.submit)
+                self._filler.decode, self._reader.read(slice_, size, self._fetchers.submit)
             )
             # Parquet cannot seek inside a row group, so each piece of one waits for the one before.
             previous: list[Task] = []
-            for start, stop in cuts_of(segment, size):
+            for start, stop in cuts_of(slice_, size):
                 previous = [self._workers.submit(decode, previous)]
                 yield _Piece(position, position + stop - start, previous[0])
                 position += stop - start

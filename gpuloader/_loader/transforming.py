@@ -14,7 +14,7 @@ from gpuloader._devices import Backend
 from gpuloader._table import Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.casting import dtype_in_32_bits, in_32_bits
 from gpuloader._table.devices import using
-from gpuloader._table.rows import no_rows, sliced
+from gpuloader._table.rows import no_rows, slice_rows
 
 
 class Transforms:
@@ -64,7 +64,7 @@ class Transforms:
             table = step.apply(table, (*purpose, number), is_private=True)._on(device)
         is_trusted = device is None and all(step.is_ours for step in self.steps)
         columns = {}
-        for name, column in sliced(table, skip, table.num_rows).items():
+        for name, column in slice_rows(table, skip, table.num_rows).items():
             values, offsets = unnested(column)
             # Anything else may be a user's array, another column's, or a GPU's unguarded memory.
             is_own = own.pop(id(values), None) is not None or (is_trusted and not skip)

@@ -26,7 +26,7 @@ Shuffle: TypeAlias = bool | Literal["local"]
 _FIRST_BLOCK_PART = 16
 
 
-class Segment(NamedTuple):
+class Slice(NamedTuple):
     """Rows `start` to `stop` of a partition."""
 
     partition: int
@@ -48,7 +48,7 @@ class Batches(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Rows `start` to `stop` of the segments, emitted in `order` (None: as they lie).
+    """Rows `start` to `stop` of the slices, emitted in `order` (None: as they lie).
 
     `first_sizes` are those of the batches that the epoch's first leg would make of it.
     """
@@ -70,7 +70,7 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """`segments`, end to end, are what the rank reads; `windows` says how to emit it.
+    """`slices`, end to end, are what the rank reads; `windows` says how to emit it.
 
     The last of the `legs` is the one to go on with. `window_steps` are of the first. With
     `whole_blocks`, the block that the leg stopped in is planned from its start.
@@ -95,7 +95,7 @@ class Plan:
     def steps_left(self) -> int:
         return self.share.steps - self.legs[-1].steps
 
-    def segments(self) -> Iterator[Segment]:
+    def slices(self) -> Iterator[Slice]:
         # Empty partitions stay out of the draw, so they change no order.
         partitions = [index for index, rows in enumerate(self.partition_rows) if rows]
         if self.shuffle is True:
@@ -112,7 +112,7 @@ class Plan:
                 bisect_right(starts, stretch.start) - 1, bisect_right(starts, stretch[-1])
             ):
                 first, stop = starts[index], min(stretch.stop, starts[index + 1])
-                yield Segment(partitions[index], max(stretch.start - first, 0), stop - first)
+                yield Slice(partitions[index], max(stretch.start - first, 0), stop - first)
 
     def windows(self) -> Iterator[Window]:
         start = 0

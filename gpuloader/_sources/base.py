@@ -70,7 +70,7 @@ class BaseSource(Source):
         """The partitions in which metadata shows null values. A null list is not one."""
         return ()
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         """What tells this data from other data of the same size. Stored states depend on it."""
         return ()
 

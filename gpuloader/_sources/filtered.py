@@ -111,12 +111,14 @@ class FilteredSource(BaseSource):
     def _is_whole(self, partition: int) -> bool:
         return self.partition_rows[partition] == self._source.partition_rows[partition]
 
-    def marks(self) -> Iterable[bytes]:
-        return [*self._source.marks(), repr(sorted(self._checksums.items())).encode()]
+    def state_fingerprint(self) -> Iterable[bytes]:
+        return [*self._source.state_fingerprint(), repr(sorted(self._checksums.items())).encode()]
 
     def fingerprint(self) -> Iterable[Any] | None:
         exact = self._source.fingerprint()
-        return None if exact is None else chain(exact, self.marks(), [str(self._filter)])
+        return (
+            None if exact is None else chain(exact, self.state_fingerprint(), [str(self._filter)])
+        )
 
     def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
         if (inner := self._source.with_files(replace)) is None:

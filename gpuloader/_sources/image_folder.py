@@ -66,12 +66,12 @@ class ImageSource(SeekableSource):
         each = self._file_bytes if path == ("image",) else len(self._inner(self._paths[0]))
         return Sizes(self.partition_rows, np.multiply(self.partition_rows, each))
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         return [repr((self.classes, list(map(self._inner, self._paths)))).encode()]
 
     def fingerprint(self) -> Iterable[Any]:
         versions = [sorted(version.items()) for version in self._versions(self._paths)]
-        return [*self.marks(), repr((self.describe(), versions)).encode()]
+        return [*self.state_fingerprint(), repr((self.describe(), versions)).encode()]
 
     def _inner(self, path: str) -> str:
         return path[len(self._root) :].lstrip("/")

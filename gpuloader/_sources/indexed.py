@@ -146,7 +146,7 @@ class FileSource(BaseSource):
             if any(stretch.counts.get(path, absent).has_nulls for stretch in stretches):
                 yield index
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         yield self._settings()
         for file, stretches in self._index.partitions:
             keys = self._files[file].keys.items()
@@ -156,7 +156,7 @@ class FileSource(BaseSource):
     def fingerprint(self) -> Iterable[bytes] | None:
         versions = [repr((file.name, sorted(file.version.items()))) for file in self._files]
         types = [repr(list(schema)) for schema in self.schemas().values()]
-        return [*self.marks(), *map(str.encode, versions + types)]
+        return [*self.state_fingerprint(), *map(str.encode, versions + types)]
 
 
 def all_names(files: Iterable[File], names: Iterable[Sequence[str]]) -> list[str]:

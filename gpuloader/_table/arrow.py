@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._table.casting import rescale, settle
+from gpuloader._table.casting import cast_and_fill, rescale
 from gpuloader._table.device_table import DeviceColumn
 from gpuloader._table.leaves import LISTS, NUMBER_DTYPES, Path, item_of, leaves_of
 from gpuloader._table.nesting import (
@@ -79,7 +79,7 @@ def settled_column(
     if field.is_text:
         values = _text(array, field, fill)
     else:
-        values = settle(_numbers(array, nulls, field), nulls, field, fill).reshape(shape)
+        values = cast_and_fill(_numbers(array, nulls, field), nulls, field, fill).reshape(shape)
     if masked:
         masks.append(nested(_mask(nulls, shape), levels))
     return Settled(nested(values, levels), masks)

@@ -63,7 +63,7 @@ def holds(dtype: np.dtype[Any], value: Any) -> bool:
     return low <= value <= high and value == int(value)
 
 
-def settle(values: Array, nulls: Array | None, field: Field, fill: Any) -> Array:
+def cast_and_fill(values: Array, nulls: Array | None, field: Field, fill: Any) -> Array:
     """`values` as `field.dtype`, with those that `nulls` marks filled. For NumPy and CuPy."""
     if nulls is None:
         return values if values.dtype == field.dtype else _cast(values, field.dtype, field.name)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._table.casting import settle
+from gpuloader._table.casting import cast_and_fill
 from gpuloader._table.devices import common_device, namespace_of
 from gpuloader._table.ragged import Array, Column, Ragged
 from gpuloader._table.schema import Field
@@ -70,7 +70,7 @@ class DeviceColumn:
         if self.offsets is not None:
             return Ragged._trusted(self.items().settled(field, fill), self._own_offsets())
         has_nulls = self.nulls is not None and bool(self.nulls.any())  # waits for the stream
-        return settle(self.values, self.nulls if has_nulls else None, field, fill)
+        return cast_and_fill(self.values, self.nulls if has_nulls else None, field, fill)
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Embeddings(Columnwise):
         is_file = isinstance(self._given, str)
         return np.asarray(np.load(self._given, mmap_mode="r")) if is_file else self._given
 
-    def _makings(self) -> Any:
+    def _cache_key_parts(self) -> Any:
         table = self._given
         if isinstance(table, str):
             table = table, os.stat(table).st_size, os.stat(table).st_mtime_ns

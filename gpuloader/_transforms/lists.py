@@ -13,7 +13,7 @@ from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable
 from gpuloader._table.casting import holds
 from gpuloader._table.devices import device_of, moved, namespace_of
-from gpuloader._table.rows import spanned
+from gpuloader._table.rows import take_spans
 from gpuloader._table.schema import Padding
 from gpuloader._transforms.columnwise import Columnwise
 
@@ -154,9 +154,9 @@ class Shift(Columnwise):
                     "aligned lists together"
                 )
             lengths = namespace_of(lists.offsets).maximum(_lengths(lists) - 1, 0)
-            columns[name] = spanned(lists.values, lists.offsets[:-1], lengths)
+            columns[name] = take_spans(lists.values, lists.offsets[:-1], lengths)
             if name in self._targets:
-                columns[f"{name}__next"] = spanned(
+                columns[f"{name}__next"] = take_spans(
                     lists.values, lists.offsets[1:] - lengths, lengths
                 )
         return columns
@@ -172,4 +172,4 @@ def _truncated(lists: Ragged, most: int | None, keep: str) -> Ragged:
         return lists
     lengths = namespace_of(lengths).minimum(lengths, most)
     starts = lists.offsets[:-1] if keep == "first" else lists.offsets[1:] - lengths
-    return spanned(lists.values, starts, lengths)
+    return take_spans(lists.values, starts, lengths)

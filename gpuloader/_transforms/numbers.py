@@ -15,7 +15,7 @@ from gpuloader._base.memory import empty
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
-from gpuloader._table.casting import as_item, settle
+from gpuloader._table.casting import as_item, cast_and_fill
 from gpuloader._table.devices import device_of, moved, namespace_of
 from gpuloader._table.rows.hashing import hashed
 from gpuloader._transforms.columnwise import Columnwise
@@ -202,7 +202,7 @@ class Stack(Columnwise):
         arrays = [table[name] for name in self.columns]
         if self._dtype is not None:
             casts = zip(arrays, (Field(name, self._dtype) for name in self.columns), strict=True)
-            arrays = [settle(array, None, field, None) for array, field in casts]
+            arrays = [cast_and_fill(array, None, field, None) for array, field in casts]
         if not isinstance(arrays[0], np.ndarray):
             return {self._name: namespace_of(arrays[0]).stack(arrays, 1)}
         from gpuloader._table.records import grouped, interleaved

@@ -71,7 +71,7 @@ class Tokenize(Columnwise):
         self._tokenizer = own.compile() if hasattr(own, "compile") else own
         self._special_tokens = bool(special_tokens)
 
-    def _makings(self) -> Any:
+    def _cache_key_parts(self) -> Any:
         return self.columns, self._json, self._special_tokens
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:

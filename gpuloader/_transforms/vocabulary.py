@@ -206,7 +206,7 @@ class Vocabulary(Columnwise):
         loaded._counts = table["count"].to_numpy()
         return loaded
 
-    def _makings(self) -> Any:
+    def _cache_key_parts(self) -> Any:
         return self.columns, self._index.keys, self.first_id, self.unknown_id
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:

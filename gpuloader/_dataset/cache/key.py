@@ -82,7 +82,7 @@ def _marks(value: Any, inside: tuple[Any, ...]) -> Iterator[Any]:
 def _parts(value: Any) -> list[Any] | None:
     """What `value` consists of, if that can be known."""
     if isinstance(value, Transform):
-        return [value._makings()]
+        return [value._cache_key_parts()]
     if type(value) in (dict, Counter, OrderedDict, Schema, TensorTable):
         return list(value.items())
     if type(value) in (list, np.ndarray) or isinstance(value, tuple):

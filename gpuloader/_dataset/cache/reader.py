@@ -14,9 +14,17 @@ from gpuloader._base.workers import Background
 from gpuloader._dataset.cache.shelf import Shelf
 from gpuloader._dataset.readers import Reader
 from gpuloader._dataset.readers.base import cuts_of, digest
-from gpuloader._plan import Segment
+from gpuloader._plan import Slice
 from gpuloader._table import Array, Schema, TensorTable
-from gpuloader._table.rows import joined, no_rows, plain, selected, sliced, stored, taken_from
+from gpuloader._table.rows import (
+    concat,
+    no_rows,
+    plain,
+    select_columns,
+    slice_rows,
+    stored,
+    take_from,
+)
 from gpuloader._table.stored import records_of
 
 
@@ -38,24 +46,22 @@ class Cached(Reader):
         else:
             self._set_partitions(shelf.parent.partition_rows, shelf.parent.partition_bytes)
 
-    def read(
-        self, segment: Segment, piece_rows: int, background: Background
-    ) -> Iterator[TensorTable]:
-        first, borders = int(self.first_rows[segment.partition]), self.shelf.manifest.borders
-        for start, stop in cuts_of(segment, piece_rows):
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+        first, borders = int(self.first_rows[slice_.partition]), self.shelf.manifest.borders
+        for start, stop in cuts_of(slice_, piece_rows):
             start, stop = first + start, first + stop
             wanted = range(bisect_right(borders, start) - 1, bisect_left(borders, stop))
             if (parts := self.shelf.fetch(wanted, background)) is None:
-                rest = segment._replace(start=start - first)
+                rest = slice_._replace(start=start - first)
                 yield from self._from_source(rest, piece_rows, background)
                 return
             tables = []
             for index, part in zip(wanted, parts, strict=True):
                 begins, ends = borders[index : index + 2]
                 own = max(start, begins) - begins, min(stop, ends) - begins
-                table = sliced(self.shelf.checked(index, part, *own), *own)
-                tables.append(selected(table, self.schema))
-            yield joined(tables)
+                table = slice_rows(self.shelf.checked(index, part, *own), *own)
+                tables.append(select_columns(table, self.schema))
+            yield concat(tables)
 
     def take(self, rows: Array) -> TensorTable:
         return self._take(rows, False) if self.is_seekable else super().take(rows)
@@ -74,7 +80,7 @@ class Cached(Reader):
             assert self.shelf.parent
             table = self._like_ours(self.shelf.parent.take(numbers.astype(np.int64)))
             if as_plain:  # a copy, since a block must be aligned and its own
-                return taken_from([table], which * 0, np.arange(len(rows)), as_plain)
+                return take_from([table], which * 0, np.arange(len(rows)), as_plain)
             return table
         if len(wanted) <= wanted[-1]:
             which = (np.cumsum(is_needed, dtype=np.uint32) - 1)[which]
@@ -84,9 +90,9 @@ class Cached(Reader):
             np.minimum.at(lows, which, rows)
             np.maximum.at(highs, which, rows + 1)
             tables = list(map(self.shelf.checked, wanted, parts, lows.tolist(), highs.tolist()))
-        return selected(taken_from(self._narrowed(tables), which, rows, as_plain), self.schema)
+        return select_columns(take_from(self._narrowed(tables), which, rows, as_plain), self.schema)
 
-    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+    def repartition(self, rows: int, any_order: bool = False) -> Reader:
         if not self.is_seekable:
             return self
         ends = pairwise(self.shelf.manifest.borders)
@@ -96,7 +102,7 @@ class Cached(Reader):
         reader._set_partitions(np.diff(borders), np.diff(self.bytes_before(borders)))
         return reader
 
-    def only(self, names: Collection[str]) -> Reader:
+    def project(self, names: Collection[str]) -> Reader:
         reader = copy.copy(self)
         reader.schema = Schema(self.schema[name] for name in names)
         return reader
@@ -105,20 +111,20 @@ class Cached(Reader):
         if self.shelf.parent:
             self.shelf.parent.require_fills()
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         manifest = self.shelf.manifest
         return [repr(("cached", manifest.data, manifest.borders, self.is_seekable)).encode()]
 
     def digest_of_columns(self) -> str:
         return digest([repr((self.shelf.manifest.columns, list(self.schema))).encode()])
 
-    def makings(self) -> Iterator[Any]:
+    def cache_key_parts(self) -> Iterator[Any]:
         yield list(self.schema)
         if key := self.shelf.manifest.key:
             yield key
         else:
             assert self.shelf.parent
-            yield from self.shelf.parent.makings()
+            yield from self.shelf.parent.cache_key_parts()
 
     def _narrowed(self, tables: list[TensorTable]) -> list[TensorTable]:
         """Without the columns and records that are not wanted at all."""
@@ -126,19 +132,19 @@ class Cached(Reader):
             return tables
         groups = (g for g in records_of(tables[0]) if any(name in self.schema for name in g))
         names = dict.fromkeys([*self.schema, *(name for group in groups for name in group)])
-        return [selected(table, names) for table in tables]
+        return [select_columns(table, names) for table in tables]
 
     def _from_source(
-        self, segment: Segment, piece_rows: int, background: Background
+        self, slice_: Slice, piece_rows: int, background: Background
     ) -> Iterator[TensorTable]:
         parent = self.shelf.parent
         assert parent
         if self.is_seekable:  # the estimate was too low
-            first = self.first_rows[segment.partition]
-            pieces = (parent.take(first + np.arange(*cut)) for cut in cuts_of(segment, piece_rows))
+            first = self.first_rows[slice_.partition]
+            pieces = (parent.take(first + np.arange(*cut)) for cut in cuts_of(slice_, piece_rows))
             return map(self._like_ours, pieces)
-        return map(self._like_ours, parent.read(segment, piece_rows, background))
+        return map(self._like_ours, parent.read(slice_, piece_rows, background))
 
     def _like_ours(self, table: TensorTable) -> TensorTable:
         table = plain(table)._on(self.device)
-        return selected(stored(table) if self.is_stored else table, self.schema)
+        return select_columns(stored(table) if self.is_stored else table, self.schema)

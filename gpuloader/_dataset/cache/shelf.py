@@ -22,7 +22,7 @@ from gpuloader._dataset.cache.stores import PartStore
 from gpuloader._dataset.readers import Reader
 from gpuloader._table import TensorTable
 from gpuloader._table.devices import using
-from gpuloader._table.rows import copied, joined, plain, sliced, stored
+from gpuloader._table.rows import concat, copy_column, plain, slice_rows, stored
 from gpuloader._table.stored import records_of
 
 
@@ -106,19 +106,19 @@ class Shelf:
                     held.append(plain(next(pieces))._on_host())
                     count += held[-1].num_rows
             cut = held[-1].num_rows - (count - (stop - start))
-            rest = [sliced(held[-1], cut, held[-1].num_rows)] if count > stop - start else []
-            yield self._compact(joined([*held[:-1], sliced(held[-1], 0, cut)]))
+            rest = [slice_rows(held[-1], cut, held[-1].num_rows)] if count > stop - start else []
+            yield self._compact(concat([*held[:-1], slice_rows(held[-1], 0, cut)]))
 
     def _compact(self, table: TensorTable) -> TensorTable:
         """A view would keep more alive than it counts for, and text must start at its buffer."""
         if self.store.device is not None:
-            columns = {name: copied(column) for name, column in table.items()}
+            columns = {name: copy_column(column) for name, column in table.items()}
             return TensorTable._trusted(columns, table.num_rows)
         table = stored(table)
         grouped = {name for names in records_of(table) for name in names}
         for name, field in self.manifest.schema.items():
             if name not in grouped and (field.is_text or not self.store.copies):
-                table._columns[name] = copied(table[name])
+                table._columns[name] = copy_column(table[name])
         return table
 
     def _get(self, index: int, background: Background, wait: bool) -> Part | None:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gpuloader._base.workers import Background, never
-from gpuloader._plan import Segment
+from gpuloader._plan import Slice
 from gpuloader._table import Array, Schema, TensorTable
-from gpuloader._table.rows import joined, no_rows, sliced, taken
+from gpuloader._table.rows import concat, no_rows, slice_rows, take
 
 # What is decoded at once where no loader's buffer says otherwise.
 PIECE_BYTES = 32 << 20
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 
 class Unknown(NamedTuple):
-    """Among a reader's `makings`: something that could change without our seeing it."""
+    """Among a reader's `cache_key_parts`: something that could change without our seeing it."""
 
     what: str
 
@@ -69,16 +69,14 @@ class Reader(ABC):
         return max(float(self.partition_bytes.sum()) / max(self.rows, 1), 1)
 
     @abstractmethod
-    def read(
-        self, segment: Segment, piece_rows: int, background: Background
-    ) -> Iterator[TensorTable]:
-        """A segment's rows, cut wherever its partition has a multiple of `piece_rows`.
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+        """A slice's rows, cut wherever its partition has a multiple of `piece_rows`.
 
         The call may start downloads, but all other work waits until a piece is asked for.
         """
 
     @abstractmethod
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         """What tells these rows from others of the same parents. Stored states depend on it."""
 
     def take(self, rows: Array) -> TensorTable:
@@ -90,14 +88,14 @@ class Reader(ABC):
         tables: list[TensorTable] = []
         for partition in np.flatnonzero(np.diff(cuts)).tolist():
             own = rising[cuts[partition] : cuts[partition + 1]] - self.first_rows[partition]
-            segment = Segment(partition, int(own[0]), int(own[-1]) + 1)
-            pieces = self.read(segment, min(segment.stop, self.piece_rows(partition)), never)
-            tables += picked(pieces, segment.start, [own])
+            slice_ = Slice(partition, int(own[0]), int(own[-1]) + 1)
+            pieces = self.read(slice_, min(slice_.stop, self.piece_rows(partition)), never)
+            tables += picked(pieces, slice_.start, [own])
         if order is None:
-            return joined(tables) if tables else no_rows(self.schema)
+            return concat(tables) if tables else no_rows(self.schema)
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
-        return taken(joined(tables), places)
+        return take(concat(tables), places)
 
     def take_block(self, rows: Array) -> TensorTable:
         """As `take`, but on the host, plain and aligned: fit to be handed over as it is."""
@@ -109,8 +107,8 @@ class Reader(ABC):
         for partition in range(first, int(np.searchsorted(self.first_rows, stop))):
             begins, ends = self.first_rows[partition : partition + 2].tolist()
             if begins < ends:
-                segment = Segment(partition, max(start - begins, 0), min(stop, ends) - begins)
-                yield from self.read(segment, self.piece_rows(partition), background)
+                slice_ = Slice(partition, max(start - begins, 0), min(stop, ends) - begins)
+                yield from self.read(slice_, self.piece_rows(partition), background)
 
     def describe(self, partition: int) -> str:
         return f"rows {self.first_rows[partition]:,} to {self.first_rows[partition + 1]:,}"
@@ -122,7 +120,7 @@ class Reader(ABC):
     def bytes_before(self, rows: Array) -> Array:
         return np.interp(rows, self.first_rows, np.cumsum([0, *self.partition_bytes]))
 
-    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+    def repartition(self, rows: int, any_order: bool = False) -> Reader:
         """In partitions of about `rows`, if it can be cut anywhere.
 
         With `any_order`, the rows may also be put in an order that is cheaper to read or mixes
@@ -132,9 +130,9 @@ class Reader(ABC):
 
     def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
         """Arranged for a pass over everything."""
-        return self.arranged(max(int(size / self.row_bytes), 1))
+        return self.repartition(max(int(size / self.row_bytes), 1))
 
-    def only(self, names: Collection[str]) -> Reader:
+    def project(self, names: Collection[str]) -> Reader:
         """The same partitions, with these columns and as few others as possible."""
         return self
 
@@ -148,17 +146,19 @@ class Reader(ABC):
 
     def digest_of_data(self) -> str:
         """The same for the same rows, wherever they are kept."""
-        return digest([*self.marks(), *(each.digest_of_data().encode() for each in self.parents)])
+        return digest(
+            [*self.state_fingerprint(), *(each.digest_of_data().encode() for each in self.parents)]
+        )
 
     def digest_of_columns(self) -> str:
         inputs = [parent.digest_of_columns() for parent in self.parents]
         return digest([repr((types_of(self.schema), inputs)).encode()])
 
-    def makings(self) -> Iterator[Any]:
+    def cache_key_parts(self) -> Iterator[Any]:
         """Everything that the rows depend on, for a cache's key."""
-        yield from self.marks()
+        yield from self.state_fingerprint()
         for parent in self.parents:
-            yield from parent.makings()
+            yield from parent.cache_key_parts()
 
     def _set_partitions(self, rows: Sequence[int] | Array, weights: Array) -> None:
         self.partition_rows = np.asarray(rows, np.int64).tolist()
@@ -181,15 +181,13 @@ class Virtual(Reader):
     @abstractmethod
     def take(self, rows: Array) -> TensorTable: ...
 
-    def read(
-        self, segment: Segment, piece_rows: int, background: Background
-    ) -> Iterator[TensorTable]:
-        first = self.first_rows[segment.partition]
-        wider = whole_pieces(self, segment, piece_rows)
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+        first = self.first_rows[slice_.partition]
+        wider = whole_pieces(self, slice_, piece_rows)
         pieces = (self.take(first + np.arange(*each)) for each in cuts_of(wider, piece_rows))
-        return trimmed(pieces, wider, segment)
+        return trimmed(pieces, wider, slice_)
 
-    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+    def repartition(self, rows: int, any_order: bool = False) -> Reader:
         reader = copy.copy(self)
         grain = rows if self.is_seekable else rows * _UNSEEKABLE_GRAIN
         reader._cut(self.rows, grain, self.row_bytes)
@@ -198,8 +196,8 @@ class Virtual(Reader):
     def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
         return super().in_pieces(size if self.is_seekable else size // _UNSEEKABLE_GRAIN)
 
-    def only(self, names: Collection[str]) -> Reader:
-        reader = self._over(parent.only(names) for parent in self.parents)
+    def project(self, names: Collection[str]) -> Reader:
+        reader = self._over(parent.project(names) for parent in self.parents)
         reader.schema = reader.parents[0].schema
         return reader
 
@@ -208,27 +206,29 @@ class Virtual(Reader):
         self._set_partitions(sizes, sizes * row_bytes)
 
 
-def cuts_of(segment: Segment, piece_rows: int) -> Iterator[tuple[int, int]]:
-    inner = range(segment.start - segment.start % piece_rows + piece_rows, segment.stop, piece_rows)
-    return pairwise([segment.start, *inner, segment.stop])
+def cuts_of(slice_: Slice, piece_rows: int) -> Iterator[tuple[int, int]]:
+    inner = range(slice_.start - slice_.start % piece_rows + piece_rows, slice_.stop, piece_rows)
+    return pairwise([slice_.start, *inner, slice_.stop])
 
 
-def whole_pieces(reader: Reader, segment: Segment, piece_rows: int) -> Segment:
-    """What to read for `segment`. Random rows repeat only if they are read in the same company."""
+def whole_pieces(reader: Reader, slice_: Slice, piece_rows: int) -> Slice:
+    """What to read for `slice_`. Random rows repeat only if they are read in the same company."""
     if not reader.is_random:
-        return segment
-    partition, start, stop = segment
+        return slice_
+    partition, start, stop = slice_
     stop = min(stop + -stop % piece_rows, reader.partition_rows[partition])
-    return Segment(partition, start - start % piece_rows, stop)
+    return Slice(partition, start - start % piece_rows, stop)
 
 
-def trimmed(pieces: Iterator[TensorTable], read: Segment, wanted: Segment) -> Iterator[TensorTable]:
+def trimmed(pieces: Iterator[TensorTable], read: Slice, wanted: Slice) -> Iterator[TensorTable]:
     if read == wanted:
         yield from pieces
         return
     first = read.start
     for piece in pieces:
-        yield sliced(piece, max(wanted.start - first, 0), min(wanted.stop - first, piece.num_rows))
+        yield slice_rows(
+            piece, max(wanted.start - first, 0), min(wanted.stop - first, piece.num_rows)
+        )
         first += piece.num_rows
 
 
@@ -244,9 +244,9 @@ def picked(
                 piece = next(pieces)
                 start, stop = stop, stop + piece.num_rows
             count = np.searchsorted(rows, stop)
-            tables.append(taken(piece, rows[:count] - start))
+            tables.append(take(piece, rows[:count] - start))
             rows = rows[count:]
-        yield joined(tables)
+        yield concat(tables)
 
 
 def types_of(schema: Schema) -> list[Any]:

@@ -12,7 +12,7 @@ from gpuloader._base.stats import timing
 from gpuloader._base.workers import Background
 from gpuloader._dataset.readers.base import Reader, Reading, cuts_of, digest, trimmed, whole_pieces
 from gpuloader._dataset.steps import Step, Transform
-from gpuloader._plan import Segment
+from gpuloader._plan import Slice
 from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using
 from gpuloader._table.rows import no_rows, plain
@@ -34,19 +34,17 @@ class Mapped(Reader):
         self._depth = self._count_maps(parent)
         self._set_partitions(parent.partition_rows, parent.partition_bytes * max(step.growth, 1))
 
-    def read(
-        self, segment: Segment, piece_rows: int, background: Background
-    ) -> Iterator[TensorTable]:
-        wider = whole_pieces(self, segment, piece_rows)
-        first = int(self.first_rows[segment.partition])
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+        wider = whole_pieces(self, slice_, piece_rows)
+        first = int(self.first_rows[slice_.partition])
         starts = (first + start for start, _ in cuts_of(wider, piece_rows))
         pieces = self.parents[0].read(wider, piece_rows, background)
 
         def apply(piece: TensorTable, start: int) -> TensorTable:
-            with naming(self.describe(segment.partition)):
+            with naming(self.describe(slice_.partition)):
                 return self._apply(piece, start)
 
-        return trimmed(map(apply, pieces, starts), wider, segment)
+        return trimmed(map(apply, pieces, starts), wider, slice_)
 
     def describe(self, partition: int) -> str:
         return self.parents[0].describe(partition)
@@ -57,13 +55,13 @@ class Mapped(Reader):
         position = digest([np.ascontiguousarray(rows)]) if self.is_random else ""
         return self._apply(self.parents[0].take(rows), position)
 
-    def arranged(self, rows: int, any_order: bool = False) -> Reader:
-        parent = self.parents[0].arranged(rows, any_order)
+    def repartition(self, rows: int, any_order: bool = False) -> Reader:
+        parent = self.parents[0].repartition(rows, any_order)
         return self if parent is self.parents[0] else Mapped(parent, self._step)
 
-    def only(self, names: Collection[str]) -> Reader:
+    def project(self, names: Collection[str]) -> Reader:
         if self._step.leaves_alone(names):
-            return self.parents[0].only(names)
+            return self.parents[0].project(names)
         return self
 
     def for_pass(self, reading: Reading) -> Reader:
@@ -72,12 +70,12 @@ class Mapped(Reader):
         reader._reading = reading
         return reader
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         return [b"mapped"]
 
-    def makings(self) -> Iterator[Any]:
+    def cache_key_parts(self) -> Iterator[Any]:
         yield self._step.transform
-        yield from self.parents[0].makings()
+        yield from self.parents[0].cache_key_parts()
 
     def _apply(self, table: TensorTable, position: int | str) -> TensorTable:
         seed, epoch, _ = self._reading
@@ -96,8 +94,8 @@ def mapped(reader: Reader, transform: Any) -> Mapped:
 
 
 def with_only(reader: Reader, names: list[str]) -> Reader:
-    """Exactly these columns, in this order, where `only` may keep others too."""
-    reader = reader.only(names)
+    """Exactly these columns, in this order, where `project` may keep others too."""
+    reader = reader.project(names)
     if list(reader.schema) == names:
         return reader
     return mapped(reader, _Choice(names))

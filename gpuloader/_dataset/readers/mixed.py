@@ -12,7 +12,7 @@ from gpuloader._dataset.readers.base import Reader, Virtual
 from gpuloader._dataset.readers.dealing import dealt, hand_sizes, random_places, spread
 from gpuloader._dataset.readers.picks import Picks
 from gpuloader._table import Array, Schema, TensorTable
-from gpuloader._table.rows import no_rows, plain, selected, taken_from
+from gpuloader._table.rows import no_rows, plain, select_columns, take_from
 
 
 class Mixed(Virtual):
@@ -53,19 +53,19 @@ class Mixed(Virtual):
             wanted, is_extra = own % parent.rows, own >= self._whole[hand]
             wanted[is_extra] = self._extra[hand][own[is_extra] - self._whole[hand]]
             which[chosen], places[chosen] = len(tables), np.arange(len(chosen))
-            tables.append(plain(selected(parent.take(wanted), self.schema)))
-        return taken_from(tables, which, places) if tables else no_rows(self.schema)
+            tables.append(plain(select_columns(parent.take(wanted), self.schema)))
+        return take_from(tables, which, places) if tables else no_rows(self.schema)
 
-    def only(self, names: Collection[str]) -> Reader:
-        reader = self._over(parent.only(names) for parent in self.parents)
+    def project(self, names: Collection[str]) -> Reader:
+        reader = self._over(parent.project(names) for parent in self.parents)
         reader.schema = Schema(self.schema[name] for name in names)
         return reader
 
-    def makings(self) -> Iterator[Any]:
-        yield list(self.schema)  # after `only`, the parents may have more
-        yield from super().makings()
+    def cache_key_parts(self) -> Iterator[Any]:
+        yield list(self.schema)  # after `project`, the parents may have more
+        yield from super().cache_key_parts()
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         return [repr(("mixed", self._weights, self.rows, self._seed)).encode()]
 
 

@@ -14,7 +14,7 @@ from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._table import Array, Field, Schema, TensorTable
 from gpuloader._table.casting import holds
 from gpuloader._table.devices import moved
-from gpuloader._table.rows import no_rows, offsets_of, plain, selected
+from gpuloader._table.rows import no_rows, offsets_of, plain, select_columns
 
 
 class Packed(Virtual):
@@ -48,7 +48,7 @@ class Packed(Virtual):
         row_bytes = sum(each.dtype.itemsize * math.prod(each.shape) for each in made)
         # The indices that lay the tokens out weigh more than the tokens.
         row_bytes += 32 * length
-        super().__init__(Schema(made), len(self._skips), float(row_bytes), parent.only(names))
+        super().__init__(Schema(made), len(self._skips), float(row_bytes), parent.project(names))
 
     @property
     def _made_names(self) -> list[str]:
@@ -61,7 +61,7 @@ class Packed(Virtual):
         counts = self._starts[rows + 1] - firsts + 1
         spans = offsets_of(counts)
         needed = np.unique(np.arange(spans[-1]) + np.repeat(firsts - spans[:-1], counts))
-        lists = plain(selected(self.parents[0].take(needed), self._names))._on_host()
+        lists = plain(select_columns(self.parents[0].take(needed), self._names))._on_host()
         offsets = lists[self._names[0]].offsets
         (lengths,) = self._lengths(iter([lists]))
 
@@ -92,10 +92,10 @@ class Packed(Virtual):
         on_device = {name: moved(array, self.device) for name, array in columns.items()}
         return TensorTable._trusted(on_device, len(rows))
 
-    def only(self, names: Collection[str]) -> Reader:
+    def project(self, names: Collection[str]) -> Reader:
         return self
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         return [repr(("packed", self._names, self._length, self._end)).encode()]
 
     def _lengths(self, pieces: Iterator[TensorTable]) -> list[Array]:

@@ -12,7 +12,7 @@ from gpuloader._base.workers import own_cores
 from gpuloader._dataset.readers.base import Reader
 from gpuloader._table import TensorTable
 from gpuloader._table.devices import using
-from gpuloader._table.rows import plain, selected
+from gpuloader._table.rows import plain, select_columns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ def over_partitions(
     client: Any = None,
 ) -> Iterator[Result]:
     """In order, what `function` makes of each partition's pieces, which are on the host."""
-    reader = reader.in_pieces().only(names)
+    reader = reader.in_pieces().project(names)
     reader.require_fills()
     partitions = [index for index, rows in enumerate(reader.partition_rows) if rows]
     return run_jobs(partial(_of_partition, reader, names, function), partitions, doing, client)
@@ -47,7 +47,7 @@ def _of_partition(
 ) -> Result:
     with using(reader.device):
         pieces = reader.span(*reader.first_rows[partition : partition + 2].tolist())
-        pieces = (plain(selected(piece, names)) for piece in pieces)
+        pieces = (plain(select_columns(piece, names)) for piece in pieces)
         return function(pieces if reader.device is None else map(TensorTable._on_host, pieces))
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gpuloader._base.errors import DataError, naming
 from gpuloader._base.workers import Background
 from gpuloader._dataset.readers.base import Reader, Reading, Unknown, digest, types_of
-from gpuloader._plan import Segment
+from gpuloader._plan import Slice
 from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import Selected
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
@@ -49,12 +49,12 @@ class SourceReader(Reader):
     def describe(self, partition: int) -> str:
         return self.source.describe(partition)
 
-    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+    def repartition(self, rows: int, any_order: bool = False) -> Reader:
         source = self.source.repartitioned(rows)
         is_same = source is self.source
         return self if is_same else SourceReader(source, self._selected, self._row_index)
 
-    def only(self, names: Collection[str]) -> Reader:
+    def project(self, names: Collection[str]) -> Reader:
         wanted = [
             each for each in self._selected if any(f.name in names for f in each.batch_fields())
         ]
@@ -83,14 +83,16 @@ class SourceReader(Reader):
         paths = [each.path for each in self._selected]
         return digest([repr((types_of(self.schema), paths, fills)).encode()])
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         sample = (array for table in self.source.sample() for array in self._arrays_of(table))
-        return chain([repr(self.partition_rows).encode()], self.source.marks(), sample)
+        return chain([repr(self.partition_rows).encode()], self.source.state_fingerprint(), sample)
 
-    def makings(self) -> Iterator[Any]:
+    def cache_key_parts(self) -> Iterator[Any]:
         yield self.partition_rows, self.digest_of_columns(), self._row_index
         exact = self.source.fingerprint()
-        yield from [Unknown(self.source.describe()), *self.marks()] if exact is None else exact
+        yield from (
+            [Unknown(self.source.describe()), *self.state_fingerprint()] if exact is None else exact
+        )
 
     def _arrays_of(self, table: Any) -> Iterator[bytes]:
         for each in self._selected:
@@ -112,16 +114,14 @@ class SourceReader(Reader):
             with naming(self.source.describe(partition)):
                 raise unfilled_nulls(field)
 
-    def read(
-        self, segment: Segment, piece_rows: int, background: Background
-    ) -> Iterator[TensorTable]:
-        tables = self.source.pieces(segment.partition, self._columns, piece_rows, background)
-        return self._converted(tables, segment, piece_rows)
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+        tables = self.source.pieces(slice_.partition, self._columns, piece_rows, background)
+        return self._converted(tables, slice_, piece_rows)
 
     def _converted(
-        self, tables: Iterator[Any], segment: Segment, piece_rows: int
+        self, tables: Iterator[Any], slice_: Slice, piece_rows: int
     ) -> Iterator[TensorTable]:
-        partition, rows = segment.partition, self.partition_rows[segment.partition]
+        partition, rows = slice_.partition, self.partition_rows[slice_.partition]
 
         def next_piece(first_row: int) -> Any:
             table = next(tables, None)
@@ -131,14 +131,14 @@ class SourceReader(Reader):
             return table
 
         with naming(self.source.describe(partition)):
-            for first_row in range(0, segment.stop, piece_rows):
-                start = max(segment.start, first_row)
+            for first_row in range(0, slice_.stop, piece_rows):
+                start = max(slice_.start, first_row)
                 if start >= first_row + piece_rows:
                     next_piece(first_row)
                     continue
                 # One expression, so that this suspended frame keeps no piece alive.
                 yield self._convert(
-                    next_piece(first_row).slice(start - first_row, segment.stop - start),
+                    next_piece(first_row).slice(start - first_row, slice_.stop - start),
                     int(self.first_rows[partition]) + start,
                 )
 

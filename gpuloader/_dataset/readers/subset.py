@@ -18,7 +18,7 @@ from gpuloader._dataset.readers.base import (
     whole_pieces,
 )
 from gpuloader._dataset.readers.picks import Picks
-from gpuloader._plan import Permutation, Segment
+from gpuloader._plan import Permutation, Slice
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, TensorTable
 
@@ -55,19 +55,17 @@ class Subset(Reader):
         rows = -(-(counts[self._sources] - turns) // self._steps)
         self._set_partitions(rows, rows * (parent.partition_bytes / sizes)[self._sources])
 
-    def read(
-        self, segment: Segment, piece_rows: int, background: Background
-    ) -> Iterator[TensorTable]:
-        parent, partition = self.parents[0], int(self._sources[segment.partition])
-        first, step = self._first_ranks[segment.partition], self._steps[segment.partition]
-        wider = whole_pieces(self, segment, piece_rows)
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+        parent, partition = self.parents[0], int(self._sources[slice_.partition])
+        first, step = self._first_ranks[slice_.partition], self._steps[slice_.partition]
+        wider = whole_pieces(self, slice_, piece_rows)
         wanted = (self._picks[first + step * np.arange(*cut)] for cut in cuts_of(wider, piece_rows))
         if self.is_seekable:
-            return trimmed(map(parent.take, wanted), wider, segment)
+            return trimmed(map(parent.take, wanted), wider, slice_)
         begins = parent.first_rows[partition]
         start, last = self._picks[first + step * np.array([wider.start, wider.stop - 1])] - begins
-        pieces = parent.read(Segment(partition, int(start), int(last) + 1), piece_rows, background)
-        return trimmed(picked(pieces, begins + start, wanted), wider, segment)
+        pieces = parent.read(Slice(partition, int(start), int(last) + 1), piece_rows, background)
+        return trimmed(picked(pieces, begins + start, wanted), wider, slice_)
 
     def take(self, rows: Array) -> TensorTable:
         return self.parents[0].take(self._picks[rows])
@@ -78,17 +76,17 @@ class Subset(Reader):
     def describe(self, partition: int) -> str:
         return self.parents[0].describe(int(self._sources[partition]))
 
-    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+    def repartition(self, rows: int, any_order: bool = False) -> Reader:
         parent = self.parents[0]
-        inner = parent.arranged(rows * max(parent.rows // max(self.rows, 1), 1))
+        inner = parent.repartition(rows * max(parent.rows // max(self.rows, 1), 1))
         return Subset(inner, self._picks, any_order)
 
-    def only(self, names: Collection[str]) -> Reader:
-        reader = self._over([self.parents[0].only(names)])
+    def project(self, names: Collection[str]) -> Reader:
+        reader = self._over([self.parents[0].project(names)])
         reader.schema = reader.parents[0].schema
         return reader
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         return [b"subset", self._picks.digest]
 
 
@@ -100,12 +98,12 @@ class Reordered(Virtual):
     def take(self, rows: Array) -> TensorTable:
         return self.parents[0].take(self.order[rows])
 
-    def arranged(self, rows: int, any_order: bool = False) -> Reader:
+    def repartition(self, rows: int, any_order: bool = False) -> Reader:
         if any_order:
-            return Subset(self.parents[0], Picks.of(np.sort(self.order))).arranged(rows, True)
-        return super().arranged(rows)
+            return Subset(self.parents[0], Picks.of(np.sort(self.order))).repartition(rows, True)
+        return super().repartition(rows)
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         return [b"reordered", digest([self.order]).encode()]
 
 
@@ -136,5 +134,5 @@ class Permuted(Virtual):
 
         return permuted(self._order, positions.start, np.empty(len(positions), np.uint32))
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         return [b"permuted"]

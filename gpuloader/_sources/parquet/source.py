@@ -83,7 +83,7 @@ class ParquetSource(BaseSource):
         counts = (count for file in self.files for count in _null_counts(file, path, field))
         return compress(range(len(self.row_groups)), counts)
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         # Only keys in use, since the others may be of folders that the data has been moved out of.
         for file in self.files:
             keys = [(name, key.as_py()) for name, key in file.keys.items() if name in self._needed]
@@ -91,7 +91,10 @@ class ParquetSource(BaseSource):
 
     def fingerprint(self) -> Iterable[Any] | None:
         # A footer can stay the same while values change.
-        return [*self.marks(), *(repr(sorted(f.version.items())).encode() for f in self.files)]
+        return [
+            *self.state_fingerprint(),
+            *(repr(sorted(f.version.items())).encode() for f in self.files),
+        ]
 
     def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
         source = copy.copy(self)

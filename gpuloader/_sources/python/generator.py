@@ -65,7 +65,7 @@ class GeneratorSource(BaseSource):
     def sizes(self, path: Path, field: Field) -> Sizes:
         return Sizes(*zip(*(each.get(path, (0, 0)) for each in self._measured), strict=True))
 
-    def marks(self) -> Iterable[bytes]:
+    def state_fingerprint(self) -> Iterable[bytes]:
         return [self._hash]
 
     def fingerprint(self) -> Iterable[bytes]:

@@ -3,25 +3,25 @@
 Text is an Arrow array here. Nothing is checked, and numba is imported only when it is needed.
 """
 
-from gpuloader._table.rows.forms import plain, selected, stored, with_python_text
+from gpuloader._table.rows.forms import plain, select_columns, stored, with_python_text
 from gpuloader._table.rows.padding import padded, with_padding
-from gpuloader._table.rows.slicing import copied, joined, no_rows, rows_as_dicts, sliced
-from gpuloader._table.rows.taking import offsets_of, spanned, taken, taken_from
+from gpuloader._table.rows.slicing import concat, copy_column, no_rows, rows_as_dicts, slice_rows
+from gpuloader._table.rows.taking import offsets_of, take, take_from, take_spans
 
 __all__ = [
-    "copied",
-    "joined",
+    "concat",
+    "copy_column",
     "no_rows",
     "offsets_of",
     "padded",
     "plain",
     "rows_as_dicts",
-    "selected",
-    "sliced",
-    "spanned",
+    "select_columns",
+    "slice_rows",
     "stored",
-    "taken",
-    "taken_from",
+    "take",
+    "take_from",
+    "take_spans",
     "with_padding",
     "with_python_text",
 ]

@@ -43,7 +43,7 @@ def plain(table: TensorTable) -> TensorTable:
     return TensorTable._trusted(columns, table.num_rows)
 
 
-def selected(table: TensorTable, names: Collection[str]) -> TensorTable:
+def select_columns(table: TensorTable, names: Collection[str]) -> TensorTable:
     if list(table) == list(names):
         return table
     columns, records = {name: table[name] for name in names}, {}

@@ -26,7 +26,7 @@ def no_rows(schema: Schema) -> TensorTable:
     return TensorTable._trusted(columns, 0)
 
 
-def sliced(table: TensorTable, start: int, stop: int) -> TensorTable:
+def slice_rows(table: TensorTable, start: int, stop: int) -> TensorTable:
     """It shares memory with `table`."""
     if (start, stop) == (0, table.num_rows):
         return table
@@ -36,7 +36,7 @@ def sliced(table: TensorTable, start: int, stop: int) -> TensorTable:
     return like(table, columns, records, stop - start)
 
 
-def joined(tables: Sequence[TensorTable]) -> TensorTable:
+def concat(tables: Sequence[TensorTable]) -> TensorTable:
     """Tables end to end, in the form of the first. One table is returned as it is."""
     if len(tables) == 1:
         return tables[0]
@@ -46,7 +46,7 @@ def joined(tables: Sequence[TensorTable]) -> TensorTable:
     return stored(whole) if isinstance(tables[0], Stored) else whole
 
 
-def copied(column: Column) -> Column:
+def copy_column(column: Column) -> Column:
     """Contiguous, writable, and no larger than its rows need."""
     return _joined([column])
 

@@ -10,18 +10,18 @@ import pyarrow as pa
 from gpuloader._table import Array, Column, Ragged, TensorTable, unnested
 from gpuloader._table.devices import is_on_gpu, moved, namespace_of
 from gpuloader._table.nesting import nulls_of
-from gpuloader._table.rows.slicing import joined
+from gpuloader._table.rows.slicing import concat
 from gpuloader._table.stored import like, records_of
 from gpuloader._table.text import bytes_of, text_from
 
 _MAX_SPAN = 1 << 31  # the kernels hold a list's start and length in 32 bits each
 
 
-def taken(table: TensorTable, rows: Array) -> TensorTable:
-    return taken_from([table], np.zeros(len(rows), np.uint32), rows)
+def take(table: TensorTable, rows: Array) -> TensorTable:
+    return take_from([table], np.zeros(len(rows), np.uint32), rows)
 
 
-def taken_from(
+def take_from(
     tables: Sequence[TensorTable], which: Array, rows: Array, as_plain: bool = False
 ) -> TensorTable:
     """Row `rows[i]` of `tables[which[i]]`, for each `i`. The tables are of one form."""
@@ -31,7 +31,7 @@ def taken_from(
     if len(tables) > 1 and any(is_on_gpu(unnested(column)[0]) for column in first.values()):
         order = np.argsort(which, kind="stable")
         cuts = np.split(rows[order], np.searchsorted(which[order], range(1, len(tables))))
-        return taken(joined(list(map(taken, tables, cuts))), np.argsort(order))
+        return take(concat(list(map(take, tables, cuts))), np.argsort(order))
     columns: dict[str, Column] = dict.fromkeys(first)
     records: dict[tuple[str, ...], Array] = {}
     for names, array in records_of(first).items():
@@ -50,7 +50,7 @@ def taken_from(
     return like(first, columns, records, len(rows))
 
 
-def spanned(values: Column, starts: Array, lengths: Array) -> Ragged:
+def take_spans(values: Column, starts: Array, lengths: Array) -> Ragged:
     """List `i` has `lengths[i]` of the `values`, from `starts[i]`."""
     if isinstance(values, np.ndarray) and len(values) < _MAX_SPAN:
         return _lists([values], np.zeros(len(starts), np.uint32), starts << 32 | lengths)
@@ -82,7 +82,7 @@ def _indexed(column: Column, rows: Array) -> Column:
     if not isinstance(column, Ragged):
         return column[rows]
     starts = column.offsets[rows]
-    return spanned(column.values, starts, column.offsets[1:][rows] - starts)
+    return take_spans(column.values, starts, column.offsets[1:][rows] - starts)
 
 
 def _taken(columns: list[Column], which: Array, rows: Array) -> Column:
@@ -102,7 +102,7 @@ def _taken(columns: list[Column], which: Array, rows: Array) -> Column:
         order = np.argsort(which, kind="stable")
         parts = [_indexed(each, rows[which == at]) for at, each in enumerate(columns)]
         tables = [TensorTable._trusted({"": part}, len(part)) for part in parts]
-        return _indexed(joined(tables)[""], np.argsort(order))
+        return _indexed(concat(tables)[""], np.argsort(order))
     kernels.find_spans(addresses(column.offsets for column in columns), which, rows, spans)
     if isinstance(items[0], np.ndarray):
         return _lists(items, which, spans)
