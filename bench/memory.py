@@ -18,7 +18,8 @@ import psutil
 from bench.measure import parser_for, print_table
 from bench.workloads import WORKLOADS
 from gpuloader import Loader
-from gpuloader._cli.profile import load_parquet_kernels, peak_memory
+from gpuloader._cli.profile import peak_memory
+from gpuloader._kernels import load_all_kernels
 
 SLOW_BYTES_PER_SECOND = 200e6  # several times slower than the loader on every workload
 
@@ -27,7 +28,7 @@ def added_mib(name: str, files: list[Path], slow: bool, settings: dict[str, int]
     workload = WORKLOADS[name]
     warnings.filterwarnings("ignore", "the shuffle's mix is weak")
     Loader(workload.table(100), 10, shuffle=True, device="cpu").peek()
-    load_parquet_kernels()
+    load_all_kernels()
     before = psutil.Process().memory_info().rss
     for batch in Loader(files, workload.batch_size, shuffle=True, device="cpu", **settings):
         if slow:

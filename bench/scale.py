@@ -22,7 +22,8 @@ import pyarrow.parquet as pq
 
 from bench.measure import parser_for, print_table
 from gpuloader import Dataset, Loader, Ragged
-from gpuloader._cli.profile import load_parquet_kernels, peak_memory
+from gpuloader._cli.profile import peak_memory
+from gpuloader._kernels import load_all_kernels
 
 
 def one_row_group(folder: Path, megabytes: int) -> int:
@@ -80,7 +81,7 @@ def epoch(
 ) -> tuple[float, float, int, int]:
     warnings.filterwarnings("ignore", "the shuffle's mix is weak")
     Loader(warm_up, 1, shuffle=True, device="cpu").peek()
-    load_parquet_kernels()
+    load_all_kernels()
     before, total, began = psutil.Process().memory_info().rss, 0, time.perf_counter()
     dataset = Dataset(folder)
     opened = time.perf_counter()

@@ -25,7 +25,7 @@ import gpuloader.torch
 from bench.baselines import decode, hand_loop
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS, Workload
-from gpuloader._cli.profile import load_parquet_kernels
+from gpuloader._kernels import load_all_kernels
 
 LOADERS = {"torch": gpuloader.torch.Loader, "TensorFlow": gpuloader.tensorflow.Loader}
 
@@ -90,7 +90,7 @@ def main() -> None:
     began = time.perf_counter()
     for workload in workloads.values():
         gpuloader.Loader(workload.table(100), 10, shuffle=True, device="cpu").peek()
-    load_parquet_kernels()
+    load_all_kernels()
     print(f"Off the clock: {time.perf_counter() - began:.1f} s to import numba and load kernels.")
 
     print_table(

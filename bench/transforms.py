@@ -22,7 +22,8 @@ from torch.nn.utils.rnn import pad_sequence
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS
 from gpuloader import Dataset
-from gpuloader._cli.profile import load_parquet_kernels, peak_memory
+from gpuloader._cli.profile import peak_memory
+from gpuloader._kernels import load_all_kernels
 from gpuloader.torch import Loader
 from gpuloader.transforms import Pad, Stack, Vocabulary
 
@@ -84,7 +85,7 @@ def padding(files: list[Path], bucket_by: str | None) -> float:
 
 def fitting_mib(files: list[Path]) -> int:
     deque(load({"x": [1]}, 1, transforms=Vocabulary.fit({"x": [1]}, "x")), maxlen=0)
-    load_parquet_kernels()
+    load_all_kernels()
     before = psutil.Process().memory_info().rss
     Vocabulary.fit(files, "items")
     return (peak_memory() - before) >> 20

@@ -74,6 +74,9 @@ class Loader(FrameworkLoader):
         # Cut before they cross: JAX would compile its own split anew for each set of sizes.
         return _arrays(dense.views())
 
+    def _from_views(self, views: list[Array]) -> Iterable[Any]:
+        return _arrays(views)
+
     def _grids(self, padded: Padded) -> Iterable[Any]:
         return _arrays(list(padded.views()))
 

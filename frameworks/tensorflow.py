@@ -155,6 +155,9 @@ class Loader(KerasInput):
             return tf.device(f"/GPU:{array.device.id}")
         return tf.device("/CPU:0") if _has_gpus() else nullcontext()
 
+    def _from_views(self, views: list[Array]) -> Iterable[tf.Tensor]:
+        return map(_tensor, views)
+
     def _grids(self, padded: Padded) -> Iterable[tf.Tensor]:
         return map(_tensor, padded.views())
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
+from gpuloader._base.cores import own_cores
 from gpuloader._base.errors import needs_extra
-from gpuloader._base.workers import own_cores
 from gpuloader._loader.adapter import FrameworkLoader
-from gpuloader._loader.block import Dense, Keyed, Lists, Padded
+from gpuloader._loader.block import Bundle, Dense, Keyed, Lists, Padded
 from gpuloader._loader.placement import Consumer
 from gpuloader._plan.state import Position
 from gpuloader._table import is_text
@@ -170,6 +170,17 @@ class Loader(FrameworkLoader, torch.utils.data.IterableDataset[Any]):
         # "Unsafe" views have version counters of their own: writing to one batch does not make
         # autograd reject another. That is safe because no two overlap.
         return from_dlpack(to_dlpack(dense.array)).unsafe_split_with_sizes(dense.sizes)
+
+    def _unbundle(self, bundle: Bundle) -> Iterable[Sequence[Any]]:
+        borders, steps = bundle.starts.ravel(), bundle.starts.shape[1] - 1
+        arena = from_dlpack(to_dlpack(bundle.arena[borders[0] : borders[-1]]))
+        # One split gives each array's batches, and then the gap before the next array.
+        parts = arena.unsafe_split_with_sizes((borders[1:] - borders[:-1]).tolist())
+        batches = map(parts.__getitem__, map(slice, range(steps), repeat(None), repeat(steps + 1)))
+        if bundle.shapes is None:
+            return batches
+        grids = map(torch.Tensor.resize_, chain.from_iterable(batches), bundle.shapes_by_batch())
+        return zip(*[grids] * len(bundle.names), strict=True)
 
     def _grids(self, padded: Padded) -> Iterable[Any]:
         if is_text(padded.grids.array):

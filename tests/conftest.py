@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpuloader import _kernels
 from gpuloader._loader.placement import why_no_cudf
 from gpuloader._table.devices import require_cuda
 from tests.helpers import SHARED_DATA
@@ -46,13 +47,16 @@ def _is_on_a_gpu(item):
 
 
 @pytest.fixture(autouse=True)
-def own_decoder_for_small_files_too(request, monkeypatch):
-    """But not on the "arrow" route, so that both decoders meet the same tests."""
-    if (
-        not hasattr(request.node, "callspec")
-        or request.node.callspec.params.get("device") != "arrow"
-    ):
-        monkeypatch.setattr("gpuloader._sources.parquet.row_group.OWN_DECODER_VALUES", 0)
+def kernels(request, monkeypatch):
+    """Test data is small, and would never meet the kernels. Most tests therefore ask for them.
+
+    Those marked `defaults`, and those on the "arrow" route, get what a fresh process would.
+    """
+    route = getattr(request.node, "callspec", None) and request.node.callspec.params.get("device")
+    monkeypatch.delenv("GPULOADER_KERNELS", raising=False)
+    monkeypatch.setattr(_kernels, "_bytes_without_kernels", 0)
+    uses_defaults = route in ("arrow", "small job") or request.node.get_closest_marker("defaults")
+    monkeypatch.setattr(_kernels, "_are_in_use", not uses_defaults)
 
 
 @pytest.fixture
@@ -117,10 +121,10 @@ def gpu(request):
     return require_cuda()
 
 
-@pytest.fixture(params=["cpu", *ROUTES])
+@pytest.fixture(params=["cpu", "small job", *ROUTES])
 def device(request, monkeypatch):
     """The name of the device that loaders now take by default."""
-    if request.param == "cpu":
+    if request.param not in ROUTES:
         return "cpu"
     request.getfixturevalue("gpu")
     monkeypatch.setenv("GPULOADER_CUDF", "1" if request.param == "cudf" else "0")

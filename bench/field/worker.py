@@ -87,7 +87,7 @@ def outcome(name: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
 
     sample = list(prepared("sample")())  # imports, kernels and clusters
     if CONTENDERS[name].role == "ours":  # the sample is too small for our own decoder
-        importlib.import_module("gpuloader._cli.profile").load_parquet_kernels()
+        importlib.import_module("gpuloader._kernels").load_all_kernels()
     before, epoch = memory(), prepared("files")
     if job["task"] == "check":
         return checked(epoch, before) | timed(epoch) | {"cold_seconds": None}

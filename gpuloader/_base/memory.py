@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,34 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """A writable, aligned, uninitialised array."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, pa.allocate_buffer(max(size, 1)))
+
+
+def allocate(sizes: Array, arenas: Array) -> tuple[Array, Array]:
+    """Room for many arrays: the address of each, and the buffer that it lies in.
+
+    Those with the same number in `arenas` lie end to end in one buffer, in their order. An array
+    is aligned if the sizes before it are multiples of 64 bytes.
+    """
+    addresses, buffers = np.empty(len(sizes), np.int64), np.empty(arenas.max() + 1, object)
+    for arena in np.bincount(arenas).nonzero()[0].tolist():
+        members = arenas == arena
+        member_sizes = sizes[members]
+        ends = member_sizes.cumsum()
+        buffers[arena] = buffer = pa.allocate_buffer(max(int(ends[-1]), 1))
+        addresses[members] = ends - member_sizes + buffer.address
+    return addresses, buffers[arenas]
+
+
+def address_of(array: Array) -> int:
+    return pa.py_buffer(array).address  # quicker than `ctypes`, and refuses a strided array
+
+
+def addresses_of(arrays: Iterable[Array]) -> Array:
+    return np.array([address_of(array) for array in arrays], np.int64)
+
+
+def round_up(sizes: Array, step: Array) -> Array:
+    return sizes + -sizes % step
 
 
 def aligned(array: Array) -> Array:

@@ -4,7 +4,11 @@ import os
 
 from gpuloader._base.arguments import one_of
 
-CHOICES = {"GPULOADER_CUDF": ("1", "0", "unchecked"), "GPULOADER_DECODER": ("auto", "arrow")}
+CHOICES = {
+    "GPULOADER_CUDF": ("1", "0", "unchecked"),
+    "GPULOADER_DECODER": ("auto", "arrow"),
+    "GPULOADER_KERNELS": ("auto", "always", "never"),
+}
 
 
 def setting(variable: str) -> str:

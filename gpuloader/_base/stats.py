@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -26,6 +26,8 @@ class Stats:
         transform: In `map` and in the loader's `transforms`.
         transfer: Copying to a GPU, and waiting for it to finish decoding.
         wait: For which the loop stood waiting. Near zero, it means that the loader keeps up.
+        fallbacks: The Parquet columns that Arrow decoded in the place of our faster decoder, each
+            with the reason.
 
     >>> batches = list(loader := Loader({"x": [1, 2, 3]}, 2))
     >>> loader.stats.rows, loader.stats.bytes
@@ -40,6 +42,7 @@ class Stats:
     transform: float = 0.0
     transfer: float = 0.0
     wait: float = 0.0
+    fallbacks: dict[str, str] = field(default_factory=dict)
 
 
 class Clock:
@@ -70,3 +73,9 @@ def timing(stage: str) -> AbstractContextManager[None]:
     """On the clock of the pass that this thread works for, if there is one."""
     clock: Clock | None = getattr(_running, "clock", None)
     return clock.timing(stage) if clock else nullcontext()
+
+
+def note_fallbacks(reasons: Mapping[str, str]) -> None:
+    """In the stats of the pass that this thread works for, if there is one."""
+    if clock := getattr(_running, "clock", None):
+        clock.stats.fallbacks.update(reasons)

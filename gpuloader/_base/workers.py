@@ -17,8 +17,6 @@ from typing import Any, TypeAlias
 
 # Requests in flight to a remote store. They wait on the network, so cores do not limit them.
 FETCH_THREADS = 16
-# The default buffer has work for no more, and each thread costs memory in the allocator.
-_MAX_DEFAULT_THREADS = 16
 
 # Has a function called soon on another thread, as a hint: it may never run, and errors are lost.
 Background: TypeAlias = Callable[[Callable[[], Any]], Any]
@@ -28,15 +26,6 @@ _CLOSED = "the loader was closed during this pass; start a new pass"
 
 def never(_: Callable[[], Any]) -> None:
     """The `Background` that takes no hints."""
-
-
-def own_cores() -> int:
-    """This rank's share of the machine."""
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun
-    share = allowed // max(1, int(ranks_here) if ranks_here.isdigit() else 1)
-    return min(max(share, 1), _MAX_DEFAULT_THREADS)
 
 
 class Task:
@@ -72,6 +61,8 @@ def pause(seconds: float) -> None:
 
 
 class Workers:
+    """With no `threads`, tasks run on the thread that asks for a result."""
+
     def __init__(self, threads: int) -> None:
         self._limit = threads
         self._process = os.getpid()
@@ -113,6 +104,8 @@ class Workers:
     def result(self, task: Task) -> Any:
         """Wait for `task`. Its error, or that of an input, is raised here as itself."""
         self._check_process()
+        while not (self._limit or task.done) and self._run_next():
+            pass
         with self._task_finished:
             self._awaited = task
             while not (task.done or self._stopped.is_set()):

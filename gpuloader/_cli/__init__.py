@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from gpuloader import __version__
 from gpuloader._cli.cache import cache
+from gpuloader._cli.compile import compile_kernels
 from gpuloader._cli.convert import convert
 from gpuloader._cli.doctor import doctor
 from gpuloader._cli.inspect import inspect
@@ -18,7 +19,7 @@ from gpuloader._cli.shared import printable
 
 
 @click.group(
-    commands=[cache, convert, doctor, inspect, profile],
+    commands=[cache, compile_kernels, convert, doctor, inspect, profile],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gpuloader")

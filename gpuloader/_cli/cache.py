@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
+from gpuloader._base.cores import own_cores
 from gpuloader._base.errors import needs_extra
 from gpuloader._base.progress import map_with_progress
-from gpuloader._base.workers import own_cores
 from gpuloader._cli.shared import data_options, number, open_dataset, print_pairs
 from gpuloader._dataset.cache import Cached, cache_folders, opened
 from gpuloader._dataset.cache.manifest import VERSION

@@ -6,8 +6,8 @@ import importlib
 import json
 import re
 import sys
-import tempfile
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -18,12 +18,11 @@ from typing import Any
 
 import click
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from tqdm import tqdm
 
-from gpuloader import Dataset, Schema
+from gpuloader import Schema
 from gpuloader._base.errors import needs_extra
+from gpuloader._base.settings import setting
 from gpuloader._base.stats import STAGES
 from gpuloader._cli.advice import advice, column_shares
 from gpuloader._cli.shared import (
@@ -34,8 +33,8 @@ from gpuloader._cli.shared import (
     print_pairs,
     printable,
 )
+from gpuloader._kernels import load_all_kernels
 from gpuloader._loader.base import DEFAULT_BUFFER_BYTES
-from gpuloader._sources.parquet.row_group import OWN_DECODER_VALUES
 from gpuloader._table import nested
 
 _SHOWN_COLUMNS = 5
@@ -73,12 +72,13 @@ def profile(
 ) -> None:
     """Load one epoch of PATH as fast as possible, and report where the time goes."""
     started = perf_counter()
-    load_parquet_kernels()
+    if setting("GPULOADER_KERNELS") != "never":
+        load_all_kernels()  # even for a sample, since the whole job would use them
     began = perf_counter()
     dataset = open_dataset(paths, columns, fill_null=fill_null, storage_options=storage_options)
     opened = perf_counter()
     make_loader = partial(importlib.import_module(LOADER_MODULES[framework]).Loader, **settings)
-    make_loader(_sample(dataset.schema)).peek()  # loads the kernels, off the clock
+    make_loader(_sample(dataset.schema)).peek()  # starts the framework, off the clock
     startup = perf_counter() - opened + began - started
 
     with _html_report(html) if html else nullcontext():
@@ -91,12 +91,6 @@ def profile(
         click.echo(json.dumps(report))
     else:
         _print(report)
-
-
-def load_parquet_kernels() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        pq.write_table(pa.table({"x": np.zeros(OWN_DECODER_VALUES)}), Path(folder, "x.parquet"))
-        Dataset(folder).column("x")
 
 
 def _sample(schema: Schema) -> dict[str, Any]:
@@ -136,6 +130,7 @@ def _measure(make_loader: Callable[[], Any], open_seconds: float, quiet: bool) -
         "megabytes_per_second": stats.bytes / 1e6 / seconds,
         "first_batch_seconds": first_batch,
         "peak_memory_bytes": peak_memory(),
+        "fallbacks": stats.fallbacks,
         "stage_shares": {stage: spent / sum(stages.values()) for stage, spent in stages.items()},
     }
 
@@ -185,8 +180,17 @@ def _print(report: dict[str, Any]) -> None:
             *_bars(columns),
         ]
     )
-    for sentence in report.get("advice", ()):
+    for sentence in [*_on_fallbacks(report["fallbacks"]), *report.get("advice", ())]:
         click.echo("\n" + textwrap.fill(printable(sentence), 100))
+
+
+def _on_fallbacks(fallbacks: dict[str, str]) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name, reason in fallbacks.items():
+        by_reason[reason].append(repr(name))
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - _SHOWN_COLUMNS} more" if len(names) > _SHOWN_COLUMNS else ""
+        yield f"Arrow's slower decoder reads {', '.join(names[:_SHOWN_COLUMNS])}{more}: {reason}."
 
 
 def _bars(shares: dict[str, float]) -> list[tuple[str, str]]:

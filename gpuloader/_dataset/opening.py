@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from gpuloader._base.arguments import name_list
 from gpuloader._base.errors import unknown_column
 from gpuloader._dataset import cache as _cache
-from gpuloader._dataset.readers import Reader, SourceReader
+from gpuloader._dataset.readers import Reader
 from gpuloader._dataset.readers.mapped import with_only
+from gpuloader._dataset.readers.parquet import reader_of
 from gpuloader._sources import FilteredSource, RowFilter, is_stream, open_source
 from gpuloader._sources.base import Format
 from gpuloader._sources.columns.selection import Selection
@@ -84,7 +85,7 @@ class Recipe:
         if row_filter:
             source = FilteredSource(source, row_filter)
         source.narrow([each.path for each in selected], coarse)
-        return Opened(SourceReader(source, selected, self.row_index), targets)
+        return Opened(reader_of(source, selected, self.row_index), targets)
 
     def _from_settled(self) -> Opened | None:
         """Of another dataset or a cache, only the columns and the targets can be chosen."""

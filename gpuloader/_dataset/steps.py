@@ -13,7 +13,8 @@ import numpy as np
 
 from gpuloader._base.errors import naming, unknown_column
 from gpuloader._plan.random import derive_keys
-from gpuloader._table import Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._sources.parquet.decoder.plan import IdMap as IdMap
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.devices import device_of, moved, namespace_of
 from gpuloader._table.rows import copy_column, plain, with_padding, with_python_text
 from gpuloader._table.text import as_arrow
@@ -51,6 +52,14 @@ class Transform(ABC):
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         """Those added or changed. No two share their values, with each other or with the rest."""
 
+    def _id_map(self) -> IdMap | None:
+        """How it maps a dictionary's entries, if all it does is turn its `columns` into ids."""
+        return None
+
+    def _ids(self, values: Array, name: str) -> Array:
+        """With an `_id_map`: the ids of one column's values."""
+        raise NotImplementedError
+
     def _cache_key_parts(self) -> Any:
         """What its results depend on, for a cache's key."""
         return vars(self)
@@ -77,6 +86,7 @@ class Step:
         self.is_ours = isinstance(transform, Transform)
         self.is_random = _takes_rng(transform)
         self.saves_gathering = self.is_ours and transform._saves_gathering
+        self.id_map: IdMap | None = transform._id_map() if self.is_ours else None
         self._place = transform._label if self.is_ours else f"transform {_name_of(transform)}"
         if self.is_ours:
             self.schema: Schema = transform._schema(given)
@@ -93,6 +103,15 @@ class Step:
         with naming(self._place, "in"):
             columns = {**table, **self.transform._columns(table)}
         return TensorTable._trusted({name: columns[name] for name in self.schema}, table.num_rows)
+
+    def apply_to_those_present(self, table: TensorTable) -> TensorTable:
+        """With an `id_map`: for a table that may have only some of the columns."""
+        columns = dict(table)
+        for name in filter(columns.__contains__, self.transform.columns):
+            values, offsets = unnested(columns[name])
+            with naming(self._place, "in"):
+                columns[name] = nested(self.transform._ids(values, name), offsets)
+        return TensorTable._trusted(columns, table.num_rows)
 
     def leaves_alone(self, names: Collection[str]) -> bool:
         return self.is_ours and self.transform._fields(self._given).keys().isdisjoint(names)

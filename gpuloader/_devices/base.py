@@ -60,8 +60,14 @@ class Device(Protocol):
 
     nvtx: Any  # CuPy's module, or None
 
+    ordinal: int | None  # of the GPU
+
     @property
     def backend(self) -> Backend: ...
+
+    @property
+    def text_backend(self) -> Backend:
+        """Cuts and pads the columns of text, which stay on the host."""
 
     def reading(self) -> AbstractContextManager[None]: ...
 

@@ -1,239 +1,106 @@
-"""What the CPU kernels need from numba: compilation, and operations on memory by address.
+"""The decorators that turn Python functions into machine code.
 
-With addresses, one compiled kernel serves any number of pieces and columns of any dtype.
+A **kernel** is called from Python, and runs without the GIL. Its annotations give its one
+signature, so it can be compiled ahead. A **subroutine** is called only from compiled code.
+Neither can allocate: Python owns all memory, and passes arrays or addresses.
 """
 
 from __future__ import annotations
 
+import pickle
 import sys
-import zlib
 from collections.abc import Callable
-from functools import cache, partial
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
+import llvmlite
 import numba
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils, event
-from numba.extending import intrinsic
-
-_BYTE_POINTER = ir.IntType(8).as_pointer()
-_INT32 = ir.IntType(32)
-_INT64 = ir.IntType(64)
-
-LINE = 64  # bytes in a cache line
-SCRATCH_BYTES = 1 << 14
-
-
-class _Announcer(event.Listener):  # type: ignore[misc]
-    """Tells a person who is watching why the first use is slow. Logs are spared."""
-
-    has_spoken = False
-
-    def on_start(self, compiling: Any) -> None:
-        module = str(compiling.data["dispatcher"].py_func.__module__)
-        if module.startswith("gpuloader.") and not self.has_spoken:
-            self.has_spoken = True
-            if "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)():
-                print("gpuloader: compiling kernels for their first use...", file=sys.stderr)
-
-    def on_end(self, compiled: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _Announcer())
-
-
-def kernel(function: Callable[..., Any], inline: str = "never") -> Callable[..., Any]:
-    """Compile on first use, run without the GIL, and cache on disk where that is possible."""
-    # The cache goes by this name and the kernel's own file, and would miss a change to a callee.
-    function.__qualname__ += f"_{_stamp(Path(function.__code__.co_filename).parent):08x}"
-    compiled = partial(numba.njit, function, nogil=True, error_model="numpy", inline=inline)
-    try:
-        return compiled(cache=True)
-    except RuntimeError:  # neither the install nor the user's cache folder is writable
-        return compiled()
-
-
-@cache
-def _stamp(folder: Path) -> int:
-    paths = [Path(__file__), *sorted(folder.glob("*.py"))]
-    return zlib.crc32(b"".join(path.read_bytes() for path in paths if path.is_file()))
-
-
-def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of kernels, compiled anew at each call so that constant arguments are folded."""
-    return kernel(function, "always")
-
-
-def _operation(declare: Callable[..., Any]) -> Callable[..., Any]:
-    return intrinsic(declare)
-
-
-@_operation
-def size_of(_: Any, number: Any) -> Any:
-    """The bytes in an integer, as a constant that the compiler can fold."""
-    return types.int64(number), lambda *_: _INT64(number.bitwidth // 8)
-
-
-@_operation
-def scratch(_: Any) -> Any:
-    """The address of `SCRATCH_BYTES` on the calling kernel's stack."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lines = cgutils.alloca_once(builder, ir.VectorType(_INT64, 8), SCRATCH_BYTES // LINE)
-        return builder.ptrtoint(lines, _INT64)
-
-    return types.int64(), emit
-
-
-@_operation
-def load(_: Any, address: Any, like: Any) -> Any:
-    """The number at `address`, of the same type as `like`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
-
-    return like(types.int64, like), emit
-
-
-@_operation
-def _pointer(_: Any, address: Any, like: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], args[1].type.as_pointer())
-
-    return types.CPointer(like)(types.int64, like), emit
-
-
-@inlined
-def array_at(address: int, count: int, like: Any) -> Any:
-    """Loops over this vectorise well, where `load` and `store` become gathers and scatters."""
-    return numba.carray(_pointer(address, like), count)
-
-
-@_operation
-def byte_at(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.zext(builder.load(builder.inttoptr(args[0], _BYTE_POINTER)), _INT64)
-
-    return types.int64(types.int64), emit
-
-
-@_operation
-def trailing_zeros(_: Any, number: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], cgutils.false_bit)
-
-    return types.int64(types.int64), emit
-
-
-@_operation
-def move_16(_: Any, target: Any, source: Any) -> Any:
-    """Read 16 bytes, and then write them. The two may overlap."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, start = (builder.inttoptr(each, ir.VectorType(_INT64, 2).as_pointer()) for each in args)
-        builder.store(builder.load(start, align=1), to, align=1)
-
-    return types.void(types.int64, types.int64), emit
-
-
-@_operation
-def unpack_8(_: Any, target: Any, source: Any, bits: Any) -> Any:
-    """Eight packed numbers of up to 28 bits each, as uint32. Each two come from one 8-byte load."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        wide, narrow = ir.VectorType(_INT64, 8), ir.VectorType(_INT32, 8)
-        words = shifts = masks = wide(None)
-        mask = builder.sub(builder.shl(_INT64(1), args[2]), _INT64(1))
-        for lane in range(8):
-            if lane % 2 == 0:
-                first_bit = builder.mul(args[2], _INT64(lane))
-                address = builder.add(args[1], builder.lshr(first_bit, _INT64(3)))
-                word = builder.load(builder.inttoptr(address, _INT64.as_pointer()), align=1)
-                shift = builder.and_(first_bit, _INT64(7))
-            words = builder.insert_element(words, word, _INT32(lane))
-            shifts = builder.insert_element(shifts, shift, _INT32(lane))
-            masks = builder.insert_element(masks, mask, _INT32(lane))
-            shift = builder.add(shift, args[2])
-        numbers = builder.trunc(builder.and_(builder.lshr(words, shifts), masks), narrow)
-        builder.store(numbers, builder.inttoptr(args[0], narrow.as_pointer()), align=4)
-
-    return types.void(types.int64, types.int64, types.int64), emit
-
-
-@_operation
-def store(_: Any, address: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
-
-    return types.void(types.int64, value), emit
-
-
-@_operation
-def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, start = (builder.inttoptr(address, _BYTE_POINTER) for address in args[:2])
-        cgutils.raw_memcpy(builder, to, start, args[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), emit
-
-
-@_operation
-def prefetch(_: Any, address: Any) -> Any:
-    """Start fetching a cache line. Any address is safe: the hint cannot fault."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        takes = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _INT32, _INT32, _INT32])
-        hint = builder.module.declare_intrinsic("llvm.prefetch", [_BYTE_POINTER], takes)
-        # The second-level cache can wait for about twice as many lines at once as the first.
-        for_reading, second_level, is_data = _INT32(0), _INT32(2), _INT32(1)
-        pointer = builder.inttoptr(args[0], _BYTE_POINTER)
-        builder.call(hint, [pointer, for_reading, second_level, is_data])
-
-    return types.void(types.int64), emit
-
-
-@_operation
-def transpose(_: Any, sources: Any, targets: Any, word: Any) -> Any:
-    """Read four words at each of four `sources`; write them, turned, to four `targets`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def pointers(addresses: Any) -> list[Any]:
-            kind = ir.VectorType(args[2].type, 4).as_pointer()
-            return [
-                builder.inttoptr(each, kind) for each in cgutils.unpack_tuple(builder, addresses)
-            ]
-
-        rows = [builder.load(pointer, align=1) for pointer in pointers(args[0])]
-        zips = [ir.VectorType(_INT32, 4)(picks) for picks in ([0, 4, 1, 5], [2, 6, 3, 7])]
-        for _ in range(2):
-            rows = [builder.shuffle_vector(rows[i], rows[i + 2], z) for i in (0, 1) for z in zips]
-        for row, pointer in zip(rows, pointers(args[1]), strict=True):
-            builder.store(row, pointer, align=1)
-
-    addresses = types.UniTuple(types.int64, 4)
-    return types.void(addresses, addresses, word), emit
-
-
-@_operation
-def stream_line(_: Any, target: Any, source: Any) -> Any:
-    """Copy one line to an aligned `target`, past the cache, which spares reading it in first."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, start = (builder.inttoptr(each, ir.VectorType(_INT64, 8).as_pointer()) for each in args)
-        written = builder.store(builder.load(start, align=1), to, align=LINE)
-        written.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
-
-    return types.void(types.int64, types.int64), emit
-
-
-@_operation
-def finish_streaming(_: Any) -> Any:
-    """Make streamed lines visible to other threads."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), emit
+from numba.core import serialize
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+
+from gpuloader._kernels.store import file_name, load, save
+
+_OPTIONS = {"nopython": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_NOTICE = (
+    "gpuloader: compiling kernels, which can take half a minute; "
+    "`gpuloader compile` does it ahead of time"
+)
+
+
+class Kernel:
+    """It is loaded from disk, or else compiled, when it is first called.
+
+    Attributes:
+        is_stored: Whether the next process will find it on disk.
+    """
+
+    announces = True
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = function.__name__
+        self.is_stored = False
+        self._function = function
+        self._dispatcher: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._dispatcher is None:
+            self.prepare()
+        return self._dispatcher(*arguments)
+
+    def prepare(self) -> None:
+        with global_compiler_lock:
+            if self._dispatcher is not None:
+                return
+            dispatcher = CPUDispatcher(self._function, targetoptions={**_OPTIONS, "nogil": True})
+            processor = dispatcher.targetctx.codegen().magic_tuple()
+            target = sys.version_info[:2], numba.__version__, llvmlite.__version__, processor
+            name = file_name(self._function.__module__, self.name, target)
+            self.is_stored = _load_into(dispatcher, name) or bool(self._compile(dispatcher, name))
+            dispatcher.disable_compile()
+            self._dispatcher = dispatcher
+
+    def _compile(self, dispatcher: Any, name: str) -> Path | None:
+        if Kernel.announces:
+            Kernel.announces = False
+            with suppress(OSError, ValueError, AttributeError):  # a closed or absent stderr
+                sys.stderr.write(_NOTICE + "\n")
+                sys.stderr.flush()
+        hints = get_type_hints(self._function, include_extras=True)
+        signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
+        dispatcher.compile(signature)
+        return save(name, serialize.dumps(dispatcher.overloads[signature]._reduce()))
+
+
+def _load_into(dispatcher: Any, name: str) -> bool:
+    for data in load(name):
+        with suppress(Exception):  # unpickling can fail in any way
+            dispatcher.targetctx.refresh()
+            result = CompileResult._rebuild(dispatcher.targetctx, *pickle.loads(data))
+            dispatcher.add_overload(result)
+            return True
+    return False
+
+
+def _numba_type(hint: Any) -> Any:
+    """From `int`, `bool`, or `Annotated[Array, dtype, dimensions]`."""
+    if hint in (int, bool):
+        return numba.int64 if hint is int else numba.boolean
+    dtype, dimensions = hint.__metadata__
+    return numba.types.Array(numba.from_dtype(dtype), dimensions, "C")
+
+
+class _Subroutine(CPUDispatcher):  # type: ignore[misc]
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        # numba would otherwise compile it anew for each constant that it is called with.
+        return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    return Kernel(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _Subroutine(function, targetoptions={**_OPTIONS, "no_cpython_wrapper": True})

@@ -1,313 +1,232 @@
-"""The CPU's inner loops. They check nothing; `backend.py` owns the memory they are pointed at.
+"""Copying the rows of lists and dense columns. The kernels check nothing.
 
 A random gather waits on memory, not on arithmetic, so each loop asks for rows well before it
-copies them. A `word` argument is a zero whose type gives the width of the numbers to move.
+copies them. `bases` has the address of each array in each piece. A **span** is a list's start and
+length, 32 bits each, so that it can be a column of a record; arrays must be below `MAX_SPAN`.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-from numpy import uint32, uint64
+from numpy import int64, uint64
 
 from gpuloader._base.arrays import Array
-from gpuloader._kernels.compiler import (
-    LINE,
-    SCRATCH_BYTES,
-    array_at,
-    copy_bytes,
-    finish_streaming,
-    kernel,
-    load,
-    prefetch,
-    scratch,
-    size_of,
-    store,
-    stream_line,
-    transpose,
-)
-from gpuloader._plan.random import MULTIPLIERS, ROUNDS
+from gpuloader._kernels.compiler import kernel, subroutine
+from gpuloader._kernels.intrinsics import array_at, copy_bytes, load, prefetch, store
+from gpuloader._kernels.records import LINE, Arrays, Int64s, Matrix, UInt32s
 
-AHEAD = 48  # rows between asking for memory and using it
-TILE = 64  # rows transposed at a time; they must stay in the nearest cache
-_AT_ONCE = 512  # numbers, in loops that make several passes
-RING = 4 * TILE
-MAX_RECORD_BYTES = SCRATCH_BYTES // TILE
+_AHEAD = 48  # rows between asking for memory and using it
+_AT_ONCE = 512
+_LENGTH_MASK = 0xFFFFFFFF
+_PAGE_BYTES = 4096  # the least that a system maps at once
 
 
 @kernel
-def _hash16(counter: Any, key: Any) -> Any:
-    mixed = uint32(uint32(counter ^ key) * uint32(MULTIPLIERS[0]))
-    return uint32(uint32(uint32(mixed ^ mixed >> 15) * uint32(MULTIPLIERS[1])) >> 16)
+def find_even_lengths(offsets: Int64s, rows: int, lengths: Int64s) -> None:
+    """For each column's `rows + 1` offsets, the one length that all its lists have, or -1.
 
-
-@kernel
-def _scramble(highs: Array, lows: Array, keys: Array, low_bits: int, height: int) -> None:
-    # Every step is cut to 32 bits, and the rounds are the outer loop, so that it vectorises.
-    mask, limit = uint32((1 << low_bits) - 1), uint32(height)
-    for index in range(0, ROUNDS, 2):
-        high_key, low_key = keys[index], keys[index + 1]
-        for i in range(len(lows)):
-            high = uint32(highs[i] + (uint32(_hash16(lows[i], high_key) * limit) >> 16))
-            highs[i] = high = min(high, uint32(high - limit))
-            lows[i] = uint32(lows[i] + _hash16(high, low_key)) & mask
-
-
-@kernel
-def permute(size: int, keys: Array, low_bits: int, height: int, start: int, out: Array) -> None:
-    """`Permutation.at` for the positions from `start` on."""
-    highs, mask = np.empty(_AT_ONCE, uint32), (1 << low_bits) - 1
-    for first in range(0, len(out), _AT_ONCE):
-        lows = out[first : first + _AT_ONCE]
-        for i in range(len(lows)):
-            highs[i], lows[i] = start + first + i >> low_bits, start + first + i & mask
-        _scramble(highs[: len(lows)], lows, keys, low_bits, height)
-        highest = 0
-        for i in range(len(lows)):
-            lows[i] += highs[i] << low_bits
-            highest = max(highest, lows[i])
-        for i in range(len(lows) if highest >= size else 0):
-            while lows[i] >= size:
-                lows[i] &= mask
-                _scramble(highs[i : i + 1], lows[i : i + 1], keys, low_bits, height)
-                lows[i] += highs[i] << low_bits
-
-
-@kernel
-def locate(starts: Array, guesses: Array, shift: int, rows: Array, pieces: Array) -> None:
-    """Turn window `rows` into rows of `pieces`. `guesses[row >> shift]` is never too late."""
-    for i in range(len(rows)):
-        row = rows[i]
-        piece = guesses[uint64(row >> shift)]
-        while row >= starts[uint64(piece + 1)]:
-            piece += 1
-        pieces[i] = piece
-        rows[i] = row - starts[uint64(piece)]
-
-
-@kernel
-def interleave(columns: Array, rows: int, word: Any, records: int) -> None:
-    """Write the `columns` to `records` row by row, in whole tiles."""
-    count, width, tile = len(columns), size_of(word), scratch()
-    stride = count * width
-    for first in range(0, rows, TILE):
-        if count < 4 or first + TILE > rows:
-            for c in range(count):
-                source = columns[c] + first * width
-                for i in range(min(TILE, rows - first)):
-                    store(tile + i * stride + c * width, load(source + i * width, word))
-        else:
-            for quad in range(0, count, 4):
-                c = min(quad, count - 4)  # the last four may overlap those before
-                sources = _four(columns, c, first * width)
-                for source in sources:
-                    _prefetch_run(source + 2 * TILE * width, TILE * width)
-                for i in range(0, TILE, 4):
-                    targets = _spaced(tile + i * stride + c * width, stride)
-                    transpose(_four(sources, 0, i * width), targets, word)
-        _stream(records + first * stride, tile, TILE * stride)
-    finish_streaming()
-
-
-@kernel
-def gather_records(bases: Array, pieces: Array, rows: Array, word: Any, columns: Array) -> None:
-    """Fill the `columns`, in whole tiles, from the chosen rows of what `interleave` wrote."""
-    count, width, tile = len(columns), size_of(word), scratch()
-    stride, run = count * width, TILE * width
-    ring = np.empty(RING, np.int64)  # the addresses of this tile's rows, and of the next tiles'
-    for first in range(-2 * TILE, len(rows), TILE):
-        now, later = first % RING, (first + 2 * TILE) % RING
-        for i in range(TILE):
-            at = uint64(min(first + 2 * TILE + i, len(rows) - 1))
-            ring[uint64(later + i)] = bases[pieces[at]] + rows[at] * stride
-        if first < 0:
-            continue
-        if count < 4:
-            for c in range(count):
-                for i in range(TILE):
-                    prefetch(ring[uint64(later + i)] + c * width)
-                    store(tile + i * width, load(ring[uint64(now + i)] + c * width, word))
-                _stream(columns[c] + first * width, tile, run)
-            continue
-        for quad in range(0, count, 4):
-            c = min(quad, count - 4)
-            for i in range(0, TILE, 4):
-                # Spread over the work like this, the waiting overlaps with it.
-                for source in _four(ring, later + i, (c + 4) * width - 1 if quad else 0):
-                    prefetch(source)
-                transpose(_four(ring, now + i, c * width), _spaced(tile + i * width, run), word)
-            for j in range(quad - c, 4):
-                _stream(columns[c + j] + first * width, tile + j * run, run)
-    finish_streaming()
-
-
-@kernel
-def _four(addresses: Any, first: int, offset: int) -> tuple[int, int, int, int]:
-    return (
-        addresses[uint64(first)] + offset,
-        addresses[uint64(first + 1)] + offset,
-        addresses[uint64(first + 2)] + offset,
-        addresses[uint64(first + 3)] + offset,
-    )
-
-
-@kernel
-def _spaced(start: int, step: int) -> tuple[int, int, int, int]:
-    return start, start + step, start + 2 * step, start + 3 * step
-
-
-@kernel
-def _stream(target: int, source: int, size: int) -> None:
-    for line in range(0, size, LINE):
-        stream_line(target + line, source + line)
-
-
-@kernel
-def _prefetch_run(source: int, size: int) -> None:
-    # The processor follows a long run by itself once it has begun.
-    for line in range(source & -LINE, source + min(size, 8 * LINE), LINE):
-        prefetch(line)
-
-
-@kernel
-def _copy(target: int, source: int, size: int) -> None:
-    """A short run as two moves that may overlap, which is cheaper than a call to memcpy."""
-    if size > 64 or size < 4:
-        copy_bytes(target, source, size)
-    elif size >= 32:
-        _copy_ends(target, source, size, 32)
-    elif size >= 16:
-        _copy_ends(target, source, size, 16)
-    elif size >= 8:
-        _copy_ends(target, source, size, 8)
-    else:
-        _copy_ends(target, source, size, 4)
-
-
-@kernel
-def _copy_ends(target: int, source: int, size: int, each: int) -> None:
-    copy_bytes(target, source, each)
-    copy_bytes(target + size - each, source + size - each, each)
-
-
-@kernel
-def gather_dense(bases: Array, pieces: Array, rows: Array, sizes: Array, outs: Array) -> None:
-    """For each column: its `bases` by piece, the bytes in a row, and where the rows go."""
-    for c in range(len(outs)):
-        own, size, out = bases[c], sizes[c], outs[c]
-        for i in range(len(rows)):
-            ahead = uint64(min(i + AHEAD, len(rows) - 1))
-            _prefetch_run(own[pieces[ahead]] + rows[ahead] * size, size)
-            _copy(out + i * size, own[pieces[i]] + rows[i] * size, size)
-
-
-@kernel
-def even_lengths(offsets: Array, rows: int, lengths: Array) -> None:
-    """For each column's offsets, the one length that all its lists have, or -1."""
-    for c in range(len(offsets)):
-        own, differs = array_at(offsets[c], rows + 1, rows), 0
-        length = own[1] - own[0]
+    There must be at least one row.
+    """
+    for column in range(len(offsets)):
+        borders, differs = array_at(offsets[column], rows + 1, rows), 0
+        length = borders[1] - borders[0]
         for first in range(0, rows, _AT_ONCE):
-            starts, stops = own[first : min(first + _AT_ONCE, rows)], own[first + 1 :]
+            starts, stops = borders[first : min(first + _AT_ONCE, rows)], borders[first + 1 :]
             for i in range(len(starts)):
                 differs |= (stops[i] - starts[i]) ^ length
             if differs:
                 break
-        lengths[c] = -1 if differs else length
+        lengths[column] = -1 if differs else length
 
 
 @kernel
-def offsets_to_spans(offsets: Array, spans: Array) -> None:
-    """A span is a list's start and length, 32 bits each, so it can be a column of a record."""
-    stops = offsets[1:]
-    for i in range(len(spans)):
-        spans[i] = offsets[i] << 32 | stops[i] - offsets[i]
+def offsets_to_spans(offsets: Int64s, rows: int, spans: Int64s) -> None:
+    """For each column, turn its `rows + 1` offsets into `rows` spans."""
+    for column in range(len(offsets)):
+        starts = array_at(offsets[column], rows, rows)
+        stops = array_at(offsets[column] + 8, rows, rows)
+        out = array_at(spans[column], rows, rows)
+        for i in range(rows):
+            out[i] = starts[i] << 32 | stops[i] - starts[i]
 
 
 @kernel
-def find_spans(bases: Array, pieces: Array, rows: Array, spans: Array) -> None:
-    """The spans of the chosen rows, from the offsets that begin at `bases`."""
+def measure_rows(
+    arrays: Arrays,
+    bases: Matrix,
+    even_lengths: Int64s,
+    has_outer_spans: bool,
+    pieces: UInt32s,
+    rows: UInt32s,
+    spans: Int64s,
+    lengths: Int64s,
+) -> None:
+    """Find the chosen rows' spans in each array of offsets, and the `lengths` of all results.
+
+    `spans` has the address of room for them. With `has_outer_spans`, those of the outermost
+    offsets are there already. `even_lengths` is as `find_even_lengths` gives it, by array.
+    """
+    count = len(rows)
+    for index in range(len(arrays)):
+        array, base = arrays[index], bases[index]
+        lengths[index] = count + array.is_offsets
+        outer = array_at(spans[max(array.parent, 0)], count, count)
+        if array.parent >= 0:
+            items = 0
+            for i in range(count):
+                items += outer[i] & _LENGTH_MASK
+            lengths[index] = items + array.is_offsets
+        if not array.is_offsets or (array.parent < 0 and has_outer_spans):
+            continue
+
+        found, length = array_at(spans[index], count, count), even_lengths[index]
+        if array.parent >= 0:
+            for i in range(count):
+                place = base[pieces[i]] + (outer[i] >> 32) * 8
+                found[i] = _span(place, outer[i] & _LENGTH_MASK)
+        elif length >= 0:
+            for i in range(count):
+                found[i] = load(base[pieces[i]], count) + rows[i] * length << 32 | length
+        else:
+            for i in range(count):
+                ahead = uint64(min(i + _AHEAD, count - 1))
+                prefetch(base[pieces[ahead]] + rows[ahead] * 8)
+                found[i] = _span(base[pieces[i]] + rows[i] * 8, 1)
+
+
+@subroutine
+def _span(offsets: int, lists: int) -> int:
+    start = load(offsets, int64(0))
+    return start << 32 | load(offsets + lists * 8, int64(0)) - start
+
+
+@kernel
+def gather_arrays(
+    arrays: Arrays,
+    chosen: Int64s,
+    bases: Matrix,
+    pieces: UInt32s,
+    rows: UInt32s,
+    spans: Int64s,
+    outs: Int64s,
+) -> None:
+    """Copy the rows of the `chosen` arrays, with the spans that `measure_rows` found.
+
+    Each of `outs` must have room for the length that it found, and for `LINE` bytes more.
+    """
+    count = len(rows)
+    for index in chosen:
+        array, base, out = arrays[index], bases[index], outs[index]
+        outer = array_at(spans[index if array.parent < 0 else array.parent], count, count)
+        if array.parent >= 0 and array.is_offsets:
+            _gather_inner_offsets(base, pieces, outer, out)
+        elif array.parent >= 0:
+            _gather_items(base, pieces, outer, array.item_bytes, out)
+        elif array.is_offsets:
+            offsets, total = array_at(out, count + 1, count), 0
+            for i in range(count):
+                offsets[i] = total
+                total += outer[i] & _LENGTH_MASK
+            offsets[count] = total
+        else:
+            _gather_dense(base, pieces, rows, array.item_bytes, out)
+
+
+@subroutine
+def _gather_dense(base: Array, pieces: Array, rows: Array, row_bytes: int, out: int) -> None:
     for i in range(len(rows)):
-        ahead = uint64(min(i + AHEAD, len(rows) - 1))
-        prefetch(bases[pieces[ahead]] + rows[ahead] * 8)
-        place = bases[pieces[i]] + rows[i] * 8
-        start = load(place, place)
-        spans[i] = start << 32 | load(place + 8, place) - start
+        ahead = uint64(min(i + _AHEAD, len(rows) - 1))
+        _prefetch_run(base[pieces[ahead]] + rows[ahead] * row_bytes, row_bytes)
+        _copy_run(out + i * row_bytes, base[pieces[i]] + rows[i] * row_bytes, row_bytes)
 
 
-@kernel
-def hash_text(data: Array, offsets: Array, out: Array) -> None:
-    """FNV-1a, of 64 bits."""
-    for i in range(len(out)):
-        state = uint64(0xCBF29CE484222325)
-        for at in range(offsets[i], offsets[i + 1]):
-            state = (state ^ uint64(data[uint64(at)])) * uint64(0x100000001B3)
-        out[i] = state
+@subroutine
+def _gather_items(base: Array, pieces: Array, spans: Array, item_bytes: int, out: int) -> None:
+    for i in range(len(spans)):
+        ahead = uint64(min(i + _AHEAD, len(spans) - 1))
+        start, length = spans[ahead] >> 32, spans[ahead] & _LENGTH_MASK
+        _prefetch_run(base[pieces[ahead]] + start * item_bytes, length * item_bytes)
+        start, length = spans[i] >> 32, spans[i] & _LENGTH_MASK
+        _copy_run(out, base[pieces[i]] + start * item_bytes, length * item_bytes)
+        out += length * item_bytes
 
 
-@kernel
-def count_items(spans: Array) -> int:
+@subroutine
+def _gather_inner_offsets(base: Array, pieces: Array, spans: Array, out: int) -> None:
     total = 0
+    store(out, total)
     for i in range(len(spans)):
-        total += spans[i] & 0xFFFFFFFF
-    return total
+        source, lists = base[pieces[i]] + (spans[i] >> 32) * 8, spans[i] & _LENGTH_MASK
+        total = _append_offsets(out, source, lists, total)
+        out += lists * 8
+
+
+@subroutine
+def _append_offsets(last: int, source: int, lists: int, total: int) -> int:
+    """Write the ends of some lists after the offset at `last`, which is `total`."""
+    shift = total - load(source, total)
+    ends, out = array_at(source + 8, lists, total), array_at(last + 8, lists, total)
+    for i in range(lists):
+        out[i] = ends[i] + shift
+    return load(source + lists * 8, total) + shift
+
+
+@subroutine
+def _prefetch_run(source: int, size: int) -> None:
+    prefetch(source)
+    prefetch(source + min(size, LINE) - 1)
+    # The processor follows a long run by itself once it has begun.
+    for line in range((source & -LINE) + 2 * LINE, source + min(size, 8 * LINE), LINE):
+        prefetch(line)
+
+
+@subroutine
+def _copy_run(target: int, source: int, size: int) -> None:
+    """It may write up to `LINE` bytes too many, which spares short runs a branch on their size."""
+    last = source + size - 1
+    # It may read too many as well, but only from the page of the run's last byte.
+    if (size > 0) & (size <= 4 * LINE) & (last & _PAGE_BYTES - 1 < _PAGE_BYTES - LINE):
+        copy_bytes(target, source, LINE)
+        if size > LINE:
+            copy_bytes(target + LINE, source + LINE, LINE)
+            if size > 2 * LINE:
+                copy_bytes(target + 2 * LINE, source + 2 * LINE, LINE)
+                copy_bytes(target + size - LINE, source + size - LINE, LINE)
+    elif size:
+        copy_bytes(target, source, size)
 
 
 @kernel
-def gather_lists(
-    bases: Array, pieces: Array, spans: Array, item_bytes: int, out: int, offsets: Array
+def measure_slices(
+    arrays: Arrays, bases: Matrix, starts: Matrix, stops: Matrix, lengths: Int64s
 ) -> None:
-    """Copy the lists that `spans` mark, end to end."""
-    total = offsets[0] = 0
-    stops = offsets[1:]
-    for i in range(len(spans)):
-        ahead = uint64(min(i + AHEAD, len(spans) - 1))
-        start, length = spans[ahead] >> 32, spans[ahead] & 0xFFFFFFFF
-        _prefetch_run(bases[pieces[ahead]] + start * item_bytes, length * item_bytes)
-        start, length = spans[i] >> 32, spans[i] & 0xFFFFFFFF
-        source = bases[pieces[i]] + start * item_bytes
-        _copy(out + total * item_bytes, source, length * item_bytes)
-        total += length
-        stops[i] = total
+    """Find each array's range in each piece, and the `lengths` of the results.
+
+    `starts` and `stops` go by array and piece, and must come with the rows to copy in every place.
+    """
+    for index in range(len(arrays)):
+        parent, lengths[index] = arrays[index].parent, arrays[index].is_offsets
+        for piece in range(bases.shape[1]):
+            if parent >= 0:
+                offsets = bases[parent, piece]
+                starts[index, piece] = load(offsets + starts[parent, piece] * 8, int64(0))
+                stops[index, piece] = load(offsets + stops[parent, piece] * 8, int64(0))
+            lengths[index] += stops[index, piece] - starts[index, piece]
 
 
 @kernel
-def restart_offsets(offsets: Array, borders: Array, outs: Array, summary: Array) -> None:
-    """For each column, `summary` gets each batch's items, shortest list and longest list."""
-    for c in range(len(offsets)):
-        own = array_at(offsets[c], borders[-1] + 1, c)
-        out = array_at(outs[c], borders[-1] + len(borders) - 1, c)
-        for batch in range(len(borders) - 1):
-            starts = own[borders[batch] : borders[batch + 1]]
-            stops, target = own[borders[batch] + 1 :], out[borders[batch] + batch + 1 :]
-            first = own[borders[batch]]
-            shortest = longest = stops[0] - first if len(starts) else 0
-            out[borders[batch] + batch] = 0
-            for i in range(len(starts)):
-                target[i] = stops[i] - first
-                shortest = min(shortest, stops[i] - starts[i])
-                longest = max(longest, stops[i] - starts[i])
-            summary[c, 0, batch] = own[borders[batch + 1]] - first
-            summary[c, 1, batch], summary[c, 2, batch] = shortest, longest
-
-
-@kernel
-def pad(
-    values: int,
-    offsets: Array,
-    item_bytes: int,
-    borders: Array,
-    widths: Array,
-    starts: Array,
-    is_left: bool,
-    out: int,
+def copy_slices(
+    arrays: Arrays, chosen: Int64s, bases: Matrix, starts: Matrix, stops: Matrix, outs: Int64s
 ) -> None:
-    """Copy each list to its row in its batch's grid, which already holds the padding."""
-    for batch in range(len(widths)):
-        target = out + starts[batch] * item_bytes
-        for row in range(borders[batch], borders[batch + 1]):
-            size = (offsets[row + 1] - offsets[row]) * item_bytes
-            gap = widths[batch] * item_bytes - size if is_left else 0
-            _copy(target + gap, values + offsets[row] * item_bytes, size)
-            target += widths[batch] * item_bytes
+    """Lay the ranges that `measure_slices` found end to end, for the `chosen` arrays."""
+    for index in chosen:
+        item_bytes, out, total = arrays[index].item_bytes, outs[index], 0
+        if arrays[index].is_offsets:
+            store(out, total)
+        for piece in range(bases.shape[1]):
+            source = bases[index, piece] + starts[index, piece] * item_bytes
+            count = stops[index, piece] - starts[index, piece]
+            if arrays[index].is_offsets:
+                total = _append_offsets(out, source, count, total)
+            else:
+                copy_bytes(out, source, count * item_bytes)
+            out += count * item_bytes

@@ -1,4 +1,8 @@
-"""A hash table with linear probing. A slot is a word and its place, which is -1 if it is empty."""
+"""A hash table with linear probing. A slot is a word and its place, which is -1 if it is empty.
+
+The number of slots must be a power of two, and some must stay empty. Text is the address of its
+bytes and that of its offsets, which must lie within the bytes.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +11,26 @@ from typing import Any
 from numpy import int64, uint64
 
 from gpuloader._base.arrays import Array
-from gpuloader._kernels.compiler import byte_at, kernel, load, prefetch
+from gpuloader._kernels.compiler import kernel, subroutine
+from gpuloader._kernels.intrinsics import array_at, byte_at, load, prefetch
+from gpuloader._kernels.records import Int64s, Matrix
 
 _AHEAD = 16
 
 
-@kernel
+@subroutine
 def _home(slots: Array, word: Any) -> Any:
     mixed = uint64(word) * uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ mixed >> uint64(32)) * uint64(0x9E3779B97F4A7C15)
     return mixed >> uint64(24) & uint64(len(slots) - 1)
 
 
-@kernel
+@subroutine
 def _next(slots: Array, slot: Any) -> Any:
     return slot + uint64(1) & uint64(len(slots) - 1)
 
 
-@kernel
+@subroutine
 def _start(slots: Array, words: Array, i: int) -> Any:
     """The slot to try first for word `i`. It also asks for a later word's."""
     later = _home(slots, words[uint64(min(i + _AHEAD, len(words) - 1))])
@@ -33,8 +39,9 @@ def _start(slots: Array, words: Array, i: int) -> Any:
 
 
 @kernel
-def words_of_text(data: int, offsets: Array, words: Array) -> None:
+def words_of_text(data: int, text_offsets: int, words: Int64s) -> None:
     """Up to 7 bytes are their own word, which is not negative. Longer text gets a hash that is."""
+    offsets = array_at(text_offsets, len(words) + 1, data)
     for i in range(len(words)):
         at, size, word = data + offsets[i], offsets[i + 1] - offsets[i], 0
         if size < 8:
@@ -48,7 +55,7 @@ def words_of_text(data: int, offsets: Array, words: Array) -> None:
         words[i] = word | -1 << 63
 
 
-@kernel
+@subroutine
 def _are_same(ours: int, size: int, theirs: int, their_size: int) -> bool:
     """For text of 8 bytes or more."""
     differs = size ^ their_size
@@ -60,7 +67,7 @@ def _are_same(ours: int, size: int, theirs: int, their_size: int) -> bool:
 
 
 @kernel
-def fill(slots: Array, words: Array) -> None:
+def fill_slots(slots: Matrix, words: Int64s) -> None:
     for i in range(len(words)):
         slot = _start(slots, words, i)
         while slots[slot, 1] >= 0:
@@ -69,7 +76,8 @@ def fill(slots: Array, words: Array) -> None:
 
 
 @kernel
-def find_words(slots: Array, words: Array, first: int, absent: int, out: Array) -> None:
+def find_words(slots: Matrix, values: int, first: int, absent: int, out: Int64s) -> None:
+    words = array_at(values, len(out), values)
     for i in range(len(words)):
         slot = _start(slots, words, i)
         while slots[slot, 1] >= 0 and slots[slot, 0] != words[i]:
@@ -79,16 +87,18 @@ def find_words(slots: Array, words: Array, first: int, absent: int, out: Array) 
 
 @kernel
 def find_text(
-    slots: Array,
-    words: Array,
+    slots: Matrix,
+    words: Int64s,
     data: int,
-    offsets: Array,
+    text_offsets: int,
     known: int,
-    ends: Array,
+    known_offsets: int,
     adds: bool,
-    out: Array,
+    out: Int64s,
 ) -> None:
     """Each text's place among the `known`, or -1. If it `adds`, the text is itself the known."""
+    offsets = array_at(text_offsets, len(words) + 1, data)
+    ends = array_at(known_offsets, len(slots), data)
     for i in range(len(words)):
         slot, size = _start(slots, words, i), offsets[i + 1] - offsets[i]
         while slots[slot, 1] >= 0:

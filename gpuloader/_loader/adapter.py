@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any, Literal, Self, TypeAlias
 
 from gpuloader._base.arguments import by_name, whole_number
@@ -15,13 +17,12 @@ from gpuloader._loader.base import (
     DEFAULT_BUFFER_BYTES,
     BaseLoader,
     TransformsArgument,
-    rows_of,
 )
-from gpuloader._loader.block import Block, BlockColumn, Dense, Keyed, Lists, Padded
+from gpuloader._loader.block import Block, BlockColumn, Bundle, Dense, Keyed, Lists, Padded
 from gpuloader._loader.keyed import Keys
 from gpuloader._loader.layout import Layout
 from gpuloader._loader.planner import ShuffleArgument
-from gpuloader._table import Ragged, Schema, flat_names
+from gpuloader._table import Array, Ragged, Schema, flat_names
 
 ListForm: TypeAlias = Literal["flat", "padded", "ragged", "keyed"] | int
 
@@ -34,7 +35,7 @@ class FrameworkLoader(BaseLoader[Any], ABC):
     """A framework supplies `_split` and `_grids`, and `_ragged` if it has such tensors.
 
     Each takes many batches of one column, and gives a tensor for each batch. Text comes to them
-    as arrays of objects.
+    as arrays of objects. For bundles, it supplies `_unbundle` or else `_from_views`.
     """
 
     def __init__(
@@ -128,16 +129,55 @@ class FrameworkLoader(BaseLoader[Any], ABC):
     def _each_batch(self, dense: Dense) -> Iterable[Any]:
         return chain.from_iterable(map(self._split, dense.runs(_STEPS_PER_SPLIT)))
 
+    def _unbundle(self, bundle: Bundle) -> Iterable[Sequence[Any]]:
+        """For each batch, a tensor for each of the bundle's names."""
+        tensors = iter(self._from_views(bundle.views()))
+        return zip(*[tensors] * len(bundle.names), strict=True)
+
+    def _from_views(self, views: list[Array]) -> Iterable[Any]:
+        raise NotImplementedError
+
     def _batches(self, block: Block) -> Iterable[Any]:
-        columns = {name: self._tensors(name, column) for name, column in block.columns.items()}
-        features, targets = self._features_and_targets(columns)
-        steps = len(block.sizes)
-        batches = zip(
-            rows_of(features) if features else map(dict, repeat((), steps)),
-            rows_of(targets) if len(targets) > 1 else next(iter(targets.values()), [None] * steps),
-            strict=True,
-        )
+        """No Python code runs for each column of a bundle, nor for each batch."""
+        names: list[str] = []
+        parts: list[Iterable[Sequence[Any]]] = []
+        for bundle in block.bundles:
+            names += bundle.names
+            parts.append(chain.from_iterable(map(self._unbundle, bundle.runs(_STEPS_PER_SPLIT))))
+        columns: dict[str, Iterable[Any]] = {}
+        for name, column in block.columns.items():
+            columns.update(self._tensors(name, column))
+        if columns:
+            names += columns
+            parts.append(zip(*columns.values(), strict=True))
+
+        tensors = parts[0] if len(parts) == 1 else map(tuple, map(chain, *parts))
+        places = dict(zip(names, range(len(names)), strict=True))
+        feature_names, target_names = self._batch_names
+        # The features' tensors, then the targets', and nothing else.
+        wanted = list(map(places.__getitem__, chain(feature_names, target_names)))
+        ordered = chain.from_iterable(map(itemgetter(*wanted), tensors) if wanted[1:] else tensors)
+        features = _dicts(feature_names, ordered, len(block.sizes))
+        if len(target_names) > 1:
+            targets: Iterable[Any] = _dicts(target_names, ordered, len(block.sizes))
+        else:
+            targets = ordered if target_names else repeat(None)
+        batches = zip(features, targets, strict=False)
         return self._mapped(batches) if self._functions else batches
+
+    @cached_property
+    def _batch_names(self) -> tuple[list[str], list[str]]:
+        """Those of the features' tensors and of the targets', in order."""
+        keys, columns = self._layout.keys, {}
+        keyed = keys.used if keys else set()
+        for name, field in self.schema.items():
+            if name not in keyed:
+                is_flat = self._layout.forms.get(name, "flat") == "flat"
+                columns[name] = dict.fromkeys(flat_names(name, field.depth) if is_flat else [name])
+        if keys:
+            columns[keys.name] = {keys.name: None}
+        features, targets = self._features_and_targets(columns)
+        return list(features), list(targets)
 
     def _features_and_targets(
         self, columns: dict[str, dict[str, Any]]
@@ -169,6 +209,11 @@ class FrameworkLoader(BaseLoader[Any], ABC):
         for function in self._functions:
             batch = function(*batch) if isinstance(batch, tuple) else function(batch)
         return batch
+
+
+def _dicts(names: list[str], tensors: Iterator[Any], count: int) -> Iterator[dict[str, Any]]:
+    """Each takes as many of the `tensors` as there are names, when it is asked for."""
+    return map(dict, map(zip, repeat(names, count), repeat(tensors)))
 
 
 def _list_forms(

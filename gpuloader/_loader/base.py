@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from gpuloader._base.arguments import one_of, whole_number
+from gpuloader._base.cores import own_cores
 from gpuloader._base.memory import release_unused
 from gpuloader._base.stats import Stats
-from gpuloader._base.workers import own_cores
 from gpuloader._dataset.dataset import Dataset, as_dataset
 from gpuloader._dataset.readers import Reading
+from gpuloader._devices import open_device
+from gpuloader._kernels import expect_job
 from gpuloader._loader.block import Block
 from gpuloader._loader.bucketing import Bucketing
+from gpuloader._loader.builder import BlockBuilder
 from gpuloader._loader.cursor import Cursor
-from gpuloader._loader.filler import Filler
-from gpuloader._loader.gatherer import Gatherer
 from gpuloader._loader.layout import Layout
 from gpuloader._loader.placement import Consumer, choose_device, why_no_cudf
 from gpuloader._loader.planner import Planned, Planner, ShuffleArgument
 from gpuloader._loader.ranks import Ranks, found_ranks, given_ranks
-from gpuloader._loader.run import Run
+from gpuloader._loader.scheduler import Scheduler
 from gpuloader._loader.transforming import Transforms
 from gpuloader._plan.state import Position, from_state, to_state
 from gpuloader._table import Schema
@@ -31,6 +32,7 @@ from gpuloader._table.devices import device_name
 
 DEFAULT_BUFFER_BYTES = 1 << 30
 DEFAULT_BUCKET_BATCHES = 256
+_BYTES_WITHOUT_THREADS = 1 << 18
 
 Batch = TypeVar("Batch")
 TransformsArgument: TypeAlias = Callable[..., Any] | Iterable[Callable[..., Any]] | None
@@ -109,8 +111,8 @@ class BaseLoader(Generic[Batch]):
 
     @property
     def stats(self) -> Stats:
-        """Rows, bytes and seconds by stage, for the latest pass so far."""
-        return copy.copy(self._cursor.stats)
+        """Rows, bytes, seconds by stage and what Arrow decoded, for the latest pass so far."""
+        return replace(self._cursor.stats, fallbacks=self._cursor.stats.fallbacks.copy())
 
     def __len__(self) -> int:
         """Batches in a whole epoch, the same on every rank."""
@@ -257,20 +259,31 @@ class BaseLoader(Generic[Batch]):
         data_device = self._dataset._reader.device
         return choose_device(self._given_device, self._consumer, data_device)[0]
 
-    def _start(self, planned: Planned, device: int | None) -> Run:
+    def _start(self, planned: Planned, device: int | None) -> Scheduler:
         _, plan, reader, budget = planned
         self._dataset._reader.require_fills()
+        total_bytes = reader.work_bytes()
+        expect_job(total_bytes)
         cudf_bytes = None if device is None or why_no_cudf() else budget.piece_bytes
         reader = reader.for_pass(Reading(plan.seed, plan.epoch, cudf_bytes))
         reader, transforms = self._transforms.arranged(reader, device, self._consumer.why_32_bits())
         advice = self._consumer.memory_advice
-        gatherer = Gatherer(reader.schema, device, self._planner.buffer_bytes, advice)
-        filler = Filler(plan, gatherer, self._layout, transforms, self._planner.bucketing)
-        run = Run(plan, reader, budget, filler, self._threads or own_cores())
+        opened = open_device(
+            device, reader.schema, self._dataset.targets, self._planner.buffer_bytes, advice
+        )
+        builder = BlockBuilder(plan, opened, self._layout, transforms, self._planner.bucketing)
+        # Starting threads would take longer than loading a little data from memory.
+        is_tiny = reader.is_in_memory and total_bytes <= _BYTES_WITHOUT_THREADS
+        threads = (
+            0
+            if is_tiny and device is None and not transforms.steps
+            else self._threads or own_cores()
+        )
+        run = Scheduler(plan, reader, budget, builder, threads)
         self._cursor.runs.add(run)
         return run
 
-    def _note_stream(self, run: Run, device: int | None) -> None:
+    def _note_stream(self, run: Scheduler, device: int | None) -> None:
         # Before and after each block, in case the loop has changed streams meanwhile.
         if device is not None:
             run.device.note_reader(*self._consumer.current_stream(device))

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpuloader._base.errors import DataError
 from gpuloader._table import Array
+
+# In items, which makes it a multiple of the 64 bytes that TensorFlow's kernels demand.
+GRID_ALIGNMENT = 64
 
 
 def borders_of(sizes: list[int]) -> Array:
     return np.array(list(accumulate(sizes, initial=0)), np.int64)
+
+
+def too_long_to_pad(name: str, longest: int, width: int) -> DataError:
+    return DataError(
+        f"column {name!r} has a list of {longest} items, too long to pad to {width}; "
+        "raise its width in lists="
+    )
 
 
 class Dense(NamedTuple):
@@ -69,13 +80,57 @@ class Keyed(NamedTuple):
 BlockColumn: TypeAlias = Dense | Lists | Padded | Keyed
 
 
-class Block(NamedTuple):
-    sizes: list[int]
-    columns: dict[str, BlockColumn]
+class Bundle(NamedTuple):
+    """Many arrays of a batch that lie in one arena, and so are handed over together.
+
+    Batch `i` of the array `names[k]` is `arena[starts[k, i] : starts[k, i + 1]]`. The arrays come
+    in order, with gaps between them. If there are `shapes`, which go by name and batch too, a
+    batch is a padded grid at the start of that stretch.
+    """
+
+    arena: Array
+    names: list[str]
+    starts: Array
+    shapes: Array | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(map(_nbytes, self.columns.values()))
+        return int((self.starts[:, -1] - self.starts[:, 0]).sum()) * self.arena.strides[0]
+
+    def runs(self, steps: int) -> Iterator[Bundle]:
+        """The same batches, `steps` at a time."""
+        for first in range(0, self.starts.shape[1] - 1, steps):
+            shapes = None if self.shapes is None else self.shapes[:, first : first + steps]
+            yield Bundle(self.arena, self.names, self.starts[:, first : first + steps + 1], shapes)
+
+    def views(self) -> list[Array]:
+        """All of the first batch's arrays, then all of the second's, and so on."""
+        starts, stops = self.starts[:, :-1], self.starts[:, 1:]
+        if self.shapes is not None:
+            stops = starts + self.shapes[..., 0] * self.shapes[..., 1]
+        slices = map(slice, starts.T.ravel().tolist(), stops.T.ravel().tolist())
+        views = map(self.arena.__getitem__, slices)
+        if self.shapes is None:
+            return list(views)
+        return list(map(np.ndarray.reshape, views, self.shapes_by_batch()))
+
+    def shapes_by_batch(self) -> list[list[int]]:
+        assert self.shapes is not None
+        return self.shapes.swapaxes(0, 1).reshape(-1, self.shapes.shape[2]).tolist()
+
+
+class Block(NamedTuple):
+    """Each column is either among the `columns`, or has its arrays in the `bundles`."""
+
+    sizes: list[int]
+    columns: dict[str, BlockColumn]
+    bundles: Sequence[Bundle] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_nbytes, self.columns.values())) + sum(
+            bundle.nbytes for bundle in self.bundles
+        )
 
 
 def _nbytes(column: BlockColumn) -> int:

@@ -14,6 +14,7 @@ from gpuloader._plan.epoch import even_cuts
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, Ragged, Schema, TensorTable
 from gpuloader._table.devices import moved
+from gpuloader._table.rows.order import permuted
 from gpuloader._table.text import bytes_of
 
 
@@ -41,9 +42,7 @@ class Bucketing(NamedTuple):
 
         Rows beyond the batches of `sizes` are to be dropped, and stay a random draw.
         """
-        from gpuloader._devices.cpu.backend import permuted
-
-        rows = permuted(shuffle, 0, np.empty(shuffle.size, np.uint32))
+        rows = permuted(shuffle, 0, shuffle.size)
         # NumPy sorts 16 bits or fewer in linear time.
         lengths = lengths.astype(np.min_scalar_type(lengths.max()))
         borders = list(accumulate(sizes, initial=0))

@@ -9,7 +9,7 @@ from operator import length_hint
 from typing import Any, TypeVar
 
 from gpuloader._base.stats import Stats
-from gpuloader._loader.run import Run
+from gpuloader._loader.scheduler import Scheduler
 from gpuloader._plan.state import Position
 
 Batch = TypeVar("Batch")
@@ -43,7 +43,7 @@ class Cursor:
         self.latest: Pass | None = None
         self.has_warned = False
         self.stats = Stats()
-        self.runs: weakref.WeakSet[Run] = weakref.WeakSet()
+        self.runs: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cursor, (self.upcoming,)

@@ -5,20 +5,27 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from gpuloader._base.errors import DataError
-from gpuloader._devices import Backend, Grids, Restarted
-from gpuloader._loader.block import Block, BlockColumn, Dense, Lists, Padded, borders_of
-from gpuloader._loader.gatherer import Gatherer
+from gpuloader._devices import Backend, Device, Grids, Restarted
+from gpuloader._loader.block import (
+    GRID_ALIGNMENT,
+    Block,
+    BlockColumn,
+    Dense,
+    Lists,
+    Padded,
+    borders_of,
+    too_long_to_pad,
+)
+from gpuloader._loader.bundling import Bundler
 from gpuloader._loader.keyed import Keys
 from gpuloader._table import Array, Field, Ragged, Schema, TensorTable
-from gpuloader._table.rows import offsets_of, with_python_text
+from gpuloader._table.arena import ArenaTable, ArrayLayout
+from gpuloader._table.rows import offsets_of, select_columns, with_python_text
 from gpuloader._table.schema import Padding
-
-# In items, which makes it a multiple of the 64 bytes that TensorFlow's kernels demand.
-_GRID_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,10 @@ class Layout:
 
     forms: Mapping[str, str | int] = field(default_factory=dict)
     keys: Keys | None = None
+    _bundlers: dict[ArrayLayout, tuple[Bundler, Schema]] = field(default_factory=dict, init=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.forms, self.keys)
 
     def with_padding_of(self, schema: Schema) -> Layout:
         """What `Pad` has asked for wins."""
@@ -38,10 +49,26 @@ class Layout:
     def has_padding(self) -> bool:
         return any(map(_is_padded, self.forms.values()))
 
-    def cut(
-        self, table: TensorTable, schema: Schema, sizes: list[int], gatherer: Gatherer
-    ) -> Block:
+    def cut(self, table: TensorTable, schema: Schema, sizes: list[int], device: Device) -> Block:
         """Make a block of `table`, which it takes over."""
+        keyed = self.keys.used if self.keys else set()
+        if not isinstance(table, ArenaTable):
+            return Block(sizes, self._cut_columns(table, schema, sizes, device))
+        if table.layout not in self._bundlers:
+            bundler = Bundler(table.layout, schema, self.forms, keyed)
+            self._bundlers[table.layout] = (
+                bundler,
+                Schema(schema[name] for name in bundler.left_out),
+            )
+        bundler, rest = self._bundlers[table.layout]
+        columns = {}
+        if rest:
+            columns = self._cut_columns(select_columns(table, rest), rest, sizes, device)
+        return Block(sizes, columns, bundler.cut(table, sizes))
+
+    def _cut_columns(
+        self, table: TensorTable, schema: Schema, sizes: list[int], device: Device
+    ) -> dict[str, BlockColumn]:
         table = with_python_text(table, schema)
         columns: dict[str, BlockColumn] = {}
         lists: dict[Backend, dict[str, Ragged]] = defaultdict(dict)
@@ -51,7 +78,9 @@ class Layout:
                 continue
             columns[name] = Dense(column, sizes)
             if isinstance(column, Ragged):
-                lists[gatherer.backend_of(schema[name])][name] = column
+                lists[device.text_backend if schema[name].is_text else device.backend][name] = (
+                    column
+                )
 
         # A backend gets all its columns at once, so that a GPU needs one launch for them.
         for backend, own in lists.items():
@@ -73,8 +102,8 @@ class Layout:
             for (name, (_, widths, starts, *_)), array in zip(grids.items(), padded, strict=True):
                 columns[name] = _padded(array, starts, [sizes, widths.tolist()])
         if self.keys:
-            columns[self.keys.name] = self.keys.lay_out(table, sizes, gatherer.device.backend)
-        return Block(sizes, columns)
+            columns[self.keys.name] = self.keys.lay_out(table, sizes, device.backend)
+        return columns
 
 
 def _is_padded(form: str | int | None) -> bool:
@@ -85,10 +114,7 @@ def _widths(name: str, form: str | int | None, longest: list[int]) -> list[int]:
     if not isinstance(form, int):
         return longest
     if max(longest) > form:
-        raise DataError(
-            f"column {name!r} has a list of {max(longest)} items, too long to pad to {form}; "
-            "raise its width in lists="
-        )
+        raise too_long_to_pad(name, max(longest), form)
     return [form] * len(longest)
 
 
@@ -103,7 +129,7 @@ def _lists(column: Ragged, sizes: list[int], own: Restarted, backend: Backend) -
 
 def _grids(lists: Ragged, sizes: list[int], widths: list[int]) -> Grids:
     cells = np.multiply(sizes, widths, dtype=np.int64)
-    starts = np.cumsum([0, *(cells + -cells % _GRID_ALIGNMENT)], dtype=np.int64)
+    starts = np.cumsum([0, *(cells + -cells % GRID_ALIGNMENT)], dtype=np.int64)
     return Grids(lists, np.array(widths, np.int64), starts)
 
 

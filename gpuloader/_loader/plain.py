@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gpuloader._loader.base import BaseLoader, rows_of
-from gpuloader._loader.block import Block, BlockColumn, Dense, Lists, Padded
-from gpuloader._table import Column, Ragged, TensorTable
+from gpuloader._loader.block import Block, BlockColumn, Bundle, Dense, Lists, Padded
+from gpuloader._table import Column, Ragged, TensorTable, flat_names
 
 
 class Loader(BaseLoader[TensorTable]):
@@ -31,8 +31,8 @@ class Loader(BaseLoader[TensorTable]):
         rank, world_size: This process's share of the rows. By default, as torch.distributed,
             JAX, tf.distribute or torchrun's environment has them when a pass starts.
         buffer_bytes: A bound on the data in flight. A quarter of it is shuffled at a time.
-        threads: For decoding and gathering; by default, this rank's share of the cores, going by
-            torchrun's `LOCAL_WORLD_SIZE`, and at most 16.
+        threads: For decoding and gathering; by default, this rank's share of the cores and of
+            the container's CPU quota, and at most 16.
 
     >>> [batch["x"].tolist() for batch in Loader({"x": [1, 2, 3]}, batch_size=2)]
     [[1, 2], [3]]
@@ -40,7 +40,22 @@ class Loader(BaseLoader[TensorTable]):
 
     def _batches(self, block: Block) -> Iterable[TensorTable]:
         columns = {name: _views(column) for name, column in block.columns.items()}
+        if block.bundles:
+            columns = self._with_bundles(columns, block.bundles)
         return map(TensorTable._trusted, rows_of(columns), block.sizes)
+
+    def _with_bundles(
+        self, columns: dict[str, Iterable[Column]], bundles: Sequence[Bundle]
+    ) -> dict[str, Iterable[Column]]:
+        for bundle in bundles:
+            views, count = bundle.views(), len(bundle.names)
+            columns.update({name: views[index::count] for index, name in enumerate(bundle.names)})
+        for name in self.schema.keys() - columns.keys():
+            values, *levels = flat_names(name, self.schema[name].depth)
+            columns[name] = columns[values]
+            for offsets in reversed(levels):
+                columns[name] = map(Ragged._trusted, columns[name], columns[offsets])
+        return {name: columns[name] for name in self.schema}
 
 
 def _views(column: BlockColumn) -> Iterable[Column]:

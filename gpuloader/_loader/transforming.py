@@ -45,7 +45,9 @@ class Transforms:
     ) -> tuple[Reader, Transforms]:
         """The same work, with what is cheaper before the gather moved into the reader."""
         steps = list(self.steps)
-        while steps and steps[0].saves_gathering and device is None and not reader.is_stored:
+        while steps and device is None and not reader.is_stored:
+            if not (steps[0].saves_gathering or reader.fuse(steps[0])):
+                break
             reader = Mapped(reader, steps.pop(0))
         if why_32_bits and (narrowing := _In32Bits(why_32_bits, self.schema)).fields:
             last = Step(narrowing, self.schema, no_rows(self.schema))

@@ -30,6 +30,8 @@ _MAX_PIECE_BYTES = 1 << 30
 # Decoding in pieces keeps a reader open for each column, which for a wide table can cost more than
 # the whole partition.
 _WIDE, _READER_BYTES = 256, 1 << 16
+_MIN_TASK_BYTES, _MAX_TASK_BYTES = 1 << 20, 16 << 20
+_TASKS_PER_THREAD = 4
 _PARTITIONS_PER_WINDOW = 64
 _MIN_PARTITION_ROWS = 16
 _FEWEST_PARTITIONS_TO_MIX = 4
@@ -83,6 +85,11 @@ class Budget:
 
     def blocks_ahead(self, block_bytes: int) -> int:
         return max(1, self._buffer_bytes // 8 // max(block_bytes, 1))
+
+    def task_bytes(self, threads: int) -> int:
+        """The most to decode in one task of several partitions. No order depends on it."""
+        share = int(self._bytes_so_far[-1]) // (_TASKS_PER_THREAD * max(threads, 1))
+        return min(_MAX_TASK_BYTES, self.piece_bytes // 2, max(share, _MIN_TASK_BYTES))
 
     def piece_rows(self, partition: int) -> int:
         """The most rows of a partition to decode at once."""

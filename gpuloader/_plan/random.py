@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 ROUNDS = 8
 MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
+FNV_BASIS, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
+SPLIT_MIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 def derive_keys(*purpose: int | str) -> tuple[int, ...]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from gpuloader._base.cores import own_cores
 from gpuloader._base.errors import DataError, UnreadableError, naming, one_line
 from gpuloader._base.progress import map_with_progress
-from gpuloader._base.workers import own_cores
 from gpuloader._sources.indexed import (
     FileSource,
     Index,

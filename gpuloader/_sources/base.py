@@ -41,6 +41,7 @@ class BaseSource(Source):
 
     device: int | None = None  # the GPU that holds the data, if one does
     is_remote = False
+    is_in_memory = False
     is_seekable = False  # whether any row can be had without reading those around it
     notes: Mapping[str, Note] = {}
     optional: Collection[str] = ()  # columns that are loaded only if they are named

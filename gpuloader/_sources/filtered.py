@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gpuloader._base.cores import own_cores
 from gpuloader._base.errors import DataError, naming, one_line
 from gpuloader._base.progress import map_with_progress
-from gpuloader._base.workers import FETCH_THREADS, Background, Workers, never, own_cores
+from gpuloader._base.workers import FETCH_THREADS, Background, Workers, never
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import in_pieces, taken
 from gpuloader._sources.row_filter import RowFilter
-from gpuloader._table import Field, Path
+from gpuloader._table import Array, Field, Path
 from gpuloader._table.device_table import with_columns
 
 # Can be asked for like a column: each row's number in the source, before the filter.
@@ -69,7 +70,7 @@ class FilteredSource(BaseSource):
     ) -> Iterator[Any]:
         stored = [name for name in columns if name != ROW_NUMBER]
         first_rows = count(self._first_rows[partition], rows)
-        if self._is_whole(partition):
+        if self.is_whole(partition):
             tables = self._unfiltered.pieces(partition, stored, rows, background)
             return map(_numbered, tables, first_rows) if ROW_NUMBER in columns else tables
 
@@ -81,6 +82,25 @@ class FilteredSource(BaseSource):
         needed = list(dict.fromkeys([*stored, *self._inputs]))
         tables = self._source.pieces(partition, needed, rows, background)
         return in_pieces(map(kept, tables, first_rows), rows)
+
+    @property
+    def unfiltered(self) -> BaseSource:
+        return self._unfiltered
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that the filter reads."""
+        return self._inputs
+
+    def over(self, source: BaseSource) -> FilteredSource:
+        """The same filter over the same rows, got in another way."""
+        filtered = copy.copy(self)
+        filtered._source = filtered._unfiltered = source
+        return filtered
+
+    def positions_kept(self, partition: int, rows: int, background: Background) -> Iterator[Array]:
+        """Within each `rows` rows of the unfiltered partition."""
+        return map(self._rows_kept, self._source.pieces(partition, self._inputs, rows, background))
 
     def _count(self, background: Background, partition: int) -> int:
         if not self._inputs:  # a constant
@@ -108,7 +128,7 @@ class FilteredSource(BaseSource):
                 f"the filter fails on its rows ({one_line(error)}); change it"
             ) from None
 
-    def _is_whole(self, partition: int) -> bool:
+    def is_whole(self, partition: int) -> bool:
         return self.partition_rows[partition] == self._source.partition_rows[partition]
 
     def state_fingerprint(self) -> Iterable[bytes]:
@@ -121,11 +141,8 @@ class FilteredSource(BaseSource):
         )
 
     def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
-        if (inner := self._source.with_files(replace)) is None:
-            return None
-        source = copy.copy(self)
-        source._source = source._unfiltered = inner
-        return source
+        inner = self._source.with_files(replace)
+        return None if inner is None else self.over(inner)
 
     def sample(self) -> Iterable[Any]:
         return self._source.sample()
@@ -137,7 +154,7 @@ class FilteredSource(BaseSource):
         )
 
     def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        return filter(self._is_whole, self._source.with_nulls(path, field))
+        return filter(self.is_whole, self._source.with_nulls(path, field))
 
     def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
         # The filter may look at any field of its inputs.

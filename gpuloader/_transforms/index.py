@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._base.memory import empty
+from gpuloader._base.memory import address_of, empty
+from gpuloader._kernels import compiled_kernels
 from gpuloader._table import Array, Field
 from gpuloader._table.devices import device_of, kept_on, moved, namespace_of
 from gpuloader._table.nesting import joined, nulls_of
@@ -59,6 +60,7 @@ class Index:
             twice = counted.field(0)[int(counted.field(1).to_numpy().argmax())].as_py()
             raise DataError(f"{what} has {twice!r} more than once; each needs one id")
         self.keys, self._what = keys, what
+        self._slots: Array | None = None
         self._on_gpus: dict[int, tuple[Array, Array]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,33 +71,42 @@ class Index:
 
     def find(self, values: Array, first: int, absent: int) -> Array:
         """For flat values, `first` plus their places, or `absent`, as int64."""
-        from gpuloader._kernels import lookup
-
         is_text = isinstance(values, pa.Array)
         if not len(self.keys):
             return (np if is_text else namespace_of(values)).full(len(values), absent, np.int64)
         if not is_text and (device := device_of(values)) is not None:
             return self._find_on_gpu(values, device, first, absent)
-        found = np.empty(len(values), np.int64)
+        # Arrow has to hash all the keys for each call.
+        kernels = compiled_kernels(values.nbytes + self.keys.nbytes)
+        if kernels is None:
+            places = self._find_with_arrow(values)
+            return np.where(places < 0, absent, places + first)
+        if self._slots is None:
+            slots = _empty_slots(len(self.keys))
+            is_integer = pa.types.is_integer(self.keys.type)
+            kernels.fill_slots(
+                slots, _words(kernels, self.keys.to_numpy() if is_integer else self.keys)
+            )
+            self._slots = slots
+        found = empty((len(values),), np.int64)
         if not is_text:
-            lookup.find_words(self._slots, _words(values), first, absent, found)
+            words = np.ascontiguousarray(values.astype(np.int64, copy=False))
+            kernels.find_words(self._slots, address_of(words), first, absent, found)
             return found
-        lookup.find_text(
-            self._slots, _words(values), *_where(values), *_where(self.keys), False, found
+        kernels.find_text(
+            self._slots, _words(kernels, values), *_where(values), *_where(self.keys), False, found
         )
         found = np.where(found < 0, absent, found + first)
         if (nulls := nulls_of(values)) is not None:
             found[nulls] = absent
         return found
 
-    @cached_property
-    def _slots(self) -> Array:
-        from gpuloader._kernels import lookup
+    def _find_with_arrow(self, values: Array) -> Array:
+        import pyarrow.compute as pc
 
-        slots = _empty_slots(len(self.keys))
-        is_text = not pa.types.is_integer(self.keys.type)
-        lookup.fill(slots, _words(self.keys if is_text else self.keys.to_numpy()))
-        return slots
+        if not isinstance(values, pa.Array):
+            values = pa.array(values.astype(self.keys.type.to_pandas_dtype(), copy=False))
+        return pc.index_in(values, self.keys).fill_null(-1).to_numpy().astype(np.int64)
 
     def _find_on_gpu(self, values: Array, device: int, first: int, absent: int) -> Array:
         if device not in self._on_gpus:
@@ -109,11 +120,14 @@ class Index:
 
 def counted_text(text: pa.Array, weights: Array | None) -> pa.Table:
     """Its distinct values, which must not be null, as columns `value` and `count`."""
-    from gpuloader._kernels import lookup
-
+    kernels = compiled_kernels(text.nbytes)
+    if kernels is None:
+        encoded = text.dictionary_encode()
+        counts = np.bincount(encoded.indices.to_numpy(), weights, len(encoded.dictionary))
+        return pa.table({"value": encoded.dictionary, "count": counts.astype(np.int64)})
     slots = _empty_slots(len(text) * 2 // 3)  # room even if all are distinct
     firsts = empty((len(text),), np.int64)
-    lookup.find_text(slots, _words(text), *_where(text), *_where(text), True, firsts)
+    kernels.find_text(slots, _words(kernels, text), *_where(text), *_where(text), True, firsts)
     counts = np.bincount(firsts, weights)
     found = np.flatnonzero(counts)
     return pa.table({"value": text.take(found), "count": counts[found].astype(np.int64)})
@@ -125,7 +139,9 @@ def rising_order(keys: pa.Array) -> Array:
 
     if pa.types.is_integer(keys.type):
         return np.argsort(keys.to_numpy())
-    beginnings = _words(pc.binary_slice(keys.cast(pa.large_binary()), 0, 7))
+    if (kernels := compiled_kernels(keys.nbytes)) is None:
+        return pc.sort_indices(keys).to_numpy().astype(np.int64)
+    beginnings = _words(kernels, pc.binary_slice(keys.cast(pa.large_binary()), 0, 7))
     order = np.argsort(beginnings)
     is_next_alike = np.diff(beginnings[order]) == 0
     tied = np.flatnonzero(np.r_[is_next_alike, False] | np.r_[False, is_next_alike])
@@ -145,15 +161,14 @@ def first_where(values: Array, marks: Array) -> Any:
     return values[place].as_py() if isinstance(values, pa.Array) else values[place].item()
 
 
-def _words(values: Array) -> Array:
+def _words(kernels: ModuleType, values: Array) -> Array:
     if not isinstance(values, pa.Array):
-        return values.astype(np.int64, copy=False)
-    from gpuloader._kernels import lookup
-
-    lookup.words_of_text(*_where(values), words := empty((len(values),), np.int64))
+        return values.astype(np.int64)
+    words = empty((len(values),), np.int64)
+    kernels.words_of_text(*_where(values), words)
     return words
 
 
-def _where(text: pa.Array) -> tuple[int, Array]:
+def _where(text: pa.Array) -> tuple[int, int]:
     data, offsets = bytes_of(text)
-    return data.ctypes.data, offsets
+    return address_of(data), address_of(offsets)

@@ -11,12 +11,13 @@ import numpy as np
 
 from gpuloader._base.arguments import by_name, name_list, whole_number
 from gpuloader._base.errors import DataError
-from gpuloader._base.memory import empty
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.readers.passes import over_partitions
+from gpuloader._dataset.steps import IdMap
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
 from gpuloader._table.casting import as_item, cast_and_fill
 from gpuloader._table.devices import device_of, moved, namespace_of
+from gpuloader._table.rows.forms import interleaved
 from gpuloader._table.rows.hashing import hashed
 from gpuloader._transforms.columnwise import Columnwise
 
@@ -50,11 +51,14 @@ class Hash(Columnwise):
         return fields
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        def ids(values: Array, _: str) -> Array:
-            buckets = hashed(values, self._seed, "hash") % np.uint64(self._buckets)
-            return buckets.view(np.int64) + self._first_id
+        return self._valuewise(table, self._ids)
 
-        return self._valuewise(table, ids)
+    def _id_map(self) -> IdMap:
+        return IdMap(partial(self._ids, name=""), may_fail=False)
+
+    def _ids(self, values: Array, name: str) -> Array:
+        ids = hashed(values, self._seed, "hash", buckets=self._buckets).view(np.int64)
+        return ids + self._first_id if self._first_id else ids
 
 
 def as_ids(field: Field, count: int) -> Field:
@@ -205,11 +209,4 @@ class Stack(Columnwise):
             arrays = [cast_and_fill(array, None, field, None) for array, field in casts]
         if not isinstance(arrays[0], np.ndarray):
             return {self._name: namespace_of(arrays[0]).stack(arrays, 1)}
-        from gpuloader._table.records import grouped, interleaved
-
-        parts = list(map(interleaved, grouped({arrays[0].dtype: arrays})))
-        if len(parts) > 1:
-            parts = [
-                np.concatenate(parts, 1, out=empty((table.num_rows, len(arrays)), parts[0].dtype))
-            ]
-        return {self._name: parts[0]}
+        return {self._name: interleaved(arrays)}

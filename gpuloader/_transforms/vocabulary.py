@@ -6,6 +6,7 @@ import copy
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import DataError, one_line, require_version
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.readers.passes import over_partitions
+from gpuloader._dataset.steps import IdMap
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.devices import as_array, moved
@@ -218,6 +220,12 @@ class Vocabulary(Columnwise):
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         return self._valuewise(table, self._ids)
+
+    def _id_map(self) -> IdMap:
+        absent = -1 if self.unknown_id is None else self.unknown_id
+        return IdMap(
+            partial(self._index.find, first=self.first_id, absent=absent), may_fail=absent < 0
+        )
 
     def _ids(self, values: Array, name: str) -> Array:
         absent = -1 if self.unknown_id is None else self.unknown_id

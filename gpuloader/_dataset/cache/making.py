@@ -22,6 +22,7 @@ from gpuloader._dataset.cache.stores import CustomStore, MemoryStore, PartStore
 from gpuloader._dataset.readers import Reader, SourceReader
 from gpuloader._dataset.readers.passes import run_jobs
 from gpuloader._dataset.readers.source import PYTHON_OBJECT_BYTES
+from gpuloader._kernels import expect_job
 
 # A process may map only so many files.
 _PART_BYTES, _MAX_PART_BYTES, _MANY_PARTS = 32 << 20, 256 << 20, 4096
@@ -101,6 +102,7 @@ def _built(shelf: Shelf, client: Any) -> Manifest:
     """Processes that build at once pass over each other's jobs at first, and then wait for them."""
     assert shelf.parent
     shelf.parent.require_fills()
+    expect_job(shelf.parent.work_bytes())
     sizes: dict[range, list[int] | None] = dict.fromkeys(shelf.jobs)
     for wait in (False, True):
         left = [job for job, done in sizes.items() if done is None]

@@ -39,6 +39,7 @@ class Cached(Reader):
         self.shelf, self.is_seekable = shelf, is_whole
         self.device = shelf.store.device
         self.is_stored = self.device is None
+        self.is_in_memory = is_whole
         self.fills_blocks = self.is_stored and is_whole
         self._borders = np.array(shelf.manifest.borders, np.int64)
         if is_whole or shelf.parent is None:
@@ -72,7 +73,7 @@ class Cached(Reader):
     def _take(self, numbers: Array, as_plain: bool) -> TensorTable:
         if not len(numbers):
             return no_rows(self.schema)
-        which = self.shelf.locator.locate(rows := numbers.astype(np.int64))
+        which, rows = self.shelf.locator.locate(numbers.copy())
         is_needed = np.zeros(len(self._borders), bool)
         is_needed[which] = True
         wanted = np.flatnonzero(is_needed).tolist()

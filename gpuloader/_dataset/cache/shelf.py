@@ -23,6 +23,7 @@ from gpuloader._dataset.readers import Reader
 from gpuloader._table import TensorTable
 from gpuloader._table.devices import using
 from gpuloader._table.rows import concat, copy_column, plain, slice_rows, stored
+from gpuloader._table.rows.order import Locator
 from gpuloader._table.stored import records_of
 
 
@@ -62,10 +63,8 @@ class Shelf:
         return Shelf, (self.store, self.folder, self.manifest, self.parent)
 
     @cached_property
-    def locator(self) -> Any:
-        from gpuloader._table.records import Locator
-
-        return Locator.of(np.array(self.manifest.borders, np.int64))
+    def locator(self) -> Locator:
+        return Locator(np.array(self.manifest.borders, np.int64))
 
     def name_of(self, part: int) -> str:
         return f"{self.folder}/{self.manifest.name_of(part)}"

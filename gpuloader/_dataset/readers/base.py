@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gpuloader._base.workers import Background, never
+from gpuloader._dataset.steps import Step
 from gpuloader._plan import Slice
 from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.rows import concat, no_rows, slice_rows, take
@@ -44,6 +46,8 @@ class Reader(ABC):
         partition_bytes: About what each partition weighs, once decoded.
         device: The GPU that the rows are on, if they are.
         is_seekable: Whether any row can be had without reading those around it.
+        is_in_memory: Whether its rows need only be copied.
+        lightness: How many times lighter its pieces are than `partition_bytes` says, at least.
         is_random: Whether a row's values depend on the pass, and on the rows read with it.
         is_stored: Whether the tables are `Stored`.
         fills_blocks: Whether it has `take_block`.
@@ -52,7 +56,8 @@ class Reader(ABC):
     partition_rows: list[int]
     first_rows: Array
     partition_bytes: Array
-    is_stored = fills_blocks = False
+    is_stored = fills_blocks = is_in_memory = False
+    lightness = 1
 
     def __init__(self, schema: Schema, *parents: Reader) -> None:
         self.schema, self.parents = schema, parents
@@ -74,6 +79,27 @@ class Reader(ABC):
 
         The call may start downloads, but all other work waits until a piece is asked for.
         """
+
+    def bytes_among_many(self, slice_: Slice) -> float:
+        """What `read_many` would decode for this slice; infinite if it cannot take the slice."""
+        return math.inf
+
+    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
+        """As `read`, but one piece has all the slices."""
+        raise NotImplementedError
+
+    def fuse(self, step: Step) -> Reader | None:
+        """A reader that applies `step` as it decodes, if that is cheaper. It serves only to read."""
+        return None
+
+    def work_bytes(self) -> int:
+        """About what a pass over everything costs, in bytes of data."""
+        return max(
+            [
+                int(self.partition_bytes.sum()),
+                *(parent.work_bytes() for parent in self.parents if not parent.is_seekable),
+            ]
+        )
 
     @abstractmethod
     def state_fingerprint(self) -> Iterable[bytes]:

@@ -11,6 +11,7 @@ from gpuloader._dataset.readers.picks import STRETCH
 from gpuloader._plan import Permutation
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array
+from gpuloader._table.rows.order import permuted
 
 
 def dealt(
@@ -48,11 +49,9 @@ def spread(places: Array, count: Array | int, among: Array | int) -> Array:
 
 def random_places(rows: int, *purpose: int | str) -> Iterator[Array]:
     """For each stretch of rows, their places in a line that is shuffled within stretches."""
-    from gpuloader._devices.cpu.backend import permuted
-
     for start in range(0, rows, STRETCH):
         order = Permutation(min(STRETCH, rows - start), derive_keys(*purpose, start))
-        yield permuted(order, 0, np.empty(order.size, np.uint32)).astype(np.int64) + start
+        yield permuted(order, 0, order.size).astype(np.int64) + start
 
 
 def _count(places: Array, shares: Sequence[float], phase: Array | float) -> Array:

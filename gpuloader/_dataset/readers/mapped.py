@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,13 @@ class Mapped(Reader):
         self.is_random |= step.is_random
         self._step, self._reading = step, Reading(0, 0)
         self._depth = self._count_maps(parent)
+        self._fused = parent.fuse(step)
+        self.lightness = self._fused.lightness if self._fused else 1
         self._set_partitions(parent.partition_rows, parent.partition_bytes * max(step.growth, 1))
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+        if self._fused:
+            return self._fused.read(slice_, piece_rows, background)
         wider = whole_pieces(self, slice_, piece_rows)
         first = int(self.first_rows[slice_.partition])
         starts = (first + start for start, _ in cuts_of(wider, piece_rows))
@@ -45,6 +50,30 @@ class Mapped(Reader):
                 return self._apply(piece, start)
 
         return trimmed(map(apply, pieces, starts), wider, slice_)
+
+    def bytes_among_many(self, slice_: Slice) -> float:
+        # What a user's function makes of a row might depend on the rows that come with it.
+        if self.is_random or not self._step.is_ours:
+            return math.inf
+        if self._fused:
+            return self._fused.bytes_among_many(slice_) / self.lightness
+        return self.parents[0].bytes_among_many(slice_) * max(self._step.growth, 1)
+
+    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
+        def apply(piece: TensorTable) -> TensorTable:
+            try:
+                return self._apply(piece, 0)
+            except Exception:
+                for slice_ in slices:  # one by one, so that the error names its file
+                    list(self.read(slice_, slice_.stop, background))
+                raise
+
+        if self._fused:
+            return self._fused.read_many(slices, background)
+        return map(apply, self.parents[0].read_many(slices, background))
+
+    def fuse(self, step: Step) -> Reader | None:
+        return self._fused.fuse(step) if self._fused else None
 
     def describe(self, partition: int) -> str:
         return self.parents[0].describe(partition)

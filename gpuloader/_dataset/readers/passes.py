@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from gpuloader._base.cores import own_cores
 from gpuloader._base.progress import ahead, on_threads, with_progress
-from gpuloader._base.workers import own_cores
 from gpuloader._dataset.readers.base import Reader
+from gpuloader._kernels import expect_job
 from gpuloader._table import TensorTable
 from gpuloader._table.devices import using
 from gpuloader._table.rows import plain, select_columns
@@ -29,6 +30,7 @@ def over_partitions(
     """In order, what `function` makes of each partition's pieces, which are on the host."""
     reader = reader.in_pieces().project(names)
     reader.require_fills()
+    expect_job(reader.work_bytes())
     partitions = [index for index, rows in enumerate(reader.partition_rows) if rows]
     return run_jobs(partial(_of_partition, reader, names, function), partitions, doing, client)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from gpuloader._dataset.readers.base import digest
 from gpuloader._table import Array
+from gpuloader._table.rows.order import Locator
 
 STRETCH = 1 << 16
 
@@ -37,14 +37,12 @@ class Picks:
         if len(ranks) < STRETCH // 16:
             stretches = np.searchsorted(self._before, ranks, "right") - 1
         else:
-            stretches = self._locator.locate(ranks.astype(np.int64)).astype(np.int64)
+            stretches = self._locator.locate(ranks.astype(np.int64))[0].astype(np.int64)
         return stretches * STRETCH + self._places[ranks]
 
     @cached_property
-    def _locator(self) -> Any:
-        from gpuloader._table.records import Locator
-
-        return Locator.of(self._before)
+    def _locator(self) -> Locator:
+        return Locator(self._before)
 
     def count_below(self, rows: Array) -> Array:
         stretches = np.minimum(rows // STRETCH, len(self._before) - 1)

@@ -13,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuloader._base.errors import DataError, naming
+from gpuloader._base.stats import timing
 from gpuloader._base.workers import Background
 from gpuloader._dataset.readers.base import Reader, Reading, Unknown, digest, types_of
+from gpuloader._dataset.steps import Step
 from gpuloader._plan import Slice
 from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import Selected
@@ -37,6 +39,9 @@ class SourceReader(Reader):
             fields.append(Field(row_index, np.dtype(np.int64)))
             self._columns += [ROW_NUMBER] * isinstance(source, FilteredSource)
         super().__init__(Schema(fields))
+        self._names = list(self.schema)
+        self._steps: tuple[Step, ...] = ()  # that turn columns into ids as they are read
+        self.is_in_memory = source.is_in_memory
         self.device, self.is_seekable = source.device, source.is_seekable
         self._set_partitions(source.partition_rows, self._weigh())
 
@@ -52,14 +57,14 @@ class SourceReader(Reader):
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         source = self.source.repartitioned(rows)
         is_same = source is self.source
-        return self if is_same else SourceReader(source, self._selected, self._row_index)
+        return self if is_same else type(self)(source, self._selected, self._row_index)
 
     def project(self, names: Collection[str]) -> Reader:
         wanted = [
             each for each in self._selected if any(f.name in names for f in each.batch_fields())
         ]
         row_index = self._row_index if self._row_index in names else None
-        return SourceReader(self.source, wanted or self._selected[:1], row_index)
+        return type(self)(self.source, wanted or self._selected[:1], row_index)
 
     def for_pass(self, reading: Reading) -> Reader:
         if reading.cudf_piece_bytes is None:
@@ -154,8 +159,11 @@ class SourceReader(Reader):
         elif self._row_index is not None:
             numbers = np.arange(table.num_rows) + rows if isinstance(rows, int) else rows
             columns.append(numbers.astype(np.int64))
-        piece = TensorTable._trusted(dict(zip(self.schema, columns, strict=True)), table.num_rows)
+        piece = TensorTable._trusted(dict(zip(self._names, columns, strict=True)), table.num_rows)
         require_loadable_rows(piece)
+        for step in self._steps:
+            with timing("transform"):
+                piece = step.apply_to_those_present(piece)
         return piece if self.device is None else piece._on(self.device)
 
     def _weigh(self) -> NDArray[np.int64]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,9 +18,12 @@ from gpuloader._dataset.readers.base import (
     whole_pieces,
 )
 from gpuloader._dataset.readers.picks import Picks
+from gpuloader._dataset.steps import Step
 from gpuloader._plan import Permutation, Slice
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, TensorTable
+from gpuloader._table.rows import take
+from gpuloader._table.rows.order import permuted
 
 
 def subset_of(parent: Reader, rows: Picks | range | Array) -> Reader:
@@ -45,7 +48,8 @@ class Subset(Reader):
     def __init__(self, parent: Reader, picks: Picks, any_order: bool = False) -> None:
         super().__init__(parent.schema, parent)
         self.is_stored, self._picks = parent.is_stored, picks
-        self.fills_blocks = parent.fills_blocks
+        self.fills_blocks, self.is_in_memory = parent.fills_blocks, parent.is_in_memory
+        self.lightness = parent.lightness
         below = picks.count_below(parent.first_rows)
         counts, sizes = np.diff(below), np.maximum(parent.partition_rows, 1)
         hands = np.maximum((counts + sizes // 2) // sizes * any_order, 1)
@@ -66,6 +70,31 @@ class Subset(Reader):
         start, last = self._picks[first + step * np.array([wider.start, wider.stop - 1])] - begins
         pieces = parent.read(Slice(partition, int(start), int(last) + 1), piece_rows, background)
         return trimmed(picked(pieces, begins + start, wanted), wider, slice_)
+
+    def bytes_among_many(self, slice_: Slice) -> float:
+        parent, partition = self.parents[0], int(self._sources[slice_.partition])
+        whole = Slice(partition, 0, parent.partition_rows[partition])
+        return max(parent.bytes_among_many(whole), self.partition_bytes[slice_.partition])
+
+    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
+        parent, inner, wanted, rows_before = self.parents[0], [], [], 0
+        for partition, start, stop in slices:
+            source = int(self._sources[partition])
+            ranks = self._first_ranks[partition] + self._steps[partition] * np.arange(start, stop)
+            rows = self._picks[ranks] - parent.first_rows[source]
+            inner.append(Slice(source, int(rows[0]), int(rows[-1]) + 1))
+            wanted.append(rows - rows[0] + rows_before)
+            rows_before += inner[-1].stop - inner[-1].start
+        return map(take, parent.read_many(inner, background), [np.concatenate(wanted)])
+
+    def fuse(self, step: Step) -> Reader | None:
+        # A value that has no id must not be an error in a row that is left out.
+        parent = self.parents[0].fuse(step) if step.id_map and not step.id_map.may_fail else None
+        if parent is None:
+            return None
+        reader = self._over([parent])
+        reader.schema, reader.lightness = parent.schema, parent.lightness
+        return reader
 
     def take(self, rows: Array) -> TensorTable:
         return self.parents[0].take(self._picks[rows])
@@ -115,6 +144,7 @@ class Permuted(Virtual):
     def __init__(self, parent: Reader) -> None:
         super().__init__(parent.schema, parent.rows, parent.row_bytes, parent)
         self.is_stored, self.fills_blocks = parent.is_stored, parent.fills_blocks
+        self.is_in_memory = parent.is_in_memory
 
     def for_pass(self, reading: Reading) -> Reader:
         reader = self._over([self.parents[0].for_pass(reading)])
@@ -130,9 +160,7 @@ class Permuted(Virtual):
         return self.parents[0].take_block(np.concatenate(list(map(self._at, stretches))))
 
     def _at(self, positions: range) -> Array:
-        from gpuloader._devices.cpu.backend import permuted
-
-        return permuted(self._order, positions.start, np.empty(len(positions), np.uint32))
+        return permuted(self._order, positions.start, len(positions))
 
     def state_fingerprint(self) -> Iterable[bytes]:
         return [b"permuted"]

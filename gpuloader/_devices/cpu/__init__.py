@@ -1,1 +1,1 @@
-"""Compiled kernels for the host."""
+"""The host as a device."""

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from gpuloader._devices.cpu.backend import CpuBackend
+from gpuloader._devices.base import Backend
+from gpuloader._devices.cpu.backend import KernelBackend, NumpyBackend
+from gpuloader._kernels import compiled_kernels
 from gpuloader._table import Schema, TensorTable
 
 
 class CpuDevice:
     nvtx: Any = None
+    ordinal: int | None = None
 
-    def __init__(self, schema: Schema) -> None:
-        self.backend = CpuBackend(schema)
+    def __init__(self, schema: Schema, kept_apart: Collection[str] = ()) -> None:
+        kernels = compiled_kernels()
+        self.backend: Backend = (
+            KernelBackend(kernels, schema, kept_apart) if kernels else NumpyBackend()
+        )
+        self.text_backend = self.backend
 
     def reading(self) -> AbstractContextManager[None]:
         return nullcontext()

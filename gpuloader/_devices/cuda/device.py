@@ -21,8 +21,12 @@ from typing import Any
 import cupy
 import numpy as np
 
+from gpuloader._devices.base import Backend
+from gpuloader._devices.cpu.device import CpuDevice
 from gpuloader._devices.cuda.backend import CudaBackend
+from gpuloader._devices.cuda.flattening import FlatteningBackend, flat_schema, text_schema
 from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table.rows import plain
 
 _ALIGNMENT = 256
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -41,7 +45,7 @@ class _Loan:
 
 class CudaDevice:
     def __init__(self, ordinal: int, schema: Schema, buffer_bytes: int, advice: str = "") -> None:
-        self._ordinal = ordinal
+        self.ordinal: int | None = ordinal
         self._buffer_bytes = buffer_bytes
         self._advice = advice
         self.nvtx = cupy.cuda.nvtx if hasattr(cupy.cuda.nvtx, "RangePush") else None
@@ -53,7 +57,11 @@ class CudaDevice:
         with self.explaining_memory(), cupy.cuda.Device(ordinal):
             self._reading = cupy.cuda.Stream(non_blocking=True)
             self._filling = cupy.cuda.Stream(non_blocking=True)
-        self.backend = CudaBackend(schema, partial(_lend, self._pool, self._set_aside))
+        lend, flat = partial(_lend, self._pool, self._set_aside), flat_schema(schema)
+        self.text_backend = CpuDevice(text_schema(schema)).backend
+        self.backend: Backend = CudaBackend(flat, lend)
+        if flat != schema:
+            self.backend = FlatteningBackend(schema, self.backend, self.text_backend)
 
     def reading(self) -> AbstractContextManager[None]:
         return self._task(self._reading)
@@ -66,6 +74,7 @@ class CudaDevice:
 
     def upload(self, piece: TensorTable) -> TensorTable:
         """Move the columns that are on the host, all in one copy from a pinned buffer."""
+        piece = plain(piece)
         arrays = [array for array in piece.to_dict().values() if isinstance(array, np.ndarray)]
         if not arrays:
             return piece
@@ -88,7 +97,7 @@ class CudaDevice:
     def close(self) -> None:
         with self._task(self._filling):
             self._reclaim(everything=True)
-        with cupy.cuda.Device(self._ordinal):
+        with cupy.cuda.Device(self.ordinal):
             self._pool.free_all_blocks()
             self._pinned.free_all_blocks()
 
@@ -116,7 +125,7 @@ class CudaDevice:
         # The current device, stream and allocator each belong to a thread; the device comes first.
         with (
             self.explaining_memory(),
-            cupy.cuda.Device(self._ordinal),
+            cupy.cuda.Device(self.ordinal),
             stream,
             cupy.cuda.using_allocator(self._pool.malloc),
         ):
@@ -133,7 +142,7 @@ class CudaDevice:
             if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
                 raise
             raise MemoryError(
-                f"out of memory while loading onto cuda:{self._ordinal}; lower buffer_bytes "
+                f"out of memory while loading onto cuda:{self.ordinal}; lower buffer_bytes "
                 f"(now {self._buffer_bytes:,}), keep fewer batches, or pass device='cpu'"
                 f"{self._advice}"
             ) from error

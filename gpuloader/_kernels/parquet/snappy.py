@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy import uint32
 
-from gpuloader._kernels.compiler import byte_at, copy_bytes, kernel, load, move_16, store
-from gpuloader._kernels.parquet.headers import varint
+from gpuloader._kernels.compiler import subroutine
+from gpuloader._kernels.intrinsics import byte_at, copy_bytes, load, move_16, store
+from gpuloader._kernels.parquet.hybrid import varint
 
 
 def _meaning(tag: int) -> tuple[int, int, int, int]:
@@ -23,9 +24,12 @@ def _meaning(tag: int) -> tuple[int, int, int, int]:
 _STEPS, _LENGTHS, _BASES, _MASKS = np.array(list(map(_meaning, range(256))), np.int64).T.copy()
 
 
-@kernel
-def inflate(at: int, stop: int, out: int, size: int) -> bool:
-    """Whether the bytes from `at` to `stop` gave exactly `size` at `out`."""
+@subroutine
+def decompress_snappy(at: int, stop: int, out: int, size: int) -> bool:
+    """Whether the bytes from `at` to `stop` gave exactly `size` at `out`.
+
+    Both buffers must have their slack.
+    """
     declared, at = varint(at, stop)
     first, end = out, out + size
     while at < stop and out < end:
@@ -52,7 +56,7 @@ def inflate(at: int, stop: int, out: int, size: int) -> bool:
     return at == stop and out == end and declared == size
 
 
-@kernel
+@subroutine
 def _repeat(out: int, distance: int, length: int) -> None:
     if distance >= 16:
         for done in range(0, length, 16):

@@ -1,165 +1,166 @@
-"""From pages to the buffers of Arrow arrays."""
+"""The values of one page, in each encoding that the decoder takes.
+
+A page's values lie between `at` and `stop`. It has `total` of them, of which the first `skip` are
+passed over and the next `count`, at least one, are wanted. Each function returns a status.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from numpy import int64, uint8, uint32, uint64
+from numba import int32, int64, uint8, uint32
 
-from gpuloader._base.arrays import Array
-from gpuloader._kernels.compiler import (
-    array_at,
-    byte_at,
-    copy_bytes,
-    kernel,
-    load,
-    size_of,
-    store,
+from gpuloader._kernels.compiler import subroutine
+from gpuloader._kernels.intrinsics import array_at, copy_bytes, load, move_16
+from gpuloader._kernels.parquet.convert import convert
+from gpuloader._kernels.parquet.delta import decode_deltas
+from gpuloader._kernels.parquet.hybrid import decode_levels, unpack_bits
+from gpuloader._kernels.parquet.records import (
+    BOOLEAN,
+    BYTE_STREAM_SPLIT,
+    DAMAGED,
+    DELTA_BINARY_PACKED,
+    DELTA_BYTE_ARRAY,
+    DELTA_LENGTH_BYTE_ARRAY,
+    INT32,
+    INT64,
+    NEEDS_MORE_ROOM,
+    OK,
+    PLAIN,
+    RLE,
+    UINT32,
+    UNFIT_VALUE,
+    UNKNOWN_ENCODING,
 )
-from gpuloader._kernels.parquet import runs
-from gpuloader._kernels.parquet.headers import DATA_V2, DICTIONARY, PLAIN
-from gpuloader._kernels.parquet.snappy import inflate
-
-SNAPPY = 1
 
 
-@kernel
-def decode(chunks: Array, pages: Array, dictionary: int, page_bytes: int, levels: int) -> bool:
-    """Whether all went well. The addresses are of scratch space for any one page."""
-    for chunk in chunks:
-        chunk.count = chunk.rows = chunk.null_values = chunk.null_rows = entries = 0
-        for page in pages[chunk.first_page : chunk.stop_page]:
-            if page.kind == DICTIONARY:
-                entries = page.values
-                if entries * chunk.width > page["size"] or not _unwrap(chunk, page, dictionary):
-                    return False
-            elif not (
-                _unwrap(chunk, page, page_bytes)
-                and _decode_page(chunk, page, page_bytes, levels, dictionary, entries)
-            ):
-                return False
-        if chunk.empty < 0:
-            chunk.rows = chunk.count
-            continue
-        store(chunk.offsets + chunk.rows * 8, chunk.count)
-        if load(chunk.offsets, int64(0)):  # it began in the middle of a list
-            return False
-    return True
+@subroutine
+def decode_numbers(
+    leaf: Any,
+    encoding: int,
+    at: int,
+    stop: int,
+    wanted: tuple[int, int, int],
+    stored: int,
+    out: int,
+) -> int:
+    """Write them to `out`, converted. `stored` is scratch space, of 16 bytes for each value."""
+    (total, skip, count), width = wanted, leaf.stored_width
+    is_integer = leaf.stored_type in (INT32, UINT32, INT64)
+    if leaf.stored_type == BOOLEAN and encoding == PLAIN:
+        if at + (total + 7 >> 3) > stop:
+            return DAMAGED
+        unpack_bits(at, skip + count, stored)
+    elif leaf.stored_type == BOOLEAN and encoding == RLE:
+        end = at + 4 + load(at, uint32(0))
+        if end > stop or not decode_levels(at + 4, end, 1, skip + count, stored):
+            return DAMAGED
+    elif encoding == PLAIN:
+        if at + total * width > stop:
+            return DAMAGED
+        stored = at
+    elif encoding == BYTE_STREAM_SPLIT and leaf.stored_type != BOOLEAN:
+        if at + total * width != stop:
+            return DAMAGED
+        _join_streams(at + skip, total, width, count, stored + skip * width)
+    elif encoding == DELTA_BINARY_PACKED and is_integer:
+        if decode_deltas(at, stop, 8 * width, total, stored) > stop:
+            return DAMAGED
+        if width == 4:
+            wide = array_at(stored, total, int64(0))
+            stored += 8 * total
+            narrow = array_at(stored, total, int32(0))
+            for i in range(total):
+                narrow[i] = wide[i]
+    else:
+        return UNKNOWN_ENCODING
+    return OK if convert(leaf, stored + skip * width, count, out) else UNFIT_VALUE
 
 
-@kernel
-def _unwrap(chunk: Any, page: Any, out: int) -> bool:
-    bare = page.repetition_bytes + page.definition_bytes
-    copy_bytes(out, page.at, bare)
-    at, size = page.inflated or page.at + bare, page["size"] - bare
-    if chunk.codec == SNAPPY and page.is_compressed:
-        return not size or inflate(at, page.at + page.stored, out + bare, size)
-    if not page.inflated and page.stored != page["size"]:
-        return False
-    copy_bytes(out + bare, at, size)
-    return True
+@subroutine
+def _join_streams(at: int, total: int, width: int, count: int, out: int) -> None:
+    """`BYTE_STREAM_SPLIT` stores every value's first byte, then every second byte, and so on."""
+    if width == 4:
+        words = array_at(out, count, uint32(0))
+        for i in range(count):
+            words[i] = _four_bytes(at + i, total)
+    elif width == 8:
+        long_words = array_at(out, count, int64(0))
+        for i in range(count):
+            long_words[i] = (
+                _four_bytes(at + i, total) | _four_bytes(at + i + 4 * total, total) << 32
+            )
+    else:
+        joined = array_at(out, count * width, uint8(0))
+        for byte in range(width):
+            stream = array_at(at + byte * total, count, uint8(0))
+            for i in range(count):
+                joined[i * width + byte] = stream[i]
 
 
-@kernel
-def _section(page: Any, at: int, stop: int, is_there: bool, declared: int) -> tuple[int, int]:
-    """Where some levels begin and end."""
-    if page.kind == DATA_V2 or not is_there:
-        return at, at + declared
-    return at + 4, at + 4 + (load(at, at) & 0xFFFFFFFF if at <= stop else 0)
+@subroutine
+def _four_bytes(at: int, stride: int) -> int:
+    low = int64(load(at, uint8(0))) | int64(load(at + stride, uint8(0))) << 8
+    high = int64(load(at + 2 * stride, uint8(0))) | int64(load(at + 3 * stride, uint8(0))) << 8
+    return low | high << 16
 
 
-@kernel
-def _decode_page(chunk: Any, page: Any, at: int, levels: int, table: int, entries: int) -> bool:
-    stop, is_list, count, bits = at + page["size"], chunk.empty >= 0, page.values, 1
-    bits += chunk.defined > 1
-    repeats, at = _section(page, at, stop, is_list, page.repetition_bytes)
-    repeats_end = at
-    defined, at = _section(page, at, stop, chunk.defined > 0, page.definition_bytes)
-    if at > stop:
-        return False
-    is_full = not chunk.defined or runs.are_all(defined, at, bits, count, chunk.defined)
-    if not (is_full or runs.levels(defined, at, bits, count, levels)):
-        return False
+@subroutine
+def append_byte_arrays(
+    leaf: Any,
+    encoding: int,
+    at: int,
+    stop: int,
+    wanted: tuple[int, int, int],
+    stored: int,
+    entries: Any,
+    text: Any,
+) -> int:
+    """Add the first `skip + count` to the `entries`, which are offsets into the buffer `text`.
 
-    if is_list:
-        offsets, room = chunk.offsets + chunk.rows * 8, chunk.room - chunk.rows
-        rows = runs.zeros(repeats, repeats_end, count, chunk.count, room, offsets)
-        if rows >= 0 and not is_full:
-            count = _without_empty_lists(chunk, offsets, rows, levels, count)
-        if min(rows, count) < 0:
-            return False
-        chunk.rows += rows
-    present = count
-    if not is_full:
-        present, beyond, highest = 0, 0, chunk.defined
-        for level in array_at(levels, count, uint8(0)):
-            present, beyond = present + (level == highest), beyond + (level > highest)
-        if beyond:
-            return False
+    `entries` must have room for them. `stored` is scratch space, of 16 bytes for each value.
+    """
+    total, count = wanted[0], wanted[1] + wanted[2]
+    lengths, prefixes = array_at(stored, total, total), array_at(stored + 8 * total, total, total)
+    if encoding == DELTA_BYTE_ARRAY:
+        at = decode_deltas(at, stop, 32, total, stored + 8 * total)
+    if encoding in (DELTA_BYTE_ARRAY, DELTA_LENGTH_BYTE_ARRAY):
+        at = decode_deltas(at, stop, 32, total, stored)
+    elif encoding != PLAIN:
+        return UNKNOWN_ENCODING
 
-    out = chunk.values + chunk.count * chunk.width
-    if page.encoding == PLAIN:
-        if at + present * chunk.width > stop:
-            return False
-        copy_bytes(out, at, present * chunk.width)
-    elif not (
-        runs.look_up(at + 1, stop, byte_at(at), present, table, entries, uint32(0), out)
-        if chunk.width == 4
-        else runs.look_up(at + 1, stop, byte_at(at), present, table, entries, uint64(0), out)
-    ):
-        return False
-    if present < count:
-        if chunk.width == 4:
-            _spread(chunk, levels, present, count, uint32(0))
-        else:
-            _spread(chunk, levels, present, count, uint64(0))
-    chunk.count += count
-    return True
-
-
-@kernel
-def _without_empty_lists(chunk: Any, offsets: int, rows: int, levels: int, count: int) -> int:
-    """An empty or null list has a level but no value. Gives how many levels are left."""
-    dropped = 0
-    for row in range(rows):
-        place = load(offsets + row * 8, int64(0))
-        level = byte_at(levels + place - chunk.count)
-        store(offsets + row * 8, place - dropped)
-        dropped += level <= chunk.empty
-        if level < chunk.empty:
-            if not chunk.null_rows:
-                _set_bits(chunk.valid_rows, chunk.room)
-            _clear_bit(chunk.valid_rows, chunk.rows + row, True)
-            chunk.null_rows += 1
-    kept, empty = 0, chunk.empty
+    ends = array_at(entries.address + 8 * (entries.length + 1), count, total)
+    origin, capacity, fixed_length = text.address, text.capacity, leaf.stored_width
+    end = previous = text.length
     for i in range(count):
-        level = byte_at(levels + i)
-        store(levels + kept, uint8(level))
-        kept += level > empty
-    return kept if kept + dropped == count else -1
+        if at > stop:
+            return DAMAGED
+        if encoding != PLAIN:
+            length = int64(int32(lengths[i]))
+        elif fixed_length:
+            length = fixed_length
+        else:
+            length, at = int64(load(at, int32(0))), at + 4
+        prefix = int64(int32(prefixes[i])) if encoding == DELTA_BYTE_ARRAY else 0
+        if length < 0 or at + length > stop or not 0 <= prefix <= end - previous:
+            return DAMAGED
+        if fixed_length and prefix + length != fixed_length:
+            return DAMAGED
+        if end + prefix + length > capacity:
+            return NEEDS_MORE_ROOM
+        if prefix:
+            copy_bytes(origin + end, origin + previous, prefix)
+        copy_text(origin + end + prefix, at, length)
+        previous, end, at = end, end + prefix + length, at + length
+        ends[i] = end
+    entries.length, text.length = entries.length + count, end
+    return OK
 
 
-@kernel
-def _spread(chunk: Any, levels: int, present: int, count: int, word: Any) -> None:
-    """Move a page's values to their places among its nulls."""
-    width, first, defined, valid = size_of(word), chunk.count, chunk.defined, chunk.valid_values
-    if not chunk.null_values:
-        _set_bits(valid, chunk.levels)
-    chunk.null_values += count - present
-    out = chunk.values + first * width
-    for i in range(count - 1, -1, -1):
-        is_null = byte_at(levels + i) != defined
-        present -= not is_null
-        store(out + i * width, word if is_null else load(out + present * width, word))
-        _clear_bit(valid, first + i, is_null)
-
-
-@kernel
-def _set_bits(bits: int, count: int) -> None:
-    array_at(bits, count + 7 >> 3, uint8(0))[:] = 255
-
-
-@kernel
-def _clear_bit(bits: int, place: int, whether: bool) -> None:
-    at = bits + (place >> 3)
-    store(at, uint8(byte_at(at) & ~(int64(whether) << (place & 7))))
+@subroutine
+def copy_text(target: int, source: int, length: int) -> None:
+    """Both buffers must have their slack."""
+    if length <= 16:
+        move_16(target, source)
+    else:
+        copy_bytes(target, source, length)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuloader._base.errors import DataError, UnreadableError, naming, one_line
-from gpuloader._sources.parquet.pages.shapes import Shape
+from gpuloader._kernels.parquet import footer as walk
+from gpuloader._sources.parquet.thrift import Chunks, Footer, chunk_table
 from gpuloader._sources.storage.file import File
 from gpuloader._table import Array, Leaf, Path, leaves_of
 from gpuloader._table.dataframes import require_unique
@@ -28,23 +29,20 @@ ENCRYPTED = "it is encrypted; decrypt it first, or leave it out"
 CONTRADICTORY = "its footer contradicts itself; rewrite it or leave it out"
 
 
-class Chunks(NamedTuple):
-    """Each is an array by row group and column. What the footer does not give is 0."""
+class PhysicalType(NamedTuple):
+    """How a leaf is stored. `length` is that of a `FIXED_LEN_BYTE_ARRAY`."""
 
-    codec: Array
-    start: Array
-    stop: Array
-    values: Array
-    nulls: Array  # in lists, empty ones count too
-    null_items: Array  # if the leaf can be null; or else something else
-    text_bytes: Array
+    name: str
+    length: int
+    max_def_level: int
+    max_rep_level: int
 
 
 class FileSchema:
     """A schema, which many files may share.
 
     For each wanted column, `leaves` has its leaves by slot: their place in `Chunks`, and in
-    `indices`, which has their physical numbers. `shapes` has those that our own decoder takes.
+    `indices`, which has their physical numbers. `physical` has how each slot is stored.
     """
 
     def __init__(self, schema: pa.Schema, footer: Any, is_wanted: Callable[[str], bool]) -> None:
@@ -53,7 +51,8 @@ class FileSchema:
         self.leaves: dict[str, dict[int, Leaf]] = {}
         self.slots: dict[Path, int] = {}
         self.int96: set[str] = set()
-        self.shapes: dict[str, Shape] = {}
+        self.physical: list[PhysicalType] = []
+        self.num_columns: int = footer.num_columns
         indices: list[int] = []
         physical = pq.ParquetSchema(footer)  # `footer.schema` would make a cycle
         columns = zip(schema.names, schema.types, strict=True)
@@ -63,10 +62,15 @@ class FileSchema:
                 self.leaves.setdefault(name, {})[len(indices)] = leaf
                 indices.append(index)
                 stored = physical.column(index)
-                if pa.types.is_timestamp(leaf.type) and stored.physical_type == "INT96":
+                described = (
+                    stored.physical_type,
+                    stored.length,
+                    stored.max_definition_level,
+                    stored.max_repetition_level,
+                )
+                self.physical.append(PhysicalType(*described))
+                if described[0] == "INT96" and pa.types.is_timestamp(leaf.type):
                     self.int96.add(name)
-                if shape := Shape.of(self.slots[leaf.path], schema.field(name), stored):
-                    self.shapes[name] = shape
         self.indices = np.array(indices, np.int64)
         self.is_flat = np.array(
             [not leaf.levels for each in self.leaves.values() for leaf in each.values()], bool
@@ -84,16 +88,20 @@ class ParquetFile(File):
 
     layout: FileSchema
     rows: list[int]
-    chunks: Chunks
+    chunk_table: Array  # the fields of `chunks`, stacked
     digest: bytes  # of the footer, which has the sizes and the extremes of all the columns
     verdicts: Sequence[bool | None] = ()
-    kept_footer: pq.FileMetaData | None = None
+    kept_footer: bytes | pq.FileMetaData | None = None  # it is parsed once Arrow needs it
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        return Chunks(*self.chunk_table)
 
     def tail(self) -> bytes | None:
         """The footer and the eight bytes after it; None if the file does not end as Parquet."""
         tail = self.read(max(self.size - _TAIL_BYTES, 0), self.size)
         if tail.endswith(b"PARE"):
-            raise self._unreadable(ENCRYPTED)
+            raise self.unreadable(ENCRYPTED)
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if not tail.endswith(b"PAR1") or self.size < length + 4:
             return None
@@ -113,40 +121,27 @@ class ParquetFile(File):
             cause = f"{what}; rewrite it or leave it out"
         else:
             return
-        raise self._unreadable(cause)
+        raise self.unreadable(cause)
 
     def parse(self, tail: bytes) -> pq.ParquetReader:
         reader = pq.ParquetReader()
         reader.open(pa.BufferReader(tail), pre_buffer=False)
         return reader
 
-    def summarise(self, tail: bytes, footer: pq.FileMetaData, layout: FileSchema) -> None:
-        from gpuloader._sources.parquet.thrift import read_chunks  # numba is slow to load
-
-        try:
-            rows, chunks = read_chunks(
-                tail, footer.num_row_groups, footer.num_columns, layout.indices
-            )
-        except ValueError as error:
-            raise self._unreadable(str(error)) from None
-        # Arrow would believe the count of rows, and leave the rest unread.
-        own = rows[:, None]
-        fits = np.where(layout.is_flat, chunks.values == own, chunks.values >= own)
-        fits &= (own == 0) | (
-            (chunks.start >= 0) & (chunks.start < chunks.stop) & (chunks.stop < self.size)
-        )
-        adds_up = layout.is_flat.any() or footer.num_rows in (0, rows.sum())  # some writers put 0
-        if (rows < 0).any() or not fits.all() or not adds_up:
-            raise self._unreadable(CONTRADICTORY)
-        self.digest = hashlib.sha256(tail).digest()
-        self.layout, self.rows, self.chunks = layout, rows.tolist(), chunks
+    def require_sound(self, footer: Footer, tail: bytes) -> None:
+        if footer.outcome != walk.SOUND:
+            with self.parsing():
+                self.parse(tail)  # Arrow may know more of what is wrong
+            raise self.unreadable(ENCRYPTED if footer.outcome == walk.ENCRYPTED else CONTRADICTORY)
 
     def footer(self) -> pq.FileMetaData:
-        if self.kept_footer is not None:
-            return self.kept_footer
-        tail = self.tail()
-        self.require_unchanged()
-        return self.parse(tail or b"").metadata
+        if (kept := self.kept_footer) is None:
+            tail = self.tail()
+            self.require_unchanged()
+            return self.parse(tail or b"").metadata
+        if isinstance(kept, bytes):
+            self.kept_footer = kept = self.parse(kept).metadata
+        return kept
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -156,7 +151,32 @@ class ParquetFile(File):
             with naming(self.name):
                 raise
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise self._unreadable(f"{one_line(error)}; rewrite it or leave it out") from None
+            raise self.unreadable(f"{one_line(error)}; rewrite it or leave it out") from None
 
-    def _unreadable(self, cause: str) -> DataError:
+    def unreadable(self, cause: str) -> DataError:
         return UnreadableError(f"{self.name} is not a readable Parquet file: {cause}")
+
+
+def summarise(files: Sequence[ParquetFile], footers: Sequence[Footer]) -> None:
+    """Give files of one layout their rows and chunks, and refuse the first that makes no sense."""
+    layout = files[0].layout
+    for file, footer in zip(files, footers, strict=True):
+        if len(footer.rows) and footer.chunks.shape[2] != layout.num_columns:
+            raise file.unreadable(CONTRADICTORY)
+    table, counts = chunk_table(footers, layout.indices), [len(footer.rows) for footer in footers]
+    chunks, rows = Chunks(*table), np.concatenate([footer.rows for footer in footers])[:, None]
+    sizes = np.repeat([file.size for file in files], counts)[:, None]
+    # Arrow would believe the count of rows, and leave the rest unread.
+    fits = np.where(layout.is_flat, chunks.values == rows, chunks.values >= rows)
+    fits &= (rows == 0) | (
+        (chunks.start >= 0) & (chunks.start < chunks.stop) & (chunks.stop < sizes)
+    )
+    is_sound, has_flat_leaf = (fits.all(axis=1) & (rows[:, 0] >= 0)).tolist(), layout.is_flat.any()
+
+    first = 0
+    for file, footer, count in zip(files, footers, counts, strict=True):
+        file.rows, file.chunk_table = footer.rows.tolist(), table[:, first : first + count]
+        adds_up = has_flat_leaf or footer.num_rows in (0, sum(file.rows))  # some writers put 0
+        if not (adds_up and all(is_sound[first : first + count])):
+            raise file.unreadable(CONTRADICTORY)
+        first += count

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
+import threading
+from collections import defaultdict
 from collections.abc import Callable
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, chain
 from typing import Any
 
-from gpuloader._base.progress import map_with_progress
-from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
+from gpuloader._base.progress import on_threads, with_progress
+from gpuloader._kernels import compiled_kernels
+from gpuloader._sources.parquet.footers import CONTRADICTORY, FileSchema, ParquetFile, summarise
 from gpuloader._sources.parquet.nvtabular import read_notes
 from gpuloader._sources.parquet.source import ParquetSource
+from gpuloader._sources.parquet.thrift import FOOTER_WEIGHT, Footer, FooterWalker
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.hive import HiveKeys, keys_of, with_keys
 from gpuloader._sources.storage.paths import Found
@@ -18,7 +24,7 @@ from gpuloader._sources.storage.paths import Found
 # footer is read anew for each row group, unless the file has so many that this would dominate.
 _KEPT_CHUNKS = 1 << 16
 _MOST_REREADS = 16
-_FILES_WORTH_THREADS = 64
+_LOCAL_FILES_IN_A_TASK = 64
 
 
 def open_parquet(
@@ -64,6 +70,8 @@ class _Opener:
         self._found, self._keys, self._is_wanted, self._filter = found, keys, is_wanted, row_filter
         self._files: dict[int, ParquetFile | None] = {}
         self._chunks = 0
+        self._walkers: dict[int, FooterWalker] = {}
+        self._layouts_by_footer: dict[bytes, FileSchema] = {}
         self.layouts: dict[Any, FileSchema] = {}
 
     def ruled_out(self) -> set[int]:
@@ -78,34 +86,67 @@ class _Opener:
 
     def open_all(self, indices: list[int]) -> dict[int, ParquetFile | None]:
         """All that have been opened so far."""
-        indices, store = (
-            [index for index in indices if index not in self._files],
-            self._found[0].store,
-        )
-        threads = store.threads if store.is_remote or len(indices) >= _FILES_WORTH_THREADS else 1
-        files = map_with_progress(self._open, indices, threads, "Reading footers")
+        indices = [index for index in indices if index not in self._files]
+        store = self._found[0].store
+        step = 1 if store.is_remote else _LOCAL_FILES_IN_A_TASK
+        tasks = [indices[at : at + step] for at in range(0, len(indices), step)]
+        opened = on_threads(partial(self._open_many, len(indices)), tasks, store.threads)
+        files = with_progress(chain.from_iterable(opened), len(indices), "Reading footers")
         self._files.update(zip(indices, files, strict=True))
         return self._files
 
-    def _open(self, index: int) -> ParquetFile | None:
-        found, keys = self._found[index], self._keys.of(index)
-        file = ParquetFile(found, keys)
-        if (tail := file.tail()) is None:
-            file.refuse_if_data(found.was_named)
-            return None
+    def _open_many(self, total: int, indices: list[int]) -> list[ParquetFile | None]:
+        """Some of `total` files."""
+        files: list[ParquetFile | None] = []
+        tails: dict[ParquetFile, bytes] = {}
+        by_layout: dict[FileSchema, dict[ParquetFile, Footer]] = defaultdict(dict)
+        for index in indices:
+            file = ParquetFile(self._found[index], self._keys.of(index))
+            if (tail := file.tail()) is None:
+                file.refuse_if_data(self._found[index].was_named)
+                files.append(None)
+                continue
+            if not self._layouts_by_footer:  # the first footer stands for all of them
+                compiled_kernels(total * len(tail) * FOOTER_WEIGHT)
+            footer = self._walker().walk(tail)
+            file.require_sound(footer, tail)
+            file.layout, file.digest = (
+                self._layout_of(file, footer, tail),
+                hashlib.sha256(tail).digest(),
+            )
+            self._chunks += footer.chunks[0].size
+            if self._chunks <= _KEPT_CHUNKS or len(footer.rows) > _MOST_REREADS:
+                file.kept_footer = tail
+            by_layout[file.layout][file], tails[file] = footer, tail
+            files.append(file)
+        for footers in by_layout.values():
+            summarise(list(footers), list(footers.values()))
+        for file, tail in tails.items() if self._filter else ():
+            self._judge(file, tail)
+        return files
+
+    def _walker(self) -> FooterWalker:
+        return self._walkers.setdefault(threading.get_ident(), FooterWalker())
+
+    def _layout_of(self, file: ParquetFile, footer: Footer, tail: bytes) -> FileSchema:
+        """Arrow parses only the footers whose schema or metadata have not been seen."""
+        if footer.schema_key not in self._layouts_by_footer:
+            with file.parsing():
+                parsed = file.parse(tail)
+                metadata, schema = parsed.metadata, parsed.schema_arrow
+                if (key := FileSchema.key(schema, metadata)) not in self.layouts:
+                    self.layouts.setdefault(key, FileSchema(schema, metadata, self._is_wanted))
+            if metadata.num_row_groups != len(footer.rows):
+                raise file.unreadable(CONTRADICTORY)
+            self._layouts_by_footer[footer.schema_key] = self.layouts[key]
+        return self._layouts_by_footer[footer.schema_key]
+
+    def _judge(self, file: ParquetFile, tail: bytes) -> None:
+        assert self._filter
+        keys = {name: key for name, key in file.keys.items() if name not in file.layout.leaves}
         with file.parsing():
-            parsed = file.parse(tail)
-            footer, schema = parsed.metadata, parsed.schema_arrow
-            if (key := FileSchema.key(schema, footer)) not in self.layouts:
-                self.layouts.setdefault(key, FileSchema(schema, footer, self._is_wanted))
-        file.summarise(tail, footer, self.layouts[key])
-        self._chunks += footer.num_row_groups * footer.num_columns
-        if self._chunks <= _KEPT_CHUNKS or footer.num_row_groups > _MOST_REREADS:
-            file.kept_footer = footer
-        if self._filter:
-            own = {name: key for name, key in keys.items() if name not in file.layout.leaves}
-            file.verdicts = self._filter.verdicts(tail, len(file.rows), with_keys(schema, own), own)
-        return file
+            schema = file.parse(tail).schema_arrow
+        file.verdicts = self._filter.verdicts(tail, len(file.rows), with_keys(schema, keys), keys)
 
 
 def _unnamed_index(schema: Any) -> set[str]:

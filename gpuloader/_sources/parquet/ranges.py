@@ -1,4 +1,4 @@
-"""A remote file as Arrow's reader sees it: the byte ranges of one row group, fetched ahead."""
+"""A remote file as a decoder sees it: the byte ranges of one row group, fetched ahead."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import partial
 from gpuloader._base.stats import timing
 from gpuloader._base.workers import Background
 from gpuloader._sources.parquet.footers import ParquetFile
+from gpuloader._table import Array
 
 _MAX_PART_BYTES = 8 << 20
 _MIN_PART_BYTES = 1 << 18
@@ -31,8 +32,9 @@ class _Part:
 class RangeReader:
     """A file object for one decoding thread.
 
-    A row group that is read whole is fetched at once. For one that is streamed, each column is
-    fetched a part ahead of where Arrow reads.
+    A row group that is read whole is fetched at once. If it `streams`, each column is fetched a
+    part ahead of where it is read. If it `keeps` its parts, they can be read again until they are
+    released, and closing the reader leaves them alone.
     """
 
     closed = False
@@ -40,18 +42,24 @@ class RangeReader:
     def __init__(
         self,
         file: ParquetFile,
-        spans: list[tuple[int, int]],
-        streaming: bool,
+        row_group: int,
+        slots: list[int],
         background: Background,
+        *,
+        streams: bool,
+        keeps: bool = False,
     ) -> None:
+        starts, stops = file.chunks.start[row_group, slots], file.chunks.stop[row_group, slots]
+        spans = list(zip(starts.tolist(), stops.tolist(), strict=True))
+        self._keeps = keeps
         self._file, self._background = file, background
         self._position = 0
         self._verifying = threading.Lock()
         self._is_verified = True
-        most = _STREAMING_BYTES // len(spans) if streaming else _MAX_PART_BYTES
+        most = _STREAMING_BYTES // len(spans) if streams else _MAX_PART_BYTES
         self._parts = _cut(spans, min(max(most, _MIN_PART_BYTES), _MAX_PART_BYTES))
         self._pending: set[_Part] = set()
-        self._ask_for([part for part in self._parts if not (streaming and part.continues)])
+        self._ask_for([part for part in self._parts if not (streams and part.continues)])
 
     def verify(self) -> None:
         """See that the file was still the one that was opened when the last bytes came."""
@@ -78,7 +86,8 @@ class RangeReader:
             if (data := self._fetch(part)) is None:
                 break
             pieces.append(memoryview(data)[start - part.start : stop - part.start])
-            start, part.unread = start + len(pieces[-1]), part.unread - len(pieces[-1])
+            start += len(pieces[-1])
+            part.unread -= 0 if self._keeps else len(pieces[-1])
             if part.unread <= 0:
                 part.data = None
         if start < stop:  # Arrow reads past a column in files from some old writers
@@ -86,10 +95,11 @@ class RangeReader:
             self._is_verified = False
         return b"".join(pieces)
 
-    def readinto(self, target: memoryview) -> int:
-        data = self.read(len(target))
-        target[: len(data)] = data
-        return len(data)
+    def release(self, needed_starts: Array, needed_stops: Array) -> None:
+        """Drop the parts that have none of these ranges."""
+        for part in self._parts:
+            if part.data and not ((needed_starts < part.stop) & (needed_stops > part.start)).any():
+                part.unread, part.data = 0, None
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = offset + (0, self._position, self._file.size)[whence]
@@ -99,7 +109,7 @@ class RangeReader:
         return self._position
 
     def close(self) -> None:
-        for part in self._parts:
+        for part in () if self._keeps else self._parts:
             part.unread, part.data, part.error = 0, None, None
 
     def _ask_for(self, parts: list[_Part]) -> None:

@@ -1,24 +1,20 @@
-"""Decoding one row group of a Parquet file: with our own decoder where it can, or with Arrow."""
+"""Decoding one row group of a Parquet file with Arrow."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
 from collections.abc import Collection, Iterator
-from contextlib import closing
 from functools import partial
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuloader._base.errors import DataError, UnreadableError, one_line
-from gpuloader._base.settings import setting
-from gpuloader._base.stats import timing
 from gpuloader._base.workers import Background
 from gpuloader._sources.parquet.footers import ParquetFile
-from gpuloader._sources.parquet.pages.shapes import CODECS, Shape, UnusualError
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.pieces import in_pieces
 from gpuloader._table.device_table import with_columns
@@ -28,12 +24,13 @@ _STREAM_BUFFER_BYTES = 1 << 16
 _ALL_STREAM_BUFFERS_BYTES = 1 << 24
 # Arrow opens a reader for each column before it uses any.
 _COLUMNS_AT_ONCE = 256
-# In a column, on average. With fewer, our decoder loses more in Python than it gains.
-OWN_DECODER_VALUES = 1 << 14
 
 
 class RowGroup:
-    """One reading, `rows` at a time. `stored` has the slots to read, by column name."""
+    """One reading, `rows` at a time. `stored` has the slots to read, by column name.
+
+    A remote file's bytes come from the `shared` reader, if our own decoder has one for them too.
+    """
 
     def __init__(
         self,
@@ -42,14 +39,15 @@ class RowGroup:
         stored: dict[str, list[int]],
         rows: int,
         background: Background,
+        shared: RangeReader | None = None,
     ) -> None:
         self._file, self._index, self._stored, self._rows = file, index, stored, rows
-        self._background = background
+        self._background, self._shared = background, shared
         self._is_streamed = rows < file.rows[index]
 
     def tables(self, columns: list[str], microseconds: Collection[str]) -> Iterator[pa.Table]:
         """What the file lacks comes from its folders' names, or else is null."""
-        tables = self._decoding_quickly()
+        tables = self._decoding(list(self._stored), remote=self._shared)
         if times := [name for name in self._stored if name in self._file.layout.int96]:
             tables = map(_checked_int96, tables, self._decoding(times, "us"), repeat(microseconds))
         absent = [name for name in columns if name not in self._stored]
@@ -83,56 +81,12 @@ class RowGroup:
                 return f"column {name!r} of "
         return ""
 
-    def _decoding_quickly(self) -> Iterator[pa.Table]:
-        file, columns = self._file, list(self._stored)
-        codecs, known = file.chunks.codec[self._index].tolist(), file.layout.shapes
-        shapes = {n: s for n in columns if (s := known.get(n)) and codecs[s.slot] in CODECS}
-        # In pieces, our decoder reads some bytes twice.
-        is_costly = file.store.is_remote and self._is_streamed
-        values = file.chunks.values[self._index, [shape.slot for shape in shapes.values()]]
-        is_costly |= values.sum() < OWN_DECODER_VALUES * len(shapes)
-        if not shapes or is_costly or setting("GPULOADER_DECODER") == "arrow":
-            return self._decoding(columns)
-        return self._with_own_decoder(shapes, self._remote(columns))
-
-    def _with_own_decoder(
-        self, shapes: dict[str, Shape], remote: RangeReader | None
-    ) -> Iterator[pa.Table]:
-        from gpuloader._sources.parquet.pages.reader import pieces  # numba is slow to load
-
-        def read(start: int, target: memoryview) -> None:
-            with timing("read"):
-                source.seek(start)
-                if source.readinto(target) != len(target):
-                    raise UnusualError
-
-        def table_of(columns: dict[str, Any]) -> pa.Table:
-            (remote.verify if remote else self._file.require_unchanged)()
-            return with_columns(next(others), columns) if rest else pa.table(columns)
-
-        def like_ours(table: pa.Table) -> pa.Table:
-            return with_columns(table, {n: table[n].cast(each.type) for n, each in shapes.items()})
-
-        rest = [name for name in self._stored if name not in shapes]
-        others, given = self._decoding(rest, remote=remote), 0
-        try:
-            with closing(remote or open(self._file.path, "rb", 0)) as source:
-                own = map(table_of, pieces(self._file, self._index, shapes, self._rows, read))
-                for _ in range(0, self._file.rows[self._index], self._rows):
-                    yield next(own)
-                    given += 1
-        except UnusualError:
-            others = islice(self._decoding(list(self._stored)), given, None)
-            others = map(like_ours, others) if given else others
-        yield from others
-
     def _remote(self, columns: list[str]) -> RangeReader | None:
         """It starts the downloads."""
         file, slots = self._file, [slot for name in columns for slot in self._stored[name]]
         if not file.store.is_remote:
             return None
-        ends = (each[self._index, slots].tolist() for each in (file.chunks.start, file.chunks.stop))
-        return RangeReader(file, list(zip(*ends, strict=True)), self._is_streamed, self._background)
+        return RangeReader(file, self._index, slots, self._background, streams=self._is_streamed)
 
     def _decoding(
         self, columns: list[str], int96_unit: str = "ns", remote: RangeReader | None = None

@@ -6,17 +6,28 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
 from gpuloader._base.workers import Background, never
 from gpuloader._sources.base import BaseSource, Note, Sizes
-from gpuloader._sources.parquet.footers import ParquetFile
+from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
+from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.parquet.row_group import RowGroup
+from gpuloader._sources.parquet.thrift import Chunks
 from gpuloader._sources.storage.hive import with_keys
-from gpuloader._table import Field, Path
+from gpuloader._table import Array, Field, Path
+
+
+class _Stack(NamedTuple):
+    """The row groups of all the files that have one layout."""
+
+    layout: FileSchema
+    partitions: Array
+    chunks: Chunks
 
 
 class ParquetSource(BaseSource):
@@ -26,10 +37,12 @@ class ParquetSource(BaseSource):
         self.files = files
         self.row_groups = _row_groups(files)
         self.partition_rows = [file.rows[index] for file, index in self.row_groups]
+        self._stacks = _stacks_by_layout(files)
         self._distinct = _distinct_schemas(files)
         self.schema = next(iter(self._distinct.values()))
         self.notes, self.optional = notes, optional
         self.is_remote = any(file.store.is_remote for file in files)
+        self._shared: Mapping[int, RangeReader] = {}
         self._needed: dict[str, set[Path]] = {}
         self._microseconds: Collection[str] = ()
 
@@ -49,9 +62,19 @@ class ParquetSource(BaseSource):
         self, partition: int, columns: list[str], rows: int, background: Background
     ) -> Iterator[Any]:
         file, index = self.row_groups[partition]
-        leaves = file.layout.leaves
-        stored = {name: self._to_read(name, leaves[name]) for name in columns if name in leaves}
-        return RowGroup(file, index, stored, rows, background).tables(columns, self._microseconds)
+        stored = self.slots_to_read(partition, columns)
+        row_group = RowGroup(file, index, stored, rows, background, self._shared.get(partition))
+        return row_group.tables(columns, self._microseconds)
+
+    def slots_to_read(self, partition: int, columns: list[str]) -> dict[str, list[int]]:
+        leaves = self.row_groups[partition][0].layout.leaves
+        return {name: self._to_read(name, leaves[name]) for name in columns if name in leaves}
+
+    def sharing(self, readers: Mapping[int, RangeReader]) -> ParquetSource:
+        """The same data, with these partitions' bytes taken from readers that have them."""
+        source = copy.copy(self)
+        source._shared = readers
+        return source
 
     def _to_read(self, name: str, leaves: Mapping[int, Any]) -> list[int]:
         if len(leaves) == 1 or name not in self._needed:
@@ -70,18 +93,30 @@ class ParquetSource(BaseSource):
         self._needed, self._microseconds = dict(needed), microseconds
 
     def sizes(self, path: Path, field: Field) -> Sizes:
-        values, text_bytes = list[int](), list[int]()
-        for file in self.files:
-            slot = file.layout.slots.get(path)
-            values += file.rows if slot is None else file.chunks.values[:, slot].tolist()
-            text_bytes += (
-                [0] * len(file.rows) if slot is None else file.chunks.text_bytes[:, slot].tolist()
-            )
+        values = np.array(self.partition_rows, np.int64)
+        text_bytes = np.zeros(len(values), np.int64)
+        for layout, partitions, chunks in self._stacks:
+            if (slot := layout.slots.get(path)) is not None:
+                values[partitions] = chunks.values[:, slot]
+                text_bytes[partitions] = chunks.text_bytes[:, slot]
         return Sizes(values, text_bytes)
 
     def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        counts = (count for file in self.files for count in _null_counts(file, path, field))
-        return compress(range(len(self.row_groups)), counts)
+        has_nulls = np.zeros(len(self.row_groups), bool)
+        for layout, partitions, chunks in self._stacks:
+            slot = layout.slots.get(path)
+            if slot is None and not field.is_list:
+                keys = (self.row_groups[partition][0].keys for partition in partitions.tolist())
+                has_nulls[partitions] = [
+                    path[0] not in each or not each[path[0]].is_valid for each in keys
+                ]
+            elif slot is not None and not field.is_list:
+                has_nulls[partitions] = chunks.nulls[:, slot] != 0
+            elif slot is not None:
+                leaf = layout.leaves[path[0]][slot]
+                if leaf.nullable and len(leaf.levels) >= field.depth:
+                    has_nulls[partitions] = chunks.null_items[:, slot] != 0
+        return has_nulls.nonzero()[0].tolist()
 
     def state_fingerprint(self) -> Iterable[bytes]:
         # Only keys in use, since the others may be of folders that the data has been moved out of.
@@ -108,6 +143,8 @@ class ParquetSource(BaseSource):
     def decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> BaseSource:
         from gpuloader._sources.parquet.cudf import CudfParquetSource
 
+        if all(file.store.is_remote for file in self.files):  # cuDF reads only local ones
+            return self
         return CudfParquetSource(self, fields, piece_bytes)
 
     def schemas(self) -> Mapping[str, pa.Schema]:
@@ -118,17 +155,19 @@ def _row_groups(files: list[ParquetFile]) -> list[tuple[ParquetFile, int]]:
     return [(file, index) for file in files for index in range(len(file.rows))]
 
 
-def _null_counts(file: ParquetFile, path: Path, field: Field) -> list[int]:
-    """For each row group, how many of the field's values the footer shows to be null, at least."""
-    none, slot = [0] * len(file.rows), file.layout.slots.get(path)
-    if slot is None:
-        has_key = path[0] in file.keys and file.keys[path[0]].is_valid
-        return none if has_key or field.is_list else file.rows
-    if not field.is_list:
-        return file.chunks.nulls[:, slot].tolist()
-    leaf = file.layout.leaves[path[0]][slot]
-    are_values = leaf.nullable and len(leaf.levels) >= field.depth
-    return file.chunks.null_items[:, slot].tolist() if are_values else none
+def _stacks_by_layout(files: list[ParquetFile]) -> list[_Stack]:
+    members, first = defaultdict(list), 0
+    for file in files:
+        members[file.layout].append((file, range(first, first + len(file.rows))))
+        first += len(file.rows)
+    stacks = []
+    for layout, listed in members.items():
+        table, done = np.concatenate([file.chunk_table for file, _ in listed], axis=1), 0
+        for file, partitions in listed:  # so that the numbers are held once
+            file.chunk_table, done = table[:, done : done + len(partitions)], done + len(partitions)
+        indices = np.array([index for _, partitions in listed for index in partitions], np.int64)
+        stacks.append(_Stack(layout, indices, Chunks(*table)))
+    return stacks
 
 
 def _distinct_schemas(files: list[ParquetFile]) -> dict[str, pa.Schema]:

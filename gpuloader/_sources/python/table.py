@@ -19,7 +19,7 @@ _HASHED = 1 << 14  # rows at a time
 
 
 class TableSource(BaseSource):
-    is_seekable = True
+    is_seekable = is_in_memory = True
 
     def __init__(self, table: pa.Table | DeviceTable, rows_each: int | None = None) -> None:
         self._table = table

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from gpuloader._base.cores import own_cores
 from gpuloader._base.progress import map_with_progress
-from gpuloader._base.workers import own_cores
 from gpuloader._sources.indexed import (
     Count,
     FileSource,

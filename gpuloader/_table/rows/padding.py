@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._base.memory import empty
+from gpuloader._base.memory import address_of, empty, round_up
+from gpuloader._kernels import compiled_kernels
+from gpuloader._kernels.records import PADDING
 from gpuloader._table import Array, Ragged, Schema, TensorTable
 from gpuloader._table.devices import namespace_of
 from gpuloader._table.schema import Padding
@@ -45,21 +48,45 @@ def padded(lists: Ragged, padding: Padding) -> Array:
     if xp is np:
         starts = np.array([0, rows * width])
         grids = Grids(lists, np.array([width]), starts, padding.is_left, padding.value)
-        return padded_grids(grids, np.array([0, rows])).reshape(rows, width, *item)
+        return pad_grids([grids], np.array([0, rows]))[0].reshape(rows, width, *item)
     places = xp.arange(width)[None, :] - (width - lengths[:, None]) * padding.is_left
     is_item = (places >= 0) & (places < lengths[:, None])
     values = xp.concatenate([xp.full((1, *item), padding.value, lists.values.dtype), lists.values])
     return values[(lists.offsets[:-1, None] + places + 1) * is_item]
 
 
-def padded_grids(grids: Grids, borders: Array) -> Array:
-    from gpuloader._kernels import gather as kernels
-    from gpuloader._table.records import address
+def pad_grids(columns: Sequence[Grids], borders: Array) -> list[Array]:
+    """For each column on the host, `starts[-1]` items of padding with its batches on them."""
+    kernels = compiled_kernels(sum(grids.lists.nbytes for grids in columns))
+    if kernels is None:
+        return [_pad_with_numpy(grids, borders) for grids in columns]
+    outs, described = [], []
+    for lists, _, starts, is_left, value in columns:
+        values, count = lists.values, int(starts[-1])
+        outs.append(empty((round_up(count, 8), *values.shape[1:]), values.dtype)[:count])
+        item_bytes = math.prod(values.shape[1:]) * values.itemsize
+        inputs = address_of(values), address_of(lists.offsets)
+        described.append(
+            (*inputs, item_bytes, is_left, fill_word(value, values.dtype), address_of(outs[-1]))
+        )
+    widths = np.array([grids.widths for grids in columns], np.int64)
+    starts = np.array([grids.starts for grids in columns], np.int64)
+    kernels.pad(np.array(described, PADDING), borders, widths, starts)
+    return outs
 
-    (values, offsets), widths, starts = (grids.lists.values, grids.lists.offsets), *grids[1:3]
-    out = empty((int(starts[-1]), *values.shape[1:]), values.dtype)
+
+def fill_word(value: float, dtype: np.dtype[Any]) -> int:
+    """The value's bytes, repeated to make eight."""
+    return np.full(8 // dtype.itemsize, value, dtype).view(np.int64).item()
+
+
+def _pad_with_numpy(grids: Grids, borders: Array) -> Array:
+    values, offsets = grids.lists.values, grids.lists.offsets
+    out = empty((int(grids.starts[-1]), *values.shape[1:]), values.dtype)
     out.fill(grids.value)
-    size = math.prod(values.shape[1:]) * values.itemsize
-    where = borders, widths, starts, grids.is_left
-    kernels.pad(address(values), offsets, size, *where, address(out))
+    lengths, batches = np.diff(offsets), np.repeat(np.arange(len(grids.widths)), np.diff(borders))
+    widths = grids.widths[batches]
+    row_starts = grids.starts[batches] + (np.arange(len(lengths)) - borders[batches]) * widths
+    row_starts += (widths - lengths) * grids.is_left
+    out[np.arange(len(values)) + np.repeat(row_starts - offsets[:-1], lengths)] = values
     return out

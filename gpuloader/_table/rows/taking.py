@@ -7,14 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from gpuloader._base.memory import aligned
+from gpuloader._kernels import compiled_kernels
+from gpuloader._kernels.records import MAX_SPAN
 from gpuloader._table import Array, Column, Ragged, TensorTable, unnested
+from gpuloader._table.arena import ArenaTable, layout_of_table
 from gpuloader._table.devices import is_on_gpu, moved, namespace_of
-from gpuloader._table.nesting import nulls_of
+from gpuloader._table.rows.gathering import Gatherer
 from gpuloader._table.rows.slicing import concat
-from gpuloader._table.stored import like, records_of
-from gpuloader._table.text import bytes_of, text_from
-
-_MAX_SPAN = 1 << 31  # the kernels hold a list's start and length in 32 bits each
+from gpuloader._table.stored import Stored, records_of
 
 
 def take(table: TensorTable, rows: Array) -> TensorTable:
@@ -24,42 +25,70 @@ def take(table: TensorTable, rows: Array) -> TensorTable:
 def take_from(
     tables: Sequence[TensorTable], which: Array, rows: Array, as_plain: bool = False
 ) -> TensorTable:
-    """Row `rows[i]` of `tables[which[i]]`, for each `i`. The tables are of one form."""
-    from gpuloader._table.records import addresses, gathered
+    """Row `rows[i]` of `tables[which[i]]`, for each `i`.
 
-    first, (which, rows) = tables[0], (a.astype(np.uint32, copy=False) for a in (which, rows))
-    if len(tables) > 1 and any(is_on_gpu(unnested(column)[0]) for column in first.values()):
-        order = np.argsort(which, kind="stable")
-        cuts = np.split(rows[order], np.searchsorted(which[order], range(1, len(tables))))
-        return take(concat(list(map(take, tables, cuts))), np.argsort(order))
-    columns: dict[str, Column] = dict.fromkeys(first)
-    records: dict[tuple[str, ...], Array] = {}
-    for names, array in records_of(first).items():
-        own = [records_of(table)[names] for table in tables]
-        if as_plain:
-            outs = gathered(addresses(own), which, rows, [array.dtype] * len(names))
-        else:
-            records[names] = _taken(own, which, rows)
-            outs = list(records[names].T)
-        columns.update(zip(names, outs, strict=True))
-    for name, column in columns.items():
-        if column is None:
-            columns[name] = _taken([table[name] for table in tables], which, rows)
-    if as_plain:
+    The tables are of one form. If that is `Stored`, so is the result, unless it is asked for
+    `as_plain`.
+    """
+    first = tables[0]
+    if isinstance(first, Stored) and not as_plain:
+        taken = take_from(list(map(_with_records_as_columns, tables)), which, rows)
+        records = {names: taken[names[0]] for names in first.records}
+        return Stored({name: taken.get(name) for name in first}, records, len(rows))
+
+    kernels = None
+    if len(rows) and _is_on_host(first):
+        kernels = compiled_kernels(first.nbytes * len(rows) / max(first.num_rows, 1))
+    if kernels is None or max(table.nbytes for table in tables) >= MAX_SPAN:
+        return take_with_arrays(tables, which, rows)
+    gatherer = Gatherer.of(kernels, layout_of_table(first), first, stages=False)
+    joined = gatherer.join(list(map(gatherer.stage, tables)))
+    return gatherer.gather(
+        joined, *(np.require(each, np.uint32, ["C", "W"]) for each in (which, rows))
+    )
+
+
+def take_with_arrays(tables: Sequence[TensorTable], which: Array, rows: Array) -> TensorTable:
+    """`take_from` in NumPy or CuPy, and Arrow for text. The result is plain."""
+    if len(tables) == 1 or not len(rows):
+        rows = rows.astype(np.int64, copy=False)
+        columns = {name: _take_column(column, rows) for name, column in tables[0].items()}
         return TensorTable._trusted(columns, len(rows))
-    return like(first, columns, records, len(rows))
+    order = np.argsort(which, kind="stable")
+    rows_by_table = np.split(rows[order], np.searchsorted(which[order], range(1, len(tables))))
+    parts = [
+        take_with_arrays([table], which, chosen)
+        for table, chosen in zip(tables, rows_by_table, strict=True)
+        if len(chosen)
+    ]
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return take_with_arrays([concat(parts)], which, places)
 
 
 def take_spans(values: Column, starts: Array, lengths: Array) -> Ragged:
     """List `i` has `lengths[i]` of the `values`, from `starts[i]`."""
-    if isinstance(values, np.ndarray) and len(values) < _MAX_SPAN:
-        return _lists([values], np.zeros(len(starts), np.uint32), starts << 32 | lengths)
-    offsets = offsets_of(lengths)
-    items = _items(starts, offsets)
-    if isinstance(values, Ragged | pa.Array) and isinstance(items, np.ndarray):
-        values = _taken([values], np.zeros(len(items), np.uint32), items.astype(np.uint32))
-        return Ragged._trusted(values, offsets)
-    return Ragged._trusted(_indexed(values, items), offsets)
+    if (
+        len(starts)
+        and isinstance(values, np.ndarray)
+        and values.nbytes < MAX_SPAN
+        and compiled_kernels(values.nbytes)
+    ):
+        # As rows of a table: each wanted list, with the gap before the next as a row between.
+        borders = np.stack([starts, starts + lengths], axis=1).reshape(-1)
+        lists = TensorTable._trusted({"": Ragged._trusted(values, borders)}, len(borders) - 1)
+        return take(lists, np.arange(0, len(borders), 2))[""]
+    return _take_spans_with_arrays(values, starts, lengths)
+
+
+def _take_spans_with_arrays(values: Column, starts: Array, lengths: Array) -> Ragged:
+    xp, offsets = namespace_of(starts), offsets_of(lengths)
+    places, shifts = xp.arange(int(offsets[-1])), starts - offsets[:-1]  # on a GPU, this waits
+    if xp is np:
+        places += np.repeat(shifts, lengths)
+    else:
+        places = places + shifts[xp.searchsorted(offsets[1:], places, "right")]
+    return Ragged._trusted(_take_column(values, places), offsets)
 
 
 def offsets_of(lengths: Array) -> Array:
@@ -69,61 +98,35 @@ def offsets_of(lengths: Array) -> Array:
     return offsets
 
 
-def _items(starts: Array, offsets: Array) -> Array:
-    """Where each item of some lists comes from."""
-    xp = namespace_of(starts)
-    places = xp.arange(int(offsets[-1]))  # on a GPU, this waits
-    if xp is np:
-        return places + np.repeat(starts - offsets[:-1], np.diff(offsets))
-    return places + (starts - offsets[:-1])[xp.searchsorted(offsets[1:], places, "right")]
+def _take_column(column: Column, rows: Array) -> Column:
+    values = unnested(column)[0]
+    if is_on_gpu(values):
+        rows = moved(rows, values.device.id)
+    if isinstance(column, Ragged):
+        starts = column.offsets[rows]
+        return _take_spans_with_arrays(column.values, starts, column.offsets[1:][rows] - starts)
+    if isinstance(column, pa.Array):
+        return column.take(_arrow_indices(rows))
+    return aligned(column.take(rows, axis=0)) if isinstance(column, np.ndarray) else column[rows]
 
 
-def _indexed(column: Column, rows: Array) -> Column:
-    if not isinstance(column, Ragged):
-        return column[rows]
-    starts = column.offsets[rows]
-    return take_spans(column.values, starts, column.offsets[1:][rows] - starts)
+def _arrow_indices(rows: Array) -> pa.Array:
+    return pa.Array.from_buffers(
+        pa.int64(), len(rows), [None, pa.py_buffer(np.ascontiguousarray(rows))]
+    )
 
 
-def _taken(columns: list[Column], which: Array, rows: Array) -> Column:
-    from gpuloader._kernels import gather as kernels
-    from gpuloader._table.records import addresses, gathered_dense
-
-    first = columns[0]
-    if is_on_gpu(values := unnested(first)[0]):
-        return _indexed(first, moved(rows.astype(np.int64), values.device.id))
-    if isinstance(first, np.ndarray):
-        likes = [(first.shape[1:], first.dtype)]
-        return gathered_dense(addresses(columns)[None], which, rows, likes)[0]
-    if isinstance(first, pa.Array):
-        return _text(columns, which, rows)
-    items, spans = [column.values for column in columns], np.empty(len(rows), np.int64)
-    if max(map(len, items)) >= _MAX_SPAN:
-        order = np.argsort(which, kind="stable")
-        parts = [_indexed(each, rows[which == at]) for at, each in enumerate(columns)]
-        tables = [TensorTable._trusted({"": part}, len(part)) for part in parts]
-        return _indexed(concat(tables)[""], np.argsort(order))
-    kernels.find_spans(addresses(column.offsets for column in columns), which, rows, spans)
-    if isinstance(items[0], np.ndarray):
-        return _lists(items, which, spans)
-    lengths = spans & 0xFFFFFFFF
-    offsets = offsets_of(lengths)
-    chosen = _items(spans >> 32, offsets).astype(np.uint32)
-    return Ragged._trusted(_taken(items, np.repeat(which, lengths), chosen), offsets)
+def _is_on_host(table: TensorTable) -> bool:
+    if isinstance(table, ArenaTable | Stored):
+        return True
+    return not any(is_on_gpu(unnested(column)[0]) for column in table.values())
 
 
-def _lists(items: list[Array], which: Array, spans: Array) -> Ragged:
-    from gpuloader._table.records import addresses, gathered_lists
-
-    return gathered_lists(addresses(items), which, spans, items[0].shape[1:], items[0].dtype)
-
-
-def _text(arrays: list[pa.Array], which: Array, rows: Array) -> pa.Array:
-    if len(arrays) == 1:
-        return arrays[0].take(rows)
-    lists = _taken([Ragged._trusted(*bytes_of(array)) for array in arrays], which, rows)
-    nulls = np.zeros(len(rows), bool)
-    for index, array in enumerate(arrays):
-        if array.null_count and (own := nulls_of(array.take(rows[which == index]))) is not None:
-            nulls[which == index] = own
-    return text_from(arrays[0].type, lists.values, lists.offsets, nulls)
+def _with_records_as_columns(table: TensorTable) -> TensorTable:
+    """Each array of records takes the place of its columns, under the name of the first."""
+    columns = dict(table._columns)
+    for names, records in records_of(table).items():
+        for name in names[1:]:
+            del columns[name]
+        columns[names[0]] = records
+    return TensorTable._trusted(columns, table.num_rows)

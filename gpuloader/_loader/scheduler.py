@@ -18,10 +18,13 @@ from gpuloader._base.workers import FETCH_THREADS, Task, Workers
 from gpuloader._dataset.readers import Permuted, Reader
 from gpuloader._dataset.readers.base import cuts_of
 from gpuloader._loader.block import Block
-from gpuloader._loader.filler import Filler
-from gpuloader._plan import Plan, Window
+from gpuloader._loader.builder import BlockBuilder
+from gpuloader._plan import Plan, Slice, Window
 from gpuloader._plan.budget import Budget
 from gpuloader._plan.legs import Line
+
+# Tasks grow from this, so that the first batch does not wait for hundreds of files.
+_FIRST_TASK_BYTES = 1 << 20
 
 
 class _Piece(NamedTuple):
@@ -32,15 +35,15 @@ class _Piece(NamedTuple):
     task: Task
 
 
-class Run:
+class Scheduler:
     def __init__(
-        self, plan: Plan, reader: Reader, budget: Budget, filler: Filler, threads: int
+        self, plan: Plan, reader: Reader, budget: Budget, builder: BlockBuilder, threads: int
     ) -> None:
-        self.stats, self.device = filler.clock.stats, filler.device
+        self.stats, self.device = builder.clock.stats, builder.device
         self._plan = plan
         self._reader = reader
         self._budget = budget
-        self._filler = filler
+        self._builder = builder
         self._threads = threads
         self._workers = Workers(threads)
         self._fetchers = Workers(FETCH_THREADS)  # none starts unless a source is remote
@@ -68,12 +71,12 @@ class Run:
             self.device.close()
 
     def _wait_for(self, task: Task) -> Block:
-        with self._filler.clock.timing("wait"):
+        with self._builder.clock.timing("wait"):
             return self._workers.result(task)
 
     def _block_tasks(self, read_ahead: bool) -> Iterator[Task]:
         reader = self._reader
-        if isinstance(reader, Permuted) and reader.fills_blocks and self._filler.takes_tables:
+        if isinstance(reader, Permuted) and reader.fills_blocks and self._builder.takes_tables:
             return self._taking_tasks(reader)
         return self._reading_tasks(read_ahead)
 
@@ -83,7 +86,7 @@ class Run:
         line = Line(range(firsts[at] + a, firsts[at] + b) for at, a, b in self._plan.slices())
         for window in self._plan.windows():
             take = partial(reader.block, list(line.cut(window.start, window.stop)))
-            yield self._workers.submit(partial(self._filler.take, take, *window.blocks))
+            yield self._workers.submit(partial(self._builder.take, take, *window.blocks))
 
     def _reading_tasks(self, read_ahead: bool) -> Iterator[Task]:
         unread, pieces, read_to = self._pieces(), deque[_Piece](), 0
@@ -113,33 +116,53 @@ class Run:
 
     def _pieces(self) -> Iterator[_Piece]:
         """The slices' pieces in order. Asking for one starts its decoding."""
+        read = self._builder.stage if self._plan.shuffle else self._builder.read
         position = 0
-        for slice_ in self._plan.slices():
-            size = self._budget.piece_rows(slice_.partition)
-            decode = partial(
-                self._filler.decode, self._reader.read(slice_, size, self._fetchers.submit)
-            )
-            # Parquet cannot seek inside a row group, so each piece of one waits for the one before.
+        for slices in self._slices_by_task():
+            if len(slices) > 1:
+                tables = self._reader.read_many(slices, self._fetchers.submit)
+                sizes = [sum(slice_.stop - slice_.start for slice_ in slices)]
+            else:
+                piece_rows = self._budget.piece_rows(slices[0].partition) * self._reader.lightness
+                tables = self._reader.read(slices[0], piece_rows, self._fetchers.submit)
+                sizes = [stop - start for start, stop in cuts_of(slices[0], piece_rows)]
+            # A reader goes on from where its last piece ended, so each waits for the one before.
             previous: list[Task] = []
-            for start, stop in cuts_of(slice_, size):
-                previous = [self._workers.submit(decode, previous)]
-                yield _Piece(position, position + stop - start, previous[0])
-                position += stop - start
+            for rows in sizes:
+                previous = [self._workers.submit(partial(read, tables), previous)]
+                yield _Piece(position, position + rows, previous[0])
+                position += rows
+
+    def _slices_by_task(self) -> Iterator[list[Slice]]:
+        """Small neighbours together, so that the fixed cost of a task is shared."""
+        most = self._budget.task_bytes(self._threads)
+        room = min(_FIRST_TASK_BYTES, most)
+        held: list[Slice] = []
+        held_bytes = 0.0
+        for slice_ in self._plan.slices():
+            size = self._reader.bytes_among_many(slice_)
+            if held and held_bytes + size > room:
+                yield held
+                held, held_bytes, room = [], 0, min(2 * room, most)
+            held.append(slice_)
+            held_bytes += size
+        if held:
+            yield held
 
     def _fill_tasks(self, window: Window, pieces: list[Task], skip: int) -> Iterator[Task]:
         submit = partial(self._workers.submit, urgent=True)
         if window.order is None:
             for batches in window.blocks:
-                yield submit(partial(self._filler.copy, batches, skip), pieces)
+                yield submit(partial(self._builder.copy, batches, skip), pieces)
         else:
             joined = submit(
-                partial(self._filler.join, skip, window.order, window.first_sizes), pieces
+                partial(self._builder.join, skip, window.order, window.first_sizes), pieces
             )
             for batches in window.blocks:
                 if not batches.sizes:
                     self._fragments.append(
-                        submit(partial(self._filler.fragment, batches), [joined])
+                        submit(partial(self._builder.fragment, batches), [joined])
                     )
                     continue
                 inputs, self._fragments = [joined, *self._fragments], []
-                yield submit(partial(self._filler.gather, batches), inputs)
+                yield submit(partial(self._builder.gather, batches), inputs)

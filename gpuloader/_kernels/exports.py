@@ -1,0 +1,52 @@
+"""Every kernel. `compiled_kernels` hands this module out, and nothing else imports numba."""
+
+from gpuloader._kernels.batches import pad, restart_offsets
+from gpuloader._kernels.gather import (
+    copy_slices,
+    find_even_lengths,
+    gather_arrays,
+    measure_rows,
+    measure_slices,
+    offsets_to_spans,
+)
+from gpuloader._kernels.hashing import hash_text, mix_words
+from gpuloader._kernels.lookup import fill_slots, find_text, find_words, words_of_text
+from gpuloader._kernels.order import locate, permute
+from gpuloader._kernels.parquet.columns import decode_columns
+from gpuloader._kernels.parquet.entries import expand_text, measure_text, pack_entries, take_ids
+from gpuloader._kernels.parquet.files import read_ranges, walk_footer
+from gpuloader._kernels.parquet.pages import find_pages, join_frames
+from gpuloader._kernels.parquet.sizes import plan_reads, size_buffers
+from gpuloader._kernels.transpose import gather_records, interleave
+
+__all__ = [
+    "copy_slices",
+    "decode_columns",
+    "expand_text",
+    "fill_slots",
+    "find_even_lengths",
+    "find_pages",
+    "find_text",
+    "find_words",
+    "gather_arrays",
+    "gather_records",
+    "hash_text",
+    "interleave",
+    "join_frames",
+    "locate",
+    "measure_rows",
+    "measure_slices",
+    "measure_text",
+    "mix_words",
+    "offsets_to_spans",
+    "pack_entries",
+    "pad",
+    "permute",
+    "plan_reads",
+    "read_ranges",
+    "restart_offsets",
+    "size_buffers",
+    "take_ids",
+    "walk_footer",
+    "words_of_text",
+]

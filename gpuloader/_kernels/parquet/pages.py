@@ -1,0 +1,270 @@
+"""Finding the pages of column chunks. A page's header is in Thrift's compact protocol."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import int64, uint32
+
+from gpuloader._base.arrays import Array
+from gpuloader._kernels.compiler import kernel, subroutine
+from gpuloader._kernels.intrinsics import array_at, byte_at, copy_bytes, load, scratch, shift_right
+from gpuloader._kernels.parquet.delta import zigzag
+from gpuloader._kernels.parquet.hybrid import varint
+from gpuloader._kernels.parquet.records import (
+    DAMAGED,
+    DATA_PAGE,
+    DATA_PAGE_V2,
+    DICTIONARY_PAGE,
+    GZIP,
+    OK,
+    PLAIN,
+    PLAIN_DICTIONARY,
+    RLE,
+    RLE_DICTIONARY,
+    UNCOMPRESSED,
+    UNKNOWN_ENCODING,
+    Chunks,
+    Leaves,
+    Pages,
+)
+
+_MAX_PAGE_BYTES = _MAX_PAGE_VALUES = 1 << 28
+_ABSENT = -(1 << 62)
+_MALFORMED = -1
+_TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12
+
+# A header's fields by their numbers. Those of the struct for the page's type come from `_INNER` on.
+_INNER = 16
+_TYPE, _UNCOMPRESSED_SIZE, _COMPRESSED_SIZE, _CRC = 1, 2, 3, 4
+_DATA_HEADER, _DICTIONARY_HEADER, _DATA_V2_HEADER = 5, 7, 8
+_NUM_VALUES, _ENCODING, _DEF_ENCODING, _REP_ENCODING = range(_INNER + 1, _INNER + 5)
+_V2_ENCODING, _DEF_LEVELS_SIZE, _REP_LEVELS_SIZE, _IS_COMPRESSED = range(_INNER + 4, _INNER + 8)
+
+
+def _crc_tables() -> Array:
+    """Row `n` has the CRC-32 of each byte followed by `n` zeros."""
+    tables = np.zeros((16, 256), np.uint32)
+    remainders = np.arange(256, dtype=np.uint32)
+    for table in tables:
+        for _ in range(8):
+            remainders = remainders >> 1 ^ (remainders & 1) * np.uint32(0xEDB88320)
+        table[:] = remainders
+    return tables
+
+
+_CRC_TABLES = _crc_tables()
+
+
+@kernel
+def find_pages(chunks: Chunks, leaves: Leaves, pages: Pages) -> int:
+    """List each chunk's whole pages in its `data`, until they have its `wanted_values`.
+
+    The `dictionary_bytes` before `data` and the `data_bytes` from it must be readable. The cursor
+    moves past a dictionary, and past pages that are known to end before `start_row`. Returns the
+    number of pages. If that is all of `pages`, call it again on the original chunks with more.
+    """
+    count, fields = 0, array_at(scratch(), 2 * _INNER, int64(0))
+    for chunk in chunks:
+        chunk.first_page = count
+        chunk.status, count = _list_pages(chunk, leaves[chunk.leaf], pages, count, fields)
+        if chunk.status != OK:
+            count = chunk.first_page
+        elif count == len(pages):
+            return count
+        chunk.stop_page = count
+        _summarise(chunk, pages)
+    return count
+
+
+@subroutine
+def _list_pages(chunk: Any, leaf: Any, pages: Array, count: int, fields: Array) -> tuple[int, int]:
+    at, stop = chunk.data - chunk.dictionary_bytes, chunk.data + chunk.data_bytes
+    address_to_position = chunk.position - chunk.data
+    first_header, values, has_enough = at, chunk.values_before, False
+    while values < chunk.num_values and not has_enough and count < len(pages):
+        header, page = at, pages[count]
+        page.levels = _read_header(header, stop, fields)
+        if page.levels == _MALFORMED:
+            return DAMAGED, count
+        if page.levels > stop:
+            break
+        status = _describe(page, fields, leaf, chunk.codec)
+        if status != OK:
+            return status, count
+        at = page.levels + page.compressed_size
+        chunk.spare_bytes = max(chunk.spare_bytes, at - header)
+        if at > stop:
+            break
+        page.next_position = at + address_to_position
+
+        is_wanted = True
+        if page.type == DICTIONARY_PAGE:
+            if header != first_header or (chunk.values_before and not chunk.dictionary_bytes):
+                return DAMAGED, count
+            if not chunk.dictionary_bytes:
+                chunk.dictionary_position, chunk.dictionary_bytes = chunk.position, at - header
+                chunk.position = page.next_position
+        elif leaf.max_rep_level:
+            # Only levels tell the rows of lists, so one page more than the estimate is listed.
+            has_enough = values >= chunk.wanted_values
+            values += page.num_values
+            is_wanted = page.num_values > 0
+        else:
+            values += page.num_values
+            has_enough = values >= chunk.stop_row
+            is_wanted = page.num_values > 0 and values > chunk.start_row
+            if values <= chunk.start_row:
+                chunk.position = page.next_position
+                chunk.rows_before = chunk.values_before = values
+        if values > chunk.num_values:
+            return DAMAGED, count
+        if is_wanted and not _is_intact(page, fields[_CRC]):
+            return DAMAGED, count
+        count += is_wanted
+    lacks_pages = values < chunk.num_values and not has_enough and count < len(pages)
+    has_all_bytes = stop + address_to_position == chunk.stop_position
+    return DAMAGED if lacks_pages and has_all_bytes else OK, count
+
+
+@subroutine
+def _summarise(chunk: Any, pages: Array) -> None:
+    """Add up the sizes. A dictionary is left out if the writer has given up using it by now."""
+    uses_dictionary = False
+    for page in pages[chunk.first_page : chunk.stop_page]:
+        is_indexed = page.encoding in (RLE_DICTIONARY, PLAIN_DICTIONARY)
+        uses_dictionary |= is_indexed and page.type != DICTIONARY_PAGE
+    if chunk.first_page < chunk.stop_page and not uses_dictionary:
+        chunk.first_page += pages[chunk.first_page].type == DICTIONARY_PAGE
+
+    chunk.found_bytes = 0
+    for page in pages[chunk.first_page : chunk.stop_page]:
+        chunk.found_bytes += page.uncompressed_size
+
+
+@subroutine
+def _read_header(at: int, stop: int, fields: Array) -> int:
+    """Put its numbers in `fields`. Returns its end, which is past `stop` if it is cut off."""
+    for index in range(len(fields)):
+        fields[index] = _ABSENT
+    depth = 0
+    field_ids = 0  # the latest field of each open struct, a byte for each
+    while depth >= 0 and at < stop:
+        kind, step, at = byte_at(at) & 15, byte_at(at) >> 4, at + 1
+        field_ids += step
+        field, number = field_ids & 255, _ABSENT
+        if not kind:
+            depth, field_ids = depth - 1, field_ids >> 8
+            continue
+        if not step or field >= _INNER or depth > 3:
+            return _MALFORMED
+        if kind == _BINARY:
+            length, at = varint(at, stop)
+            if shift_right(length, 31):
+                return _MALFORMED
+            at += length
+        elif kind == _I32 or (kind == _I64 and depth > 1):
+            number, at = zigzag(at, stop)
+        elif kind in (_TRUE, _FALSE):
+            number = int64(kind == _TRUE)
+        elif kind == _STRUCT:
+            number = 0
+        else:
+            return _MALFORMED
+        if depth < 2:
+            fields[depth * _INNER + field] = number
+        if kind == _STRUCT:
+            depth, field_ids = depth + 1, field_ids << 8
+    return at if depth < 0 else stop + 1
+
+
+@subroutine
+def _describe(page: Any, fields: Array, leaf: Any, codec: int) -> int:
+    """Fill in a page from its header's fields. Returns a status."""
+    page.type, page.codec = fields[_TYPE], codec
+    page.num_values, page.encoding = fields[_NUM_VALUES], fields[_ENCODING]
+    page.uncompressed_size = fields[_UNCOMPRESSED_SIZE]
+    page.compressed_size = fields[_COMPRESSED_SIZE]
+    page.def_levels_size = page.rep_levels_size = 0
+    if page.type == DATA_PAGE_V2 and fields[_DATA_V2_HEADER] != _ABSENT:
+        page.encoding = fields[_V2_ENCODING]
+        page.def_levels_size = fields[_DEF_LEVELS_SIZE]
+        page.rep_levels_size = fields[_REP_LEVELS_SIZE]
+        if fields[_IS_COMPRESSED] == 0:
+            page.codec = UNCOMPRESSED
+    elif page.type == DATA_PAGE and fields[_DATA_HEADER] != _ABSENT:
+        if leaf.max_def_level and fields[_DEF_ENCODING] != RLE:
+            return UNKNOWN_ENCODING
+        if leaf.max_rep_level and fields[_REP_ENCODING] != RLE:
+            return UNKNOWN_ENCODING
+    elif page.type == DICTIONARY_PAGE and fields[_DICTIONARY_HEADER] != _ABSENT:
+        if page.encoding != PLAIN and page.encoding != PLAIN_DICTIONARY:
+            return UNKNOWN_ENCODING
+        if page.num_values > page.uncompressed_size:
+            return DAMAGED
+    else:
+        return DAMAGED
+
+    smaller_size = min(page.uncompressed_size, page.compressed_size)
+    levels_size = page.def_levels_size + page.rep_levels_size
+    if not (
+        0 <= page.num_values <= _MAX_PAGE_VALUES
+        and 0 <= page.def_levels_size <= smaller_size
+        and 0 <= page.rep_levels_size <= smaller_size - page.def_levels_size
+        and max(page.uncompressed_size, page.compressed_size) <= _MAX_PAGE_BYTES
+    ):
+        return DAMAGED
+    page.body = page.levels + levels_size
+    if page.codec == UNCOMPRESSED and page.compressed_size != page.uncompressed_size:
+        return DAMAGED
+    if page.uncompressed_size == levels_size:  # some writers do not compress an empty body
+        page.codec = UNCOMPRESSED
+    return OK
+
+
+@subroutine
+def _is_intact(page: Any, crc: int) -> bool:
+    end = page.levels + page.compressed_size
+    if page.codec == GZIP:
+        # Arrow does not tell of gzip that comes out too short, but zlib checks this trailer.
+        size = page.uncompressed_size - (page.body - page.levels)
+        if end - page.body < 4 or load(end - 4, uint32(0)) != size:
+            return False
+    return crc == _ABSENT or _crc32(page.levels, end) == crc & 0xFFFFFFFF
+
+
+@subroutine
+def _crc32(at: int, stop: int) -> int:
+    """Sixteen bytes at a time. zlib has it too, but calling that would take the GIL."""
+    crc = 0xFFFFFFFF
+    while at + 16 <= stop:
+        low, high = load(at, int64(0)) ^ crc, load(at + 8, int64(0))
+        crc = 0
+        for byte in range(8):
+            crc ^= _CRC_TABLES[15 - byte, low >> 8 * byte & 255]
+            crc ^= _CRC_TABLES[7 - byte, high >> 8 * byte & 255]
+        at += 16
+    for address in range(at, stop):
+        crc = crc >> 8 ^ _CRC_TABLES[0, (crc ^ byte_at(address)) & 255]
+    return crc ^ 0xFFFFFFFF
+
+
+@kernel
+def join_frames(chunks: Chunks, pages: Pages, codec: int, out: int) -> tuple[int, int]:
+    """Copy the bodies of the listed pages that have this codec end to end, in the pages' order.
+
+    zstd and gzip take that for one stream, so one call to Arrow decompresses them all. `out` needs
+    room for all the chunks' bytes. Returns the sizes before and after decompression. The pages are
+    left with their `body` counted from the start of the result, and the negative of their codec.
+    """
+    compressed_size = uncompressed_size = 0
+    for chunk in chunks:
+        for page in pages[chunk.first_page : chunk.stop_page]:
+            if page.codec == codec:
+                levels_size = page.body - page.levels
+                copy_bytes(out + compressed_size, page.body, page.compressed_size - levels_size)
+                page.body, page.codec = uncompressed_size, -codec
+                compressed_size += page.compressed_size - levels_size
+                uncompressed_size += page.uncompressed_size - levels_size
+    return compressed_size, uncompressed_size

@@ -1,0 +1,257 @@
+"""Reading the column chunks of some row groups, and decoding slices of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from gpuloader._base.memory import address_of
+from gpuloader._base.stats import timing
+from gpuloader._kernels.parquet.records import (
+    BUFFER,
+    CHUNK,
+    COLUMN,
+    DAMAGED,
+    GZIP,
+    NEEDS_MORE_PAGES,
+    NEEDS_MORE_ROOM,
+    OK,
+    PAGE,
+    RANGE,
+    SCRATCH,
+    SNAPPY,
+    UNCOMPRESSED,
+    UNFIT_VALUE,
+    UNKNOWN_ENCODING,
+    ZSTD,
+)
+from gpuloader._sources.parquet.decoder import memory
+from gpuloader._sources.parquet.decoder.coded import finish_coded_columns
+from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow
+from gpuloader._sources.parquet.footers import ParquetFile
+from gpuloader._sources.parquet.ranges import RangeReader
+from gpuloader._sources.parquet.thrift import Chunks
+from gpuloader._table import Array
+from gpuloader._table.arena import ArenaTable
+
+# Columns are decoded this many bytes of pages at a time, which bounds the scratch space.
+ROUND_BYTES = 16 << 20
+SPARE_BYTES = 1 << 18  # read beyond an estimate, until a larger page has been seen
+_MOST_ATTEMPTS = 16
+_TYPICAL_PAGE_VALUES = 1 << 13
+# Each slice decompresses a dictionary and its first page anew, where Arrow can pause in a page.
+_MOST_WASTE, _FREE_WASTE_BYTES = 4, 1 << 20
+
+_JOINED_CODECS = {GZIP: "gzip", ZSTD: "zstd"}
+_OUR_CODECS = frozenset({UNCOMPRESSED, SNAPPY, *_JOINED_CODECS})
+_OTHER_CODECS = {3: "LZO", 4: "Brotli", 5: "LZ4", 7: "LZ4"}
+_REASONS = {
+    DAMAGED: "its pages are damaged or unusual",
+    UNKNOWN_ENCODING: "its pages have an unusual encoding",
+    UNFIT_VALUE: "it has a null or a value that its type may not hold",
+}
+
+
+class RowGroupBytes(NamedTuple):
+    """A row group, and if its file is remote, the reader that fetches it."""
+
+    file: ParquetFile
+    row_group: int
+    remote: RangeReader | None
+
+
+class ChunkDecoder:
+    """It keeps a cursor in each chunk, so slices must come in the order of their rows.
+
+    It raises `FallBackToArrow` for the columns that it cannot decode, and is then of no more use.
+    """
+
+    def __init__(
+        self, kernels: ModuleType, plan: DecodePlan, row_groups: Sequence[RowGroupBytes]
+    ) -> None:
+        self._kernels, self._plan, self._row_groups = kernels, plan, row_groups
+        layouts = {file.layout: plan.leaves_in(file.layout) for file, _, _ in row_groups}
+        self._leaves, self._levels = plan.joined_leaves(list(layouts.values()))
+        tables = [
+            file.chunk_table[:, index, layouts[file.layout].slots] for file, index, _ in row_groups
+        ]
+        footers = Chunks(*np.array(tables).transpose(1, 2, 0))  # by column and row group
+        self._codecs = set(footers.codec.ravel().tolist())
+        if not self._codecs <= _OUR_CODECS:
+            raise FallBackToArrow(_unknown_codecs(footers.codec))
+
+        columns, numbers = len(plan.selected), dict(zip(layouts, range(len(layouts)), strict=True))
+        self._chunks = chunks = np.zeros((columns, len(row_groups)), CHUNK)
+        chunks["leaf"] = np.add.outer(
+            np.arange(columns), [columns * numbers[file.layout] for file, _, _ in row_groups]
+        )
+        chunks["codec"], chunks["num_values"] = footers.codec, footers.values
+        chunks["position"], chunks["stop_position"] = footers.start, footers.stop
+        chunks["num_rows"] = self._num_rows = np.array(
+            [file.rows[index] for file, index, _ in row_groups]
+        )
+        chunks["spare_bytes"], chunks["margin"] = SPARE_BYTES, 1
+        self._page_bytes = np.maximum(footers.page_bytes, footers.stop - footers.start)
+        # In the file's order, neighbouring chunks are read together.
+        self._order = footers.start[:, 0].argsort()
+
+        self._files = list(dict.fromkeys(file for file, _, _ in row_groups))
+        self._is_local = hasattr(os, "pread") and not any(remote for _, _, remote in row_groups)
+        self._names = {file: os.fsencode(file.path) + b"\0" for file in self._files}
+        paths = [address_of(self._names[file]) for file, _, _ in row_groups]
+        self._paths = np.array(paths if self._is_local else range(len(row_groups)), np.int64)
+
+    def decode(self, starts: Sequence[int], stops: Sequence[int]) -> ArenaTable:
+        """Rows `starts[i]` to `stops[i]` of each row group, end to end."""
+        plan = self._plan
+        buffers, owners = self._decode_buffers(starts, stops)
+        if plan.coded:
+            finish_coded_columns(self._kernels, plan, buffers, owners)
+        arrays = buffers[plan.buffer_of_array]
+        lengths = arrays["length"] // plan.values_per_item + plan.layout.is_offsets
+        rows = sum(stops) - sum(starts)
+        return ArenaTable(
+            plan.layout, arrays["address"].copy(), lengths, owners[plan.buffer_of_array], rows
+        )
+
+    def skip_to(self, row: int) -> None:
+        """Move on in a single row group. It reads the bytes between, but decodes no values."""
+        self._decode_buffers([row], [row])
+
+    def release_bytes(self) -> None:
+        """Let a single remote row group's reader drop what the cursors have passed."""
+        chunks, remote = self._chunks[:, 0], self._row_groups[0].remote
+        if remote:
+            dictionary_stops = chunks["dictionary_position"] + chunks["dictionary_bytes"]
+            starts = np.concatenate([chunks["dictionary_position"], chunks["position"]])
+            remote.release(starts, np.concatenate([dictionary_stops, chunks["stop_position"]]))
+
+    def require_small_pages(self, slice_rows: int) -> None:
+        """For a single row group, after a slice of this size and before many more."""
+        needed = self._page_bytes[:, 0] * (slice_rows / self._num_rows[0])
+        is_wasteful = self._chunks["found_bytes"][:, 0] > _MOST_WASTE * needed + _FREE_WASTE_BYTES
+        if is_wasteful.any():
+            reason = "its pages are far larger than the pieces that buffer_bytes allows"
+            raise FallBackToArrow(dict.fromkeys(is_wasteful.nonzero()[0].tolist(), reason))
+
+    def _decode_buffers(self, starts: Sequence[int], stops: Sequence[int]) -> tuple[Array, Array]:
+        plan, pending = self._plan, self._order
+        self._chunks["start_row"], self._chunks["stop_row"] = starts, stops
+        buffers, owners = np.zeros(len(plan.arenas), BUFFER), np.empty(len(plan.arenas), object)
+        sizes = self._page_bytes @ (np.subtract(stops, starts) / self._num_rows)
+        statuses, growth = np.zeros(len(pending), np.int64), np.ones(len(pending), np.int64)
+        for _ in range(_MOST_ATTEMPTS):
+            for columns in _in_rounds(pending, sizes):
+                statuses[columns] = self._decode_round(columns, growth, buffers, owners)
+            if not OK < statuses.max() < DAMAGED:
+                break
+            pending = pending[statuses[pending] != OK]
+            growth[statuses == NEEDS_MORE_ROOM] *= 4
+            self._chunks["spare_bytes"][statuses == NEEDS_MORE_PAGES] *= 2
+            self._chunks["margin"][statuses == NEEDS_MORE_PAGES] *= 2
+
+        # After the reads, so that a change in the middle of them shows too.
+        for _, _, remote in self._row_groups:
+            if remote:
+                remote.verify()
+        for file in self._files:
+            if not file.store.is_remote:
+                file.require_unchanged()
+        if worst := statuses.max():
+            failed = (statuses >= min(worst, DAMAGED)).nonzero()[0].tolist()
+            raise FallBackToArrow(
+                {index: _REASONS.get(statuses[index], _REASONS[DAMAGED]) for index in failed}
+            )
+        return buffers, owners
+
+    def _decode_round(self, indices: Array, growth: Array, buffers: Array, owners: Array) -> Array:
+        """Decode these columns into new buffers. Returns their statuses."""
+        kernels, plan, groups = self._kernels, self._plan, len(self._row_groups)
+        chunks = self._chunks[indices].reshape(-1)
+        ranges = np.empty(2 * len(chunks), RANGE)
+        count, size, values = kernels.plan_reads(chunks, self._paths, ranges)
+        data = memory.one_buffer(size)
+        if not self._read(ranges[:count], data):
+            return np.full(len(indices), DAMAGED)
+        chunks["data"] += data.address
+        chunks, pages = self._find_pages(chunks, 4 * len(chunks) + values // _TYPICAL_PAGE_VALUES)
+        try:
+            _bodies = [
+                self._decompress(chunks, pages, codec, size)
+                for codec in self._codecs & _JOINED_CODECS.keys()
+            ]
+        except (pa.ArrowInvalid, OSError):
+            return np.full(len(indices), DAMAGED)
+
+        columns = np.empty(len(indices), COLUMN)
+        columns["first_buffer"], columns["growth"] = plan.first_buffers[indices], growth[indices]
+        borders = np.arange(0, len(chunks) + 1, groups)
+        columns["first_chunk"], columns["stop_chunk"] = borders[:-1], borders[1:]
+        inputs = columns, chunks, pages, self._leaves, self._levels, buffers
+        sizes, scratch_sizes = np.full(len(buffers), -1), np.zeros(1, SCRATCH).view(np.int64)
+        kernels.size_buffers(*inputs, sizes, scratch_sizes.view(SCRATCH))
+        if len(sized := (sizes >= 0).nonzero()[0]):
+            buffers["address"][sized], owners[sized] = memory.many_buffers(
+                sizes[sized], plan.arenas[sized]
+            )
+            scratch, _scratch_owners = memory.many_buffers(
+                scratch_sizes, np.zeros_like(scratch_sizes)
+            )
+            kernels.decode_columns(*inputs, scratch.view(SCRATCH))
+
+        chunks, is_done = chunks.reshape(-1, groups), columns["status"] == OK
+        self._chunks["spare_bytes"][indices] = chunks["spare_bytes"]
+        self._chunks[indices[is_done]] = chunks[is_done]
+        return columns["status"]
+
+    def _read(self, ranges: Array, data: pa.Buffer) -> bool:
+        if self._is_local:
+            ranges["out"] += data.address
+            with timing("read"):
+                return self._kernels.read_ranges(ranges)
+        target = np.frombuffer(data, np.uint8)
+        for group, position, count, out in ranges.tolist():
+            file, _, remote = self._row_groups[group]
+            if remote:
+                remote.seek(position)
+            found = remote.read(count) if remote else file.read(position, position + count)
+            if len(found) != count:
+                return False
+            target[out : out + count] = np.frombuffer(found, np.uint8)
+        return True
+
+    def _find_pages(self, chunks: Array, room: int) -> tuple[Array, Array]:
+        while True:
+            listed, pages = chunks.copy(), np.empty(room, PAGE)
+            if (count := self._kernels.find_pages(listed, self._leaves, pages)) < room:
+                return listed, pages[:count]
+            room *= 8
+
+    def _decompress(self, chunks: Array, pages: Array, codec: int, most_bytes: int) -> pa.Buffer:
+        """Point the pages of this codec at their bodies, in a buffer that must be kept alive."""
+        frames = memory.one_buffer(most_bytes)
+        sizes = self._kernels.join_frames(chunks, pages, codec, frames.address)
+        bodies = memory.decompress(_JOINED_CODECS[codec], frames, *sizes)
+        pages["body"][pages["codec"] == -codec] += bodies.address
+        return bodies
+
+
+def _in_rounds(columns: Array, sizes: Array) -> list[Array]:
+    ends = sizes[columns].cumsum()
+    if ends[-1] <= ROUND_BYTES:
+        return [columns]
+    rounds = np.ceil(ends / ROUND_BYTES)
+    return np.split(columns, np.diff(rounds).nonzero()[0] + 1)
+
+
+def _unknown_codecs(codecs: Array) -> dict[int, str]:
+    return {
+        column: f"it is compressed with {_OTHER_CODECS.get(codec, 'an unknown codec')}"
+        for column, listed in enumerate(codecs.tolist())
+        for codec in set(listed) - _OUR_CODECS
+    }

@@ -1,0 +1,34 @@
+"""All the memory that the decoder's kernels touch. Each buffer has slack after it."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+
+from gpuloader._base.memory import allocate, round_up
+from gpuloader._kernels.parquet.records import SLACK
+from gpuloader._kernels.records import LINE
+from gpuloader._table import Array
+
+
+def one_buffer(size: int) -> pa.Buffer:
+    return pa.allocate_buffer(size + SLACK)
+
+
+def many_buffers(sizes: Array, arenas: Array) -> tuple[Array, Array]:
+    """As `allocate`."""
+    return allocate(round_up(sizes + SLACK, LINE), arenas)
+
+
+def decompress(codec: str, frames: pa.Buffer, size: int, uncompressed_size: int) -> pa.Buffer:
+    """`frames` has `size` bytes and then its slack, where one more frame gives the result's."""
+    last = _frame_of_slack(codec)
+    np.frombuffer(frames, np.uint8)[size : size + len(last)] = last
+    return pa.Codec(codec).decompress(frames.slice(0, size + len(last)), uncompressed_size + SLACK)
+
+
+@cache
+def _frame_of_slack(codec: str) -> Array:
+    return np.frombuffer(pa.compress(bytes(SLACK), codec, asbytes=True), np.uint8)
