@@ -7,11 +7,17 @@ import pytest
 
 from gpuloader import Ragged, TensorTable
 from gpuloader._devices import Grids
-from gpuloader._devices.cpu.backend import CpuBackend
+from gpuloader._devices.cpu.backend import KernelBackend, NumpyBackend
 from gpuloader._devices.reference import ReferenceBackend
+from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Permutation
 from gpuloader._plan.random import derive_keys
+from gpuloader._table.rows.order import permuted
 from tests.helpers import NUMBERS, random_column, random_table, rows_of
+
+
+def backends_for(schema):
+    return KernelBackend(compiled_kernels(), schema), NumpyBackend(), ReferenceBackend(np)
 
 
 def converted(column, convert):
@@ -43,7 +49,7 @@ def test_gather_and_concatenate(seed):
     count = order.size - start
     expected = table.to_pylist()[skip:]
 
-    for backend in (CpuBackend(pieces[0].schema), ReferenceBackend(np)):
+    for backend in backends_for(pieces[0].schema):
         window = backend.join([backend.stage(piece) for piece in pieces], skip)
         gathered = backend.gather(window, order, start, count)
         joined = backend.concatenate(pieces, skip + start, count)
@@ -54,11 +60,8 @@ def test_gather_and_concatenate(seed):
 
 @pytest.mark.parametrize("size", [1, 2, 64, 65, 99_999, 2**24 + 1, 2**30 - 1, 2**30])
 def test_compiled_permutation_is_the_plans(size):
-    from gpuloader._kernels.gather import permute
-
     order, count = Permutation(size, derive_keys(size)), min(size, 5000)
-    out = np.empty(count, np.uint32)
-    permute(size, np.array(order.keys, np.uint32), *order.grid, size - count, out)
+    out = permuted(order, size - count, count)
     assert out.tolist() == order.at(np.arange(size - count, size)).tolist()
 
 
@@ -78,7 +81,7 @@ def test_offsets_and_padding(dtype, kind):
         cells = [cell for row in batch for cell in row + [zero] * (width - len(row))]
         grid[start : start + len(cells)] = cells
 
-    for backend in (CpuBackend(table.schema), ReferenceBackend(np)):
+    for backend in backends_for(table.schema):
         ((offsets, items, shortest, longest),) = backend.restart_offsets([lists.offsets], borders)
         assert offsets.tolist() == [n for each in lengths for n in np.cumsum([0, *each])]
         assert items == [sum(each) for each in lengths]
@@ -119,7 +122,7 @@ def test_lists_that_are_even_in_all_pieces_or_in_some(lengths):
     }
     parts = [rows(*each) for each in enumerate(lengths)]
     pieces = [TensorTable.from_arrow(pa.Table.from_pylist(p, pa.schema(types))) for p in parts]
-    backend, order = CpuBackend(pieces[0].schema), Permutation(1795, derive_keys(0))
+    backend, order = backends_for(pieces[0].schema)[0], Permutation(1795, derive_keys(0))
     gathered = backend.gather(backend.join(list(map(backend.stage, pieces)), 5), order, 0, 1795)
     expected = [row for part in parts for row in part][5:]
     assert rows_of([gathered]) == [expected[i] for i in order.at(np.arange(1795))]

@@ -72,7 +72,7 @@ def test_profile_as_json(data, framework):
     assert report["megabytes_per_second"] * report["seconds"] == pytest.approx(0.012)
     assert 0 < report["first_batch_seconds"] < report["seconds"]
     assert report["peak_memory_bytes"] > 10**7
-    assert list(report["stage_shares"]) == ["open", "decode", "gather", "handover"]
+    assert list(report["stage_shares"]) == ["open", "read", "decode", "gather", "handover"]
     assert min(report["stage_shares"].values()) > 0
 
 

@@ -99,6 +99,7 @@ def reads(monkeypatch):
         seen.append((index, list(stored)))
         original(self, file, index, stored, *arguments)
 
+    monkeypatch.setenv("GPULOADER_DECODER", "arrow")
     monkeypatch.setattr(RowGroup, "__init__", record)
     return seen
 

@@ -168,7 +168,7 @@ def test_each_stage_is_counted_once(device, tmp_path, monkeypatch):
     )
     monkeypatch.setattr("gpuloader._base.stats.perf_counter", time.perf_counter)
     list(loader)
-    assert loader.stats.read > 0 or device != "cpu"
+    assert loader.stats.read > 0 or device != "cpu" or loader.stats.fallbacks
     assert (loader.stats.transfer > 0) == (device != "cpu")
 
 

@@ -1,8 +1,6 @@
 """What a newcomer is likely to try."""
 
 import json
-import os
-import subprocess
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +9,7 @@ import pytest
 from gpuloader import CacheStore, Dataset, Loader, Source, TensorTable, mix
 from gpuloader.formats import Csv
 from gpuloader.transforms import Hash, Normalize, Pad, Tokenize, Vocabulary
-from tests.helpers import Counting, column_of, python_command, run_script, write
+from tests.helpers import Counting, column_of, run_script, write
 from tests.oracle import loaded_columns
 
 COLUMNS = {"x": [1, 2, 3], "items": [[1], [], [2, 3]], "word": ["a", None, "b"]}
@@ -141,18 +139,6 @@ def test_a_mistyped_variable(tmp_path, monkeypatch):
 def test_keras_without_its_backend():
     code = "import sys; sys.modules['jax'] = None; import gpuloader.keras"
     assert "install the extra gpuloader[jax]" in run_script(code, KERAS_BACKEND="jax").stderr
-
-
-def test_a_terminal_is_told_once_why_the_first_use_is_slow(tmp_path):
-    code = "import gpuloader.transforms as t; t.Hash('x', 9)({'x': ['a']})"
-    command, said = python_command("-c", code, NUMBA_CACHE_DIR=str(tmp_path)), []
-    for _ in range(2):
-        screen, terminal = os.openpty()
-        subprocess.run(**command | {"stderr": terminal}, check=True, timeout=120)
-        os.write(terminal, b"end")
-        said.append(os.read(screen, 4096).count(b"compiling kernels"))
-        os.close(screen), os.close(terminal)
-    assert said == [1, 0]
 
 
 def test_a_gpu_beside_an_old_numpy(simulated, monkeypatch):

@@ -11,11 +11,12 @@ from numpy import int64, uint64
 
 from gpuloader._base.arrays import Array
 from gpuloader._kernels.compiler import kernel, subroutine
-from gpuloader._kernels.intrinsics import array_at, copy_bytes, load, prefetch, store
+from gpuloader._kernels.intrinsics import array_at, copy_bytes, load, move_32, prefetch, store
 from gpuloader._kernels.records import LINE, Arrays, Int64s, Matrix, UInt32s
 
 _AHEAD = 48  # rows between asking for memory and using it
 _AT_ONCE = 512
+_STEP = 32  # bytes
 _LENGTH_MASK = 0xFFFFFFFF
 _PAGE_BYTES = 4096  # the least that a system maps at once
 
@@ -172,26 +173,29 @@ def _append_offsets(last: int, source: int, lists: int, total: int) -> int:
 
 @subroutine
 def _prefetch_run(source: int, size: int) -> None:
+    """Ask for all that `_copy_run` will read."""
+    last = source + (max(size, 1) - 1 | _STEP - 1)
     prefetch(source)
-    prefetch(source + min(size, LINE) - 1)
+    prefetch(last)
     # The processor follows a long run by itself once it has begun.
-    for line in range((source & -LINE) + 2 * LINE, source + min(size, 8 * LINE), LINE):
+    for line in range((source & -LINE) + LINE, min(last & -LINE, source + 8 * LINE), LINE):
         prefetch(line)
 
 
 @subroutine
 def _copy_run(target: int, source: int, size: int) -> None:
-    """It may write up to `LINE` bytes too many, which spares short runs a branch on their size."""
+    """A short run goes in whole steps, which spares it a branch on its exact size.
+
+    So it may write up to a step too much. It may read too much as well, but only from the page of
+    the run's last byte.
+    """
     last = source + size - 1
-    # It may read too many as well, but only from the page of the run's last byte.
-    if (size > 0) & (size <= 4 * LINE) & (last & _PAGE_BYTES - 1 < _PAGE_BYTES - LINE):
-        copy_bytes(target, source, LINE)
-        if size > LINE:
-            copy_bytes(target + LINE, source + LINE, LINE)
-            if size > 2 * LINE:
-                copy_bytes(target + 2 * LINE, source + 2 * LINE, LINE)
-                copy_bytes(target + size - LINE, source + size - LINE, LINE)
-    elif size:
+    if (size <= 4 * LINE) & (last & _PAGE_BYTES - 1 < _PAGE_BYTES - _STEP):
+        done = 0
+        while done < size:
+            move_32(target + done, source + done)
+            done += _STEP
+    else:
         copy_bytes(target, source, size)
 
 

@@ -89,15 +89,18 @@ def trailing_zeros(_: Any, number: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-@_operation
-def move_16(_: Any, target: Any, source: Any) -> Any:
-    """Read 16 bytes, and then write them. The two may overlap."""
+def _move(size: int) -> Callable[..., Any]:
+    """Read that many bytes, and then write them. The two places may overlap."""
+    pointer = ir.VectorType(_INT64, size // 8).as_pointer()
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, start = (builder.inttoptr(each, ir.VectorType(_INT64, 2).as_pointer()) for each in args)
+        to, start = (builder.inttoptr(address, pointer) for address in args)
         builder.store(builder.load(start, align=1), to, align=1)
 
-    return types.void(types.int64, types.int64), emit
+    return _operation(lambda _, target, source: (types.void(types.int64, types.int64), emit))
+
+
+move_16, move_32 = _move(16), _move(32)
 
 
 @_operation

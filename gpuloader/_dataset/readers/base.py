@@ -89,7 +89,7 @@ class Reader(ABC):
         raise NotImplementedError
 
     def fuse(self, step: Step) -> Reader | None:
-        """A reader that applies `step` as it decodes, if that is cheaper. It serves only to read."""
+        """One that applies `step` as it decodes, if that is cheaper. It serves only to read."""
         return None
 
     def work_bytes(self) -> int:

@@ -18,6 +18,7 @@ from gpuloader._kernels.parquet.records import (
     DATA_PAGE_V2,
     DICTIONARY_PAGE,
     GZIP,
+    NEEDS_MORE_PAGES,
     OK,
     PLAIN,
     PLAIN_DICTIONARY,
@@ -125,7 +126,9 @@ def _list_pages(chunk: Any, leaf: Any, pages: Array, count: int, fields: Array) 
         count += is_wanted
     lacks_pages = values < chunk.num_values and not has_enough and count < len(pages)
     has_all_bytes = stop + address_to_position == chunk.stop_position
-    return DAMAGED if lacks_pages and has_all_bytes else OK, count
+    if lacks_pages and has_all_bytes:
+        return DAMAGED, count
+    return NEEDS_MORE_PAGES if lacks_pages and not leaf.max_rep_level else OK, count
 
 
 @subroutine

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections import defaultdict
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate
+from time import perf_counter, thread_time
 from typing import Any
 
 from gpuloader._base.progress import on_threads, with_progress
@@ -87,13 +88,23 @@ class _Opener:
     def open_all(self, indices: list[int]) -> dict[int, ParquetFile | None]:
         """All that have been opened so far."""
         indices = [index for index in indices if index not in self._files]
-        store = self._found[0].store
-        step = 1 if store.is_remote else _LOCAL_FILES_IN_A_TASK
-        tasks = [indices[at : at + step] for at in range(0, len(indices), step)]
-        opened = on_threads(partial(self._open_many, len(indices)), tasks, store.threads)
-        files = with_progress(chain.from_iterable(opened), len(indices), "Reading footers")
+        files = with_progress(self._open_in_tasks(indices), len(indices), "Reading footers")
         self._files.update(zip(indices, files, strict=True))
         return self._files
+
+    def _open_in_tasks(self, indices: list[int]) -> Iterator[ParquetFile | None]:
+        """Threads hide a store's latency. Where there is none, they only contend for the GIL."""
+        store, open_many = self._found[0].store, partial(self._open_many, len(indices))
+        step = 1 if store.is_remote else _LOCAL_FILES_IN_A_TASK
+        tasks = deque(indices[at : at + step] for at in range(0, len(indices), step))
+        is_slow = store.is_remote
+        while tasks and not is_slow:
+            began, worked = perf_counter(), thread_time()
+            files = open_many(tasks.popleft())
+            is_slow = perf_counter() - began > 2 * (thread_time() - worked)
+            yield from files
+        for files in on_threads(open_many, tasks, store.threads) if tasks else ():
+            yield from files
 
     def _open_many(self, total: int, indices: list[int]) -> list[ParquetFile | None]:
         """Some of `total` files."""

@@ -41,7 +41,7 @@ from gpuloader._table.arena import ArenaTable
 
 # Columns are decoded this many bytes of pages at a time, which bounds the scratch space.
 ROUND_BYTES = 16 << 20
-SPARE_BYTES = 1 << 18  # read beyond an estimate, until a larger page has been seen
+SPARE_BYTES = 1 << 16  # read beyond an estimate, until a larger page has been seen
 _MOST_ATTEMPTS = 16
 _TYPICAL_PAGE_VALUES = 1 << 13
 # Each slice decompresses a dictionary and its first page anew, where Arrow can pause in a page.
@@ -152,7 +152,6 @@ class ChunkDecoder:
                 break
             pending = pending[statuses[pending] != OK]
             growth[statuses == NEEDS_MORE_ROOM] *= 4
-            self._chunks["spare_bytes"][statuses == NEEDS_MORE_PAGES] *= 2
             self._chunks["margin"][statuses == NEEDS_MORE_PAGES] *= 2
 
         # After the reads, so that a change in the middle of them shows too.
@@ -205,8 +204,11 @@ class ChunkDecoder:
             kernels.decode_columns(*inputs, scratch.view(SCRATCH))
 
         chunks, is_done = chunks.reshape(-1, groups), columns["status"] == OK
-        self._chunks["spare_bytes"][indices] = chunks["spare_bytes"]
         self._chunks[indices[is_done]] = chunks[is_done]
+        if not is_done.all():
+            short = indices[is_short := columns["status"] == NEEDS_MORE_PAGES]
+            spare_bytes = self._chunks["spare_bytes"]
+            spare_bytes[short] = np.maximum(2 * spare_bytes[short], chunks["spare_bytes"][is_short])
         return columns["status"]
 
     def _read(self, ranges: Array, data: pa.Buffer) -> bool:

@@ -134,6 +134,8 @@ def _conversion(
         if physical not in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
             raise UnsupportedError(f"it is text that is stored as {physical}")
         return Conversion(BYTE_ARRAY, 0 if physical == "BYTE_ARRAY" else length, BYTE_ARRAY, 0)
+    if wanted.dtype.hasobject:
+        raise UnsupportedError(f"some files have it as {arrow_type}")
     if found.unit and wanted.unit not in (None, found.unit):
         raise UnsupportedError(f"its times are converted from {found.unit} to {wanted.unit}")
     source, target = found.dtype, wanted.dtype
