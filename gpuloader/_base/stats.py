@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 STAGES = "read", "decode", "gather", "transform", "transfer"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _running = threading.local()  # `clock`, and `inner`: the seconds of the stages inside this one
 
@@ -73,6 +75,12 @@ def timing(stage: str) -> AbstractContextManager[None]:
     """On the clock of the pass that this thread works for, if there is one."""
     clock: Clock | None = getattr(_running, "clock", None)
     return clock.timing(stage) if clock else nullcontext()
+
+
+def on_this_clock(stage: str) -> Callable[[Function], Function]:
+    """A decorator for work that this thread may hand to another, which is timed as its own."""
+    clock: Clock | None = getattr(_running, "clock", None)
+    return clock.timing(stage) if clock else lambda function: function
 
 
 def note_fallbacks(reasons: Mapping[str, str]) -> None:

@@ -12,14 +12,18 @@ import itertools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from queue import SimpleQueue
+from typing import Any, TypeAlias, TypeVar
 
 # Requests in flight to a remote store. They wait on the network, so cores do not limit them.
 FETCH_THREADS = 16
 
 # Has a function called soon on another thread, as a hint: it may never run, and errors are lost.
 Background: TypeAlias = Callable[[Callable[[], Any]], Any]
+
+Item = TypeVar("Item")
 
 _CLOSED = "the loader was closed during this pass; start a new pass"
 
@@ -48,10 +52,10 @@ class Task:
 
 
 class _Worker(threading.Thread):
-    def __init__(self, work: Callable[[], None], stopped: threading.Event) -> None:
+    def __init__(self, workers: Workers, stopped: threading.Event) -> None:
         # Daemons, or exit would join them before `atexit` could tell them to stop.
-        super().__init__(target=work, name="gpuloader", daemon=True)
-        self.stopped = stopped
+        super().__init__(target=workers._work, name="gpuloader", daemon=True)
+        self.stopped, self.workers = stopped, weakref.ref(workers)
 
 
 def pause(seconds: float) -> None:
@@ -72,6 +76,7 @@ class Workers:
         self._threads: list[_Worker] = []
         self._ready: list[tuple[Any, Task]] = []
         self._unsettled: set[Task] = set()  # unfinished or failed: these can be part of a cycle
+        self._busy = 0
         self._numbers = itertools.count()
         self._awaited: Task | None = None
         self._stopped = threading.Event()
@@ -80,6 +85,11 @@ class Workers:
     @property
     def has_started(self) -> bool:
         return bool(self._threads)
+
+    @property
+    def idle(self) -> int:
+        """How many threads have nothing to do just now."""
+        return max(self._limit - self._busy - len(self._ready), 0)
 
     def submit(
         self, function: Callable[..., Any], inputs: Sequence[Task] = (), *, urgent: bool = False
@@ -97,7 +107,7 @@ class Workers:
             if not task.unmet:
                 self._release(task)
             if len(self._threads) < self._limit:
-                self._threads.append(_Worker(self._work, self._stopped))
+                self._threads.append(_Worker(self, self._stopped))
                 self._threads[-1].start()
         return task
 
@@ -168,9 +178,11 @@ class Workers:
             if self._stopped.is_set():
                 return False
             _, task = heapq.heappop(self._ready)
+            self._busy += 1
         _run(task)
         with self._work_arrived:
             task.done = True
+            self._busy -= 1
             for dependent in task.dependents:
                 dependent.unmet -= 1
                 if not dependent.unmet:
@@ -181,6 +193,50 @@ class Workers:
             if task is self._awaited:
                 self._task_finished.notify()
         return True
+
+
+def _own_workers() -> Workers | None:
+    thread = threading.current_thread()
+    return thread.workers() if isinstance(thread, _Worker) else None
+
+
+def idle_workers() -> int:
+    """How many of this thread's fellow workers could help it."""
+    workers = _own_workers()
+    return workers.idle if workers else 0
+
+
+def share_out(function: Callable[[Item], None], items: list[Item], helpers: int) -> None:
+    """Call `function` with each item, here and on up to `helpers` of this thread's fellow workers.
+
+    It waits only for calls that have begun, so helpers that never come cost nothing.
+    """
+    workers = _own_workers()
+    if workers is None or not helpers:
+        for item in items:
+            function(item)
+        return
+    waiting = deque(items)
+    outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+
+    def work() -> None:
+        while True:
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                function(item)
+                outcomes.put(None)
+            except BaseException as error:
+                outcomes.put(error)
+
+    for _ in range(min(helpers, len(items) - 1)):
+        workers.submit(work, urgent=True)
+    work()
+    for error in [outcomes.get() for _ in items]:
+        if error is not None:
+            raise error
 
 
 def _run(task: Task) -> None:

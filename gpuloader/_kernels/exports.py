@@ -12,14 +12,16 @@ from gpuloader._kernels.gather import (
 from gpuloader._kernels.hashing import hash_text, mix_words
 from gpuloader._kernels.lookup import fill_slots, find_text, find_words, words_of_text
 from gpuloader._kernels.order import locate, permute
+from gpuloader._kernels.parquet.codecs import chain_zstd_frames, join_gzip_members, keep_pages
 from gpuloader._kernels.parquet.columns import decode_columns
 from gpuloader._kernels.parquet.entries import expand_text, measure_text, pack_entries, take_ids
 from gpuloader._kernels.parquet.files import read_ranges, walk_footer
-from gpuloader._kernels.parquet.pages import find_pages, join_frames
+from gpuloader._kernels.parquet.pages import find_pages
 from gpuloader._kernels.parquet.sizes import plan_reads, size_buffers
 from gpuloader._kernels.transpose import gather_records, interleave
 
 __all__ = [
+    "chain_zstd_frames",
     "copy_slices",
     "decode_columns",
     "expand_text",
@@ -32,7 +34,8 @@ __all__ = [
     "gather_records",
     "hash_text",
     "interleave",
-    "join_frames",
+    "join_gzip_members",
+    "keep_pages",
     "locate",
     "measure_rows",
     "measure_slices",

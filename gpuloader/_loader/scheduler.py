@@ -123,7 +123,10 @@ class Scheduler:
                 tables = self._reader.read_many(slices, self._fetchers.submit)
                 sizes = [sum(slice_.stop - slice_.start for slice_ in slices)]
             else:
-                piece_rows = self._budget.piece_rows(slices[0].partition) * self._reader.lightness
+                partition = slices[0].partition
+                piece_rows = self._reader.best_piece_rows(
+                    partition, self._budget.piece_rows(partition)
+                )
                 tables = self._reader.read(slices[0], piece_rows, self._fetchers.submit)
                 sizes = [stop - start for start, stop in cuts_of(slices[0], piece_rows)]
             # A reader goes on from where its last piece ended, so each waits for the one before.

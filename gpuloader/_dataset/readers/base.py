@@ -47,7 +47,6 @@ class Reader(ABC):
         device: The GPU that the rows are on, if they are.
         is_seekable: Whether any row can be had without reading those around it.
         is_in_memory: Whether its rows need only be copied.
-        lightness: How many times lighter its pieces are than `partition_bytes` says, at least.
         is_random: Whether a row's values depend on the pass, and on the rows read with it.
         is_stored: Whether the tables are `Stored`.
         fills_blocks: Whether it has `take_block`.
@@ -57,7 +56,6 @@ class Reader(ABC):
     first_rows: Array
     partition_bytes: Array
     is_stored = fills_blocks = is_in_memory = False
-    lightness = 1
 
     def __init__(self, schema: Schema, *parents: Reader) -> None:
         self.schema, self.parents = schema, parents
@@ -79,6 +77,10 @@ class Reader(ABC):
 
         The call may start downloads, but all other work waits until a piece is asked for.
         """
+
+    def best_piece_rows(self, partition: int, allowed: int) -> int:
+        """Going by `partition_bytes`, a piece is `allowed` so many rows. Others may be faster."""
+        return allowed
 
     def bytes_among_many(self, slice_: Slice) -> float:
         """What `read_many` would decode for this slice; infinite if it cannot take the slice."""

@@ -34,7 +34,6 @@ class Mapped(Reader):
         self._step, self._reading = step, Reading(0, 0)
         self._depth = self._count_maps(parent)
         self._fused = parent.fuse(step)
-        self.lightness = self._fused.lightness if self._fused else 1
         self._set_partitions(parent.partition_rows, parent.partition_bytes * max(step.growth, 1))
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
@@ -51,12 +50,15 @@ class Mapped(Reader):
 
         return trimmed(map(apply, pieces, starts), wider, slice_)
 
+    def best_piece_rows(self, partition: int, allowed: int) -> int:
+        return self._fused.best_piece_rows(partition, allowed) if self._fused else allowed
+
     def bytes_among_many(self, slice_: Slice) -> float:
         # What a user's function makes of a row might depend on the rows that come with it.
         if self.is_random or not self._step.is_ours:
             return math.inf
         if self._fused:
-            return self._fused.bytes_among_many(slice_) / self.lightness
+            return self._fused.bytes_among_many(slice_)
         return self.parents[0].bytes_among_many(slice_) * max(self._step.growth, 1)
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:

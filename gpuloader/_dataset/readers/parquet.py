@@ -35,6 +35,8 @@ SMALL_JOB = "the job is too small to be worth the kernels"
 _TURNED_OFF = "GPULOADER_DECODER or GPULOADER_KERNELS says so"
 # Without our decoder, a column chunk takes about as long as this many bytes, however small it is.
 _BYTES_PER_CHUNK = 8 << 10
+# Pieces of a large row group should stay in the processor's cache, yet span a few pages.
+_CACHED_PIECE_BYTES, _FEWEST_PIECE_ROWS = 16 << 20, 1 << 16
 
 
 def reader_of(source: BaseSource, selected: list[Selected], row_index: str | None) -> SourceReader:
@@ -60,6 +62,8 @@ class ParquetReader(SourceReader):
 
     def __init__(self, source: BaseSource, selected: list[Selected], row_index: str | None) -> None:
         super().__init__(source, selected, row_index)
+        self._decoded_bytes = self.partition_bytes  # less any Python strings that steps spare
+        self._has_entries = any(column.field.is_text for column in selected)
         self._divisions: dict[frozenset[tuple[int, str]], _Division] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,22 +87,29 @@ class ParquetReader(SourceReader):
         if not step.id_map or not set(step.transform.columns) <= columns.keys() - mapped:
             return None
         reader = copy.copy(self)
-        reader.schema, reader._steps = step.schema, (*self._steps, step)
+        reader.schema, reader._steps, reader._has_entries = step.schema, (*self._steps, step), True
         texts = [
             columns[name]
             for name in mapped.union(step.transform.columns)
             if columns[name].field.is_text
         ]
         strings = sum(np.asarray(self.source.sizes(text.path, text.field).values) for text in texts)
-        weights = np.maximum(self.partition_bytes - PYTHON_OBJECT_BYTES * strings, 1)
-        ratios = (self.partition_bytes / weights)[self.partition_bytes > 0]
-        reader.lightness = max(int(ratios.min()), 1) if len(ratios) else 1
+        reader._decoded_bytes = np.maximum(self.partition_bytes - PYTHON_OBJECT_BYTES * strings, 1)
         return reader
+
+    def best_piece_rows(self, partition: int, allowed: int) -> int:
+        decoded_bytes = max(int(self._decoded_bytes[partition]), 1)
+        rows = max(allowed * int(self.partition_bytes[partition]) // decoded_bytes, allowed)
+        # Each piece goes over all the entries of a coded column, so those want large ones.
+        if rows >= self.partition_rows[partition] or self._has_entries or not _decoder_kernels():
+            return rows
+        in_cache = _CACHED_PIECE_BYTES * self.partition_rows[partition] // decoded_bytes
+        return min(rows, max(in_cache, _FEWEST_PIECE_ROWS))
 
     def bytes_among_many(self, slice_: Slice) -> float:
         if not self._is_whole(slice_.partition) or not _decoder_kernels():
             return math.inf
-        return float(self.partition_bytes[slice_.partition])
+        return float(self._decoded_bytes[slice_.partition])
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
         remotes = self._fetch([slice_.partition for slice_ in slices], background)

@@ -49,7 +49,6 @@ class Subset(Reader):
         super().__init__(parent.schema, parent)
         self.is_stored, self._picks = parent.is_stored, picks
         self.fills_blocks, self.is_in_memory = parent.fills_blocks, parent.is_in_memory
-        self.lightness = parent.lightness
         below = picks.count_below(parent.first_rows)
         counts, sizes = np.diff(below), np.maximum(parent.partition_rows, 1)
         hands = np.maximum((counts + sizes // 2) // sizes * any_order, 1)
@@ -71,10 +70,15 @@ class Subset(Reader):
         pieces = parent.read(Slice(partition, int(start), int(last) + 1), piece_rows, background)
         return trimmed(picked(pieces, begins + start, wanted), wider, slice_)
 
+    def best_piece_rows(self, partition: int, allowed: int) -> int:
+        return self.parents[0].best_piece_rows(int(self._sources[partition]), allowed)
+
     def bytes_among_many(self, slice_: Slice) -> float:
         parent, partition = self.parents[0], int(self._sources[slice_.partition])
         whole = Slice(partition, 0, parent.partition_rows[partition])
-        return max(parent.bytes_among_many(whole), self.partition_bytes[slice_.partition])
+        return parent.bytes_among_many(whole) * max(
+            self.partition_rows[slice_.partition] / whole.stop, 1
+        )
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
         parent, inner, wanted, rows_before = self.parents[0], [], [], 0
@@ -93,7 +97,7 @@ class Subset(Reader):
         if parent is None:
             return None
         reader = self._over([parent])
-        reader.schema, reader.lightness = parent.schema, parent.lightness
+        reader.schema = parent.schema
         return reader
 
     def take(self, rows: Array) -> TensorTable:

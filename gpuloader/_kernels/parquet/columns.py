@@ -109,7 +109,8 @@ def _decode_chunk(
     chunk: Any, pages: Array, leaf: Any, levels: Array, buffers: Array, scratch: Any
 ) -> int:
     dictionary = (0, 0, 0)  # as `decode_indices` takes it
-    for page in pages:
+    for index in range(len(pages)):
+        page = pages[index]
         at = page.body
         size = page.uncompressed_size - page.rep_levels_size - page.def_levels_size
         if page.codec == SNAPPY:
@@ -135,10 +136,11 @@ def _decode_chunk(
         )
         if status != OK:
             return status
+        chunk.position = page.next_position
         # A list may go on in the next page, until another row starts.
         if chunk.rows_before + rows > chunk.stop_row:
+            chunk.open_page = chunk.first_page + index
             return OK
-        chunk.position = page.next_position
         chunk.rows_before += rows
         chunk.values_before += page.num_values
     if chunk.values_before == chunk.num_values:

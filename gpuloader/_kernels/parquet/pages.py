@@ -9,7 +9,7 @@ from numba import int64, uint32
 
 from gpuloader._base.arrays import Array
 from gpuloader._kernels.compiler import kernel, subroutine
-from gpuloader._kernels.intrinsics import array_at, byte_at, copy_bytes, load, scratch, shift_right
+from gpuloader._kernels.intrinsics import array_at, byte_at, load, scratch, shift_right
 from gpuloader._kernels.parquet.delta import zigzag
 from gpuloader._kernels.parquet.hybrid import varint
 from gpuloader._kernels.parquet.records import (
@@ -59,88 +59,101 @@ _CRC_TABLES = _crc_tables()
 
 
 @kernel
-def find_pages(chunks: Chunks, leaves: Leaves, pages: Pages) -> int:
-    """List each chunk's whole pages in its `data`, until they have its `wanted_values`.
+def find_pages(chunks: Chunks, kept: Pages, leaves: Leaves, pages: Pages) -> int:
+    """List each chunk's kept pages and the whole ones in its `data`, as far as they are wanted.
 
-    The `dictionary_bytes` before `data` and the `data_bytes` from it must be readable. The cursor
-    moves past a dictionary, and past pages that are known to end before `start_row`. Returns the
-    number of pages. If that is all of `pages`, call it again on the original chunks with more.
+    `kept` has two places for each chunk, for its dictionary and its open page. The `data_bytes`
+    from `data` must be readable. The cursor moves past a dictionary, and past pages that are known
+    to end before `start_row`. Returns the number of pages, or -1 if they have too little room; it
+    must then be called again on the original chunks.
     """
     count, fields = 0, array_at(scratch(), 2 * _INNER, int64(0))
-    for chunk in chunks:
-        chunk.first_page = count
-        chunk.status, count = _list_pages(chunk, leaves[chunk.leaf], pages, count, fields)
-        if chunk.status != OK:
-            count = chunk.first_page
-        elif count == len(pages):
-            return count
-        chunk.stop_page = count
+    for index in range(len(chunks)):
+        chunk = chunks[index]
+        chunk.first_page, chunk.missing_bytes = count, 0
+        if count + 2 >= len(pages):
+            return -1
+        if chunk.has_dictionary:
+            pages[count] = kept[2 * index]
+            count += 1
+        chunk.status, count = _list_pages(
+            chunk, kept[2 * index + 1 :], leaves[chunk.leaf], pages, count, fields
+        )
+        if count == len(pages):
+            return -1
+        chunk.stop_page = count = count if chunk.status == OK else chunk.first_page
         _summarise(chunk, pages)
     return count
 
 
 @subroutine
-def _list_pages(chunk: Any, leaf: Any, pages: Array, count: int, fields: Array) -> tuple[int, int]:
-    at, stop = chunk.data - chunk.dictionary_bytes, chunk.data + chunk.data_bytes
+def _list_pages(
+    chunk: Any, open_page: Array, leaf: Any, pages: Array, count: int, fields: Array
+) -> tuple[int, int]:
+    at, stop = chunk.data, chunk.data + chunk.data_bytes
     address_to_position = chunk.position - chunk.data
-    first_header, values, has_enough = at, chunk.values_before, False
+    values, has_enough, is_kept = chunk.values_before, False, chunk.has_open_page
     while values < chunk.num_values and not has_enough and count < len(pages):
-        header, page = at, pages[count]
-        page.levels = _read_header(header, stop, fields)
-        if page.levels == _MALFORMED:
-            return DAMAGED, count
-        if page.levels > stop:
-            break
-        status = _describe(page, fields, leaf, chunk.codec)
-        if status != OK:
-            return status, count
-        at = page.levels + page.compressed_size
-        chunk.spare_bytes = max(chunk.spare_bytes, at - header)
-        if at > stop:
-            break
-        page.next_position = at + address_to_position
-
-        is_wanted = True
-        if page.type == DICTIONARY_PAGE:
-            if header != first_header or (chunk.values_before and not chunk.dictionary_bytes):
+        page = pages[count]
+        if is_kept:
+            pages[count], is_kept = open_page[0], 0
+        else:
+            page.levels = _read_header(at, stop, fields)
+            if page.levels == _MALFORMED:
                 return DAMAGED, count
-            if not chunk.dictionary_bytes:
-                chunk.dictionary_position, chunk.dictionary_bytes = chunk.position, at - header
-                chunk.position = page.next_position
+            if page.levels > stop:
+                break
+            status = _describe(page, fields, leaf, chunk.codec)
+            if status != OK:
+                return status, count
+            end = page.levels + page.compressed_size
+            if page.type != DICTIONARY_PAGE:
+                chunk.largest_page_bytes = max(chunk.largest_page_bytes, end - at)
+            if end > stop:
+                chunk.missing_bytes = end - stop
+                break
+            at, page.next_position = end, end + address_to_position
+
+        is_wanted = page.num_values > 0
+        if page.type == DICTIONARY_PAGE:
+            if values or count > chunk.first_page:
+                return DAMAGED, count
+            chunk.position, is_wanted = page.next_position, True
         elif leaf.max_rep_level:
             # Only levels tell the rows of lists, so one page more than the estimate is listed.
             has_enough = values >= chunk.wanted_values
             values += page.num_values
-            is_wanted = page.num_values > 0
         else:
             values += page.num_values
             has_enough = values >= chunk.stop_row
-            is_wanted = page.num_values > 0 and values > chunk.start_row
             if values <= chunk.start_row:
-                chunk.position = page.next_position
+                chunk.position, is_wanted = page.next_position, False
                 chunk.rows_before = chunk.values_before = values
         if values > chunk.num_values:
             return DAMAGED, count
-        if is_wanted and not _is_intact(page, fields[_CRC]):
+        if is_wanted and not (page.is_kept or _is_intact(page, fields[_CRC])):
             return DAMAGED, count
         count += is_wanted
-    lacks_pages = values < chunk.num_values and not has_enough and count < len(pages)
-    has_all_bytes = stop + address_to_position == chunk.stop_position
-    if lacks_pages and has_all_bytes:
+
+    lacks_pages = values < chunk.num_values and not has_enough
+    if lacks_pages and stop + address_to_position == chunk.stop_position:
         return DAMAGED, count
     return NEEDS_MORE_PAGES if lacks_pages and not leaf.max_rep_level else OK, count
 
 
 @subroutine
 def _summarise(chunk: Any, pages: Array) -> None:
-    """Add up the sizes. A dictionary is left out if the writer has given up using it by now."""
-    uses_dictionary = False
-    for page in pages[chunk.first_page : chunk.stop_page]:
-        is_indexed = page.encoding in (RLE_DICTIONARY, PLAIN_DICTIONARY)
-        uses_dictionary |= is_indexed and page.type != DICTIONARY_PAGE
-    if chunk.first_page < chunk.stop_page and not uses_dictionary:
-        chunk.first_page += pages[chunk.first_page].type == DICTIONARY_PAGE
-
+    """Add up the sizes. A dictionary is left out once the writer has given up using it."""
+    chunk.dictionary_page = chunk.open_page = -1
+    listed = pages[chunk.first_page : chunk.stop_page]
+    if len(listed) and listed[0].type == DICTIONARY_PAGE:
+        is_used = len(listed) == 1
+        for page in listed[1:]:
+            is_used |= page.encoding in (RLE_DICTIONARY, PLAIN_DICTIONARY)
+        if is_used:
+            chunk.dictionary_page = chunk.first_page
+        else:
+            chunk.first_page += 1
     chunk.found_bytes = 0
     for page in pages[chunk.first_page : chunk.stop_page]:
         chunk.found_bytes += page.uncompressed_size
@@ -185,7 +198,7 @@ def _read_header(at: int, stop: int, fields: Array) -> int:
 @subroutine
 def _describe(page: Any, fields: Array, leaf: Any, codec: int) -> int:
     """Fill in a page from its header's fields. Returns a status."""
-    page.type, page.codec = fields[_TYPE], codec
+    page.type, page.codec, page.is_kept = fields[_TYPE], codec, 0
     page.num_values, page.encoding = fields[_NUM_VALUES], fields[_ENCODING]
     page.uncompressed_size = fields[_UNCOMPRESSED_SIZE]
     page.compressed_size = fields[_COMPRESSED_SIZE]
@@ -251,23 +264,3 @@ def _crc32(at: int, stop: int) -> int:
     for address in range(at, stop):
         crc = crc >> 8 ^ _CRC_TABLES[0, (crc ^ byte_at(address)) & 255]
     return crc ^ 0xFFFFFFFF
-
-
-@kernel
-def join_frames(chunks: Chunks, pages: Pages, codec: int, out: int) -> tuple[int, int]:
-    """Copy the bodies of the listed pages that have this codec end to end, in the pages' order.
-
-    zstd and gzip take that for one stream, so one call to Arrow decompresses them all. `out` needs
-    room for all the chunks' bytes. Returns the sizes before and after decompression. The pages are
-    left with their `body` counted from the start of the result, and the negative of their codec.
-    """
-    compressed_size = uncompressed_size = 0
-    for chunk in chunks:
-        for page in pages[chunk.first_page : chunk.stop_page]:
-            if page.codec == codec:
-                levels_size = page.body - page.levels
-                copy_bytes(out + compressed_size, page.body, page.compressed_size - levels_size)
-                page.body, page.codec = uncompressed_size, -codec
-                compressed_size += page.compressed_size - levels_size
-                uncompressed_size += page.uncompressed_size - levels_size
-    return compressed_size, uncompressed_size

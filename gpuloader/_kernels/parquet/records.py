@@ -60,15 +60,15 @@ CHUNK = record_type(
     "num_values",
     "start_row",
     "stop_row",
-    # The cursor: the page at `position` in the file comes after these rows and values.
-    "position",
+    # The cursor. These rows and values come before the open page, or else before `position`.
     "rows_before",
     "values_before",
+    "position",  # in the file, of the first page that has not been read
     "stop_position",
-    "dictionary_position",
-    "dictionary_bytes",  # with its header; 0 until the cursor has passed one
-    # What to read, and where it then lies. The dictionary comes straight before `data`.
-    "spare_bytes",  # beyond an estimate; it grows to the size of the largest page
+    "has_dictionary",  # whether one is kept from an earlier slice
+    "has_open_page",  # whether the page that the last slice ended in is kept
+    # What to read, and where it then lies.
+    "spare_bytes",  # beyond an estimate
     "margin",  # how many times an estimate of values to list
     "wanted_values",
     "data",
@@ -77,7 +77,12 @@ CHUNK = record_type(
     "status",
     "first_page",
     "stop_page",
+    "largest_page_bytes",  # of the data pages so far
+    "missing_bytes",  # of a page that was cut off
     "found_bytes",  # uncompressed
+    # The pages that the next slice needs, or -1.
+    "dictionary_page",
+    "open_page",
 )
 
 PAGE = record_type(
@@ -89,6 +94,7 @@ PAGE = record_type(
     "rep_levels_size",  # in version 2, where the levels come first and are not compressed
     "def_levels_size",
     "codec",
+    "is_kept",  # whether it comes from an earlier slice
     "next_position",  # of the next page, in the file
     "levels",  # the address of all that follows the header
     "body",  # the address of what follows any version-2 levels

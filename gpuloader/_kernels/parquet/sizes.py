@@ -44,7 +44,7 @@ def plan_reads(chunks: Chunks, paths: Int64s, ranges: Ranges) -> tuple[int, int,
     """Choose the bytes that should hold each chunk's wanted rows, and join neighbouring ranges.
 
     The chunks go by column and then by row group, and each row group has one of `paths`. `ranges`
-    needs room for two for each chunk. `data` and `out` are counted from the start of one buffer.
+    needs room for one for each chunk. `data` and `out` are counted from the start of one buffer.
     Returns the number of ranges, the size of that buffer, and about how many values are wanted.
     """
     count = size = values = 0
@@ -53,23 +53,15 @@ def plan_reads(chunks: Chunks, paths: Int64s, ranges: Ranges) -> tuple[int, int,
             chunk = chunks[index]
             bytes_left = chunk.stop_position - chunk.position
             values_left = chunk.num_values - chunk.values_before
-            share = (
-                _OVERESTIMATE
-                * (chunk.stop_row - chunk.rows_before)
-                / max(chunk.num_rows - chunk.rows_before, 1)
-            )
-            chunk.data_bytes = min(
-                int(bytes_left * min(share, 1.0)) + chunk.spare_bytes, bytes_left
-            )
-            chunk.wanted_values = (
-                chunk.values_before + int(values_left * min(share * chunk.margin, 1.0)) + 1
-            )
+            rows_left = max(chunk.num_rows - chunk.rows_before, 1)
+            share = _OVERESTIMATE * (chunk.stop_row - chunk.rows_before) / rows_left
+            likely_bytes = int(bytes_left * min(share, 1.0))
+            likely_values = int(values_left * min(share * chunk.margin, 1.0))
+            chunk.data_bytes = min(likely_bytes + chunk.spare_bytes, bytes_left)
+            chunk.wanted_values = chunk.values_before + likely_values + 1
             values += chunk.wanted_values - chunk.values_before
 
-            count = _add_range(
-                ranges, count, paths[group], chunk.dictionary_position, chunk.dictionary_bytes, size
-            )
-            chunk.data = size = size + chunk.dictionary_bytes
+            chunk.data = size
             count = _add_range(ranges, count, paths[group], chunk.position, chunk.data_bytes, size)
             size += chunk.data_bytes
     return count, size, values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from types import ModuleType
@@ -11,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.memory import address_of
-from gpuloader._base.stats import timing
+from gpuloader._base.stats import on_this_clock, timing
+from gpuloader._base.workers import idle_workers, share_out
 from gpuloader._kernels.parquet.records import (
     BUFFER,
     CHUNK,
@@ -40,15 +42,15 @@ from gpuloader._table import Array
 from gpuloader._table.arena import ArenaTable
 
 # Columns are decoded this many bytes of pages at a time, which bounds the scratch space.
-ROUND_BYTES = 16 << 20
+ROUND_BYTES = 8 << 20
+_MIN_ROUND_BYTES, _MAX_ROUND_BYTES = 1 << 20, 1 << 31
 SPARE_BYTES = 1 << 16  # read beyond an estimate, until a larger page has been seen
 _MOST_ATTEMPTS = 16
 _TYPICAL_PAGE_VALUES = 1 << 13
-# Each slice decompresses a dictionary and its first page anew, where Arrow can pause in a page.
-_MOST_WASTE, _FREE_WASTE_BYTES = 4, 1 << 20
+# Each slice goes over its dictionary and its first page anew, where Arrow can pause in a page.
+_MOST_WASTE, _FREE_WASTE_BYTES = 8, 1 << 20
 
-_JOINED_CODECS = {GZIP: "gzip", ZSTD: "zstd"}
-_OUR_CODECS = frozenset({UNCOMPRESSED, SNAPPY, *_JOINED_CODECS})
+_OUR_CODECS = frozenset({UNCOMPRESSED, SNAPPY, GZIP, ZSTD})
 _OTHER_CODECS = {3: "LZO", 4: "Brotli", 5: "LZ4", 7: "LZ4"}
 _REASONS = {
     DAMAGED: "its pages are damaged or unusual",
@@ -66,7 +68,7 @@ class RowGroupBytes(NamedTuple):
 
 
 class ChunkDecoder:
-    """It keeps a cursor in each chunk, so slices must come in the order of their rows.
+    """It decodes one slice of each row group, or many slices of a single one, in their order.
 
     It raises `FallBackToArrow` for the columns that it cannot decode, and is then of no more use.
     """
@@ -96,6 +98,9 @@ class ChunkDecoder:
             [file.rows[index] for file, index, _ in row_groups]
         )
         chunks["spare_bytes"], chunks["margin"] = SPARE_BYTES, 1
+        self._goes_on = False  # whether more slices may follow
+        self._kept_pages = np.zeros((*chunks.shape, 2), PAGE)
+        self._kept_owners = np.empty((*chunks.shape, 2), object)
         self._page_bytes = np.maximum(footers.page_bytes, footers.stop - footers.start)
         # In the file's order, neighbouring chunks are read together.
         self._order = footers.start[:, 0].argsort()
@@ -127,9 +132,7 @@ class ChunkDecoder:
         """Let a single remote row group's reader drop what the cursors have passed."""
         chunks, remote = self._chunks[:, 0], self._row_groups[0].remote
         if remote:
-            dictionary_stops = chunks["dictionary_position"] + chunks["dictionary_bytes"]
-            starts = np.concatenate([chunks["dictionary_position"], chunks["position"]])
-            remote.release(starts, np.concatenate([dictionary_stops, chunks["stop_position"]]))
+            remote.release(chunks["position"], chunks["stop_position"])
 
     def require_small_pages(self, slice_rows: int) -> None:
         """For a single row group, after a slice of this size and before many more."""
@@ -142,12 +145,19 @@ class ChunkDecoder:
     def _decode_buffers(self, starts: Sequence[int], stops: Sequence[int]) -> tuple[Array, Array]:
         plan, pending = self._plan, self._order
         self._chunks["start_row"], self._chunks["stop_row"] = starts, stops
+        self._goes_on = len(stops) == 1 and stops[0] < self._num_rows[0]
         buffers, owners = np.zeros(len(plan.arenas), BUFFER), np.empty(len(plan.arenas), object)
         sizes = self._page_bytes @ (np.subtract(stops, starts) / self._num_rows)
         statuses, growth = np.zeros(len(pending), np.int64), np.ones(len(pending), np.int64)
+
+        @on_this_clock("decode")
+        def decode_round(columns: Array) -> None:
+            statuses[columns] = self._decode_round(columns, growth, buffers, owners)
+
         for _ in range(_MOST_ATTEMPTS):
-            for columns in _in_rounds(pending, sizes):
-                statuses[columns] = self._decode_round(columns, growth, buffers, owners)
+            # A remote reader serves one thread at a time.
+            helpers = idle_workers() if self._is_local else 0
+            share_out(decode_round, _in_rounds(pending, sizes, helpers + 1), helpers)
             if not OK < statuses.max() < DAMAGED:
                 break
             pending = pending[statuses[pending] != OK]
@@ -172,18 +182,18 @@ class ChunkDecoder:
         """Decode these columns into new buffers. Returns their statuses."""
         kernels, plan, groups = self._kernels, self._plan, len(self._row_groups)
         chunks = self._chunks[indices].reshape(-1)
-        ranges = np.empty(2 * len(chunks), RANGE)
+        ranges = np.empty(len(chunks), RANGE)
         count, size, values = kernels.plan_reads(chunks, self._paths, ranges)
+        if size >= _MAX_ROUND_BYTES:
+            return np.full(len(indices), DAMAGED)
         data = memory.one_buffer(size)
         if not self._read(ranges[:count], data):
             return np.full(len(indices), DAMAGED)
         chunks["data"] += data.address
-        chunks, pages = self._find_pages(chunks, 4 * len(chunks) + values // _TYPICAL_PAGE_VALUES)
+        room = 4 * len(chunks) + values // _TYPICAL_PAGE_VALUES
+        chunks, pages = self._find_pages(chunks, self._kept_pages[indices].reshape(-1), room)
         try:
-            _bodies = [
-                self._decompress(chunks, pages, codec, size)
-                for codec in self._codecs & _JOINED_CODECS.keys()
-            ]
+            _bodies = self._decompress(chunks, pages, data, size)
         except (pa.ArrowInvalid, OSError):
             return np.full(len(indices), DAMAGED)
 
@@ -204,11 +214,12 @@ class ChunkDecoder:
             kernels.decode_columns(*inputs, scratch.view(SCRATCH))
 
         chunks, is_done = chunks.reshape(-1, groups), columns["status"] == OK
-        self._chunks[indices[is_done]] = chunks[is_done]
+        if self._goes_on:
+            self._move_cursors(indices[is_done], chunks[is_done], pages)
         if not is_done.all():
             short = indices[is_short := columns["status"] == NEEDS_MORE_PAGES]
             spare_bytes = self._chunks["spare_bytes"]
-            spare_bytes[short] = np.maximum(2 * spare_bytes[short], chunks["spare_bytes"][is_short])
+            spare_bytes[short] += np.maximum(spare_bytes[short], chunks["missing_bytes"][is_short])
         return columns["status"]
 
     def _read(self, ranges: Array, data: pa.Buffer) -> bool:
@@ -227,28 +238,60 @@ class ChunkDecoder:
             target[out : out + count] = np.frombuffer(found, np.uint8)
         return True
 
-    def _find_pages(self, chunks: Array, room: int) -> tuple[Array, Array]:
+    def _find_pages(self, chunks: Array, kept: Array, room: int) -> tuple[Array, Array]:
         while True:
             listed, pages = chunks.copy(), np.empty(room, PAGE)
-            if (count := self._kernels.find_pages(listed, self._leaves, pages)) < room:
+            if (count := self._kernels.find_pages(listed, kept, self._leaves, pages)) >= 0:
                 return listed, pages[:count]
             room *= 8
 
-    def _decompress(self, chunks: Array, pages: Array, codec: int, most_bytes: int) -> pa.Buffer:
-        """Point the pages of this codec at their bodies, in a buffer that must be kept alive."""
-        frames = memory.one_buffer(most_bytes)
-        sizes = self._kernels.join_frames(chunks, pages, codec, frames.address)
-        bodies = memory.decompress(_JOINED_CODECS[codec], frames, *sizes)
-        pages["body"][pages["codec"] == -codec] += bodies.address
-        return bodies
+    def _decompress(
+        self, chunks: Array, pages: Array, data: pa.Buffer, size: int
+    ) -> list[pa.Buffer]:
+        """Point zstd and gzip pages at their bodies, in buffers that must be kept alive."""
+        kernels, bodies = self._kernels, {}
+        if GZIP in self._codecs:
+            members = memory.one_buffer(size)
+            sizes = kernels.join_gzip_members(chunks, pages, members.address)
+            bodies[GZIP] = memory.decompress("gzip", members, 0, *sizes)
+        if ZSTD in self._codecs:
+            origin, groups = data.address, len(self._row_groups)
+            start, stop, body_bytes = kernels.chain_zstd_frames(
+                chunks, groups, pages, origin + size
+            )
+            bodies[ZSTD] = memory.decompress(
+                "zstd", data, start - origin, stop - origin, body_bytes
+            )
+        for codec, buffer in bodies.items():
+            pages["body"][pages["codec"] == -codec] += buffer.address
+        return list(bodies.values())
+
+    def _move_cursors(self, columns: Array, chunks: Array, pages: Array) -> None:
+        """For a single row group: keep the pages that these columns' next slices need."""
+        needed = np.concatenate([chunks["dictionary_page"], chunks["open_page"]], axis=1)
+        chunks["has_dictionary"], chunks["has_open_page"] = needed[:, :1] >= 0, needed[:, 1:] >= 0
+        chunks["spare_bytes"] = np.maximum(chunks["largest_page_bytes"], SPARE_BYTES)
+        self._chunks[columns] = chunks
+        is_new = needed >= 0
+        is_new[is_new] = pages["is_kept"][needed[is_new]] == 0
+        members, places = is_new.nonzero()
+        if len(members):
+            new_pages = pages[needed[is_new]]
+            addresses, owners = memory.many_buffers(new_pages["uncompressed_size"], places)
+            self._kernels.keep_pages(new_pages, addresses)
+            self._kept_pages[columns[members], 0, places] = new_pages
+            self._kept_owners[columns[members], 0, places] = owners
 
 
-def _in_rounds(columns: Array, sizes: Array) -> list[Array]:
+def _in_rounds(columns: Array, sizes: Array, threads: int) -> list[Array]:
+    """Runs of columns of about equal size."""
     ends = sizes[columns].cumsum()
-    if ends[-1] <= ROUND_BYTES:
+    total = float(ends[-1])
+    count = max(math.ceil(total / ROUND_BYTES), min(threads, int(total // _MIN_ROUND_BYTES)))
+    if count < 2:
         return [columns]
-    rounds = np.ceil(ends / ROUND_BYTES)
-    return np.split(columns, np.diff(rounds).nonzero()[0] + 1)
+    cuts = ends.searchsorted(np.arange(1, count) * (total / count)) + 1
+    return [run for run in np.split(columns, cuts) if len(run)]
 
 
 def _unknown_codecs(codecs: Array) -> dict[int, str]:

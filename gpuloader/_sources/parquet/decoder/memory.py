@@ -22,11 +22,11 @@ def many_buffers(sizes: Array, arenas: Array) -> tuple[Array, Array]:
     return allocate(round_up(sizes + SLACK, LINE), arenas)
 
 
-def decompress(codec: str, frames: pa.Buffer, size: int, uncompressed_size: int) -> pa.Buffer:
-    """`frames` has `size` bytes and then its slack, where one more frame gives the result's."""
+def decompress(codec: str, buffer: pa.Buffer, start: int, stop: int, size: int) -> pa.Buffer:
+    """A stream within `buffer`. One more frame is written after it, for the result's slack."""
     last = _frame_of_slack(codec)
-    np.frombuffer(frames, np.uint8)[size : size + len(last)] = last
-    return pa.Codec(codec).decompress(frames.slice(0, size + len(last)), uncompressed_size + SLACK)
+    np.frombuffer(buffer, np.uint8)[stop : stop + len(last)] = last
+    return pa.Codec(codec).decompress(buffer.slice(start, stop + len(last) - start), size + SLACK)
 
 
 @cache
