@@ -175,8 +175,12 @@ class Loader(FrameworkLoader, torch.utils.data.IterableDataset[Any]):
         borders, steps = bundle.starts.ravel(), bundle.starts.shape[1] - 1
         arena = from_dlpack(to_dlpack(bundle.arena[borders[0] : borders[-1]]))
         # One split gives each array's batches, and then the gap before the next array.
-        parts = arena.unsafe_split_with_sizes((borders[1:] - borders[:-1]).tolist())
-        batches = map(parts.__getitem__, map(slice, range(steps), repeat(None), repeat(steps + 1)))
+        sizes, stride = (borders[1:] - borders[:-1]).tolist(), steps + 1
+        if not any(sizes[steps::stride]):
+            del sizes[steps::stride]
+            stride = steps
+        parts = arena.unsafe_split_with_sizes(sizes)
+        batches = map(parts.__getitem__, map(slice, range(steps), repeat(None), repeat(stride)))
         if bundle.shapes is None:
             return batches
         grids = map(torch.Tensor.resize_, chain.from_iterable(batches), bundle.shapes_by_batch())

@@ -24,20 +24,36 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return np.ndarray(shape, dtype, pa.allocate_buffer(max(size, 1)))
 
 
-def allocate(sizes: Array, arenas: Array) -> tuple[Array, Array]:
-    """Room for many arrays: the address of each, and the buffer that it lies in.
+class Arenas:
+    """A way to share buffers among many arrays: those with one number lie end to end in one.
 
-    Those with the same number in `arenas` lie end to end in one buffer, in their order. An array
-    is aligned if the sizes before it are multiples of 64 bytes.
+    Attributes:
+        numbers: For each array, its buffer's number. They count up from 0.
     """
-    addresses, buffers = np.empty(len(sizes), np.int64), np.empty(arenas.max() + 1, object)
-    for arena in np.bincount(arenas).nonzero()[0].tolist():
-        members = arenas == arena
-        member_sizes = sizes[members]
-        ends = member_sizes.cumsum()
-        buffers[arena] = buffer = pa.allocate_buffer(max(int(ends[-1]), 1))
-        addresses[members] = ends - member_sizes + buffer.address
-    return addresses, buffers[arenas]
+
+    def __init__(self, keys: Array) -> None:
+        _, self.numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        self._order = self.numbers.argsort(kind="stable")
+        self._places = self._order.argsort()
+        self._lasts = counts.cumsum() - 1
+
+    def allocate(self, sizes: Array) -> tuple[Array, Array]:
+        """Each array's address and buffer. It is aligned if all sizes are multiples of 64."""
+        ends = sizes[self._order].cumsum()
+        buffers, shifts, start = np.empty(len(self._lasts), object), [], 0
+        for number, end in enumerate(ends[self._lasts].tolist()):
+            buffers[number] = buffer = pa.allocate_buffer(end - start or 1)
+            shifts.append(buffer.address - start)
+            start = end
+        addresses = ends[self._places] - sizes + np.array(shifts)[self.numbers]
+        return addresses, buffers[self.numbers]
+
+
+def allocate_together(sizes: Array) -> tuple[Array, pa.Buffer]:
+    """The addresses of arrays that lie end to end, and their buffer."""
+    ends = sizes.cumsum()
+    buffer = pa.allocate_buffer(int(ends[-1]) or 1)
+    return ends - sizes + buffer.address, buffer
 
 
 def address_of(array: Array) -> int:

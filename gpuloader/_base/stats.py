@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 STAGES = "read", "decode", "gather", "transform", "transfer"
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-_running = threading.local()  # `clock`, and `inner`: the seconds of the stages inside this one
+class _Running(threading.local):
+    clock: Clock | None = None
+    inner = 0.0  # the seconds of the stages inside the present one
+
+
+_running = _Running()
 
 
 @dataclass(kw_only=True)
@@ -51,39 +55,46 @@ class Clock:
     """With CuPy's `nvtx`, each stage is also a range in Nsight."""
 
     def __init__(self, nvtx: Any = None) -> None:
-        self.stats, self._nvtx, self._lock = Stats(), nvtx, threading.Lock()
+        self.stats, self.nvtx, self.lock = Stats(), nvtx, threading.Lock()
 
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
+    def timing(self, stage: str) -> _Stage:
         """Time in a stage within it counts for that one alone."""
-        outer, earlier = getattr(_running, "clock", None), getattr(_running, "inner", 0.0)
-        _running.clock, _running.inner, began = self, 0.0, perf_counter()
-        if self._nvtx:
-            self._nvtx.RangePush(f"gpuloader {stage}")
-        try:
-            yield
-        finally:
-            if self._nvtx:
-                self._nvtx.RangePop()
-            spent = perf_counter() - began
-            with self._lock:
-                setattr(self.stats, stage, getattr(self.stats, stage) + spent - _running.inner)
-            _running.clock, _running.inner = outer, earlier + spent
+        return _Stage(self, stage)
 
 
-def timing(stage: str) -> AbstractContextManager[None]:
-    """On the clock of the pass that this thread works for, if there is one."""
-    clock: Clock | None = getattr(_running, "clock", None)
+class _Stage:
+    __slots__ = ("_began", "_clock", "_earlier", "_name", "_outer")
+
+    def __init__(self, clock: Clock, name: str) -> None:
+        self._clock, self._name = clock, name
+
+    def __enter__(self) -> None:
+        self._outer, self._earlier = _running.clock, _running.inner
+        _running.clock, _running.inner, self._began = self._clock, 0.0, perf_counter()
+        if self._clock.nvtx:
+            self._clock.nvtx.RangePush(f"gpuloader {self._name}")
+
+    def __exit__(self, *exception: object) -> None:
+        clock = self._clock
+        if clock.nvtx:
+            clock.nvtx.RangePop()
+        spent = perf_counter() - self._began
+        with clock.lock:
+            vars(clock.stats)[self._name] += spent - _running.inner
+        _running.clock, _running.inner = self._outer, self._earlier + spent
+
+
+def current_clock() -> Clock | None:
+    """That of the pass that this thread works for, if there is one."""
+    return _running.clock
+
+
+def timing(stage: str, clock: Clock | None = None) -> AbstractContextManager[None]:
+    """On `clock`, or else on the current one."""
+    clock = clock or _running.clock
     return clock.timing(stage) if clock else nullcontext()
 
 
-def on_this_clock(stage: str) -> Callable[[Function], Function]:
-    """A decorator for work that this thread may hand to another, which is timed as its own."""
-    clock: Clock | None = getattr(_running, "clock", None)
-    return clock.timing(stage) if clock else lambda function: function
-
-
 def note_fallbacks(reasons: Mapping[str, str]) -> None:
-    """In the stats of the pass that this thread works for, if there is one."""
-    if clock := getattr(_running, "clock", None):
-        clock.stats.fallbacks.update(reasons)
+    if _running.clock:
+        _running.clock.stats.fallbacks.update(reasons)

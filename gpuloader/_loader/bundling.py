@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from gpuloader._base.memory import allocate, round_up
+from gpuloader._base.memory import Arenas, allocate_together, round_up
 from gpuloader._kernels import compiled_kernels
 from gpuloader._kernels.records import LINE, PADDING
 from gpuloader._loader.block import GRID_ALIGNMENT, Bundle, borders_of, too_long_to_pad
@@ -18,6 +20,13 @@ from gpuloader._table.rows.padding import fill_word
 from gpuloader._table.schema import Padding
 
 _OFFSET_BYTES = 8
+
+
+class _Members(NamedTuple):
+    """Arrays of one arena, and their names in a batch."""
+
+    indices: Array
+    names: list[str]
 
 
 class Bundler:
@@ -30,14 +39,16 @@ class Bundler:
     def __init__(
         self,
         layout: ArrayLayout,
+        arenas: Arenas,
         schema: Schema,
         forms: Mapping[str, str | int],
         keyed: Collection[str],
     ) -> None:
         self.left_out: list[str] = []
         self._layout = layout
+        self._kernels: Any = compiled_kernels()  # they are in use wherever there is an arena
         self._names = np.empty(len(layout.arrays), object)  # that each array has in a batch
-        values, padded, paddings, widths = [], [], [], []
+        values, paddings, widths = [], {}, []
         offsets_by_level: dict[int, list[int]] = defaultdict(list)
         for name, field in schema.items():
             form, indices = forms.get(name, "flat"), layout.columns[name][1]
@@ -52,25 +63,27 @@ class Bundler:
             elif field.depth == 1:
                 _, is_left, value = field.padding or Padding(None)
                 self._names[indices[-1]] = name
-                padded.append(indices[-1])
-                paddings.append(
-                    (
-                        0,
-                        0,
-                        layout.item_bytes[indices[-1]],
-                        is_left,
-                        fill_word(value, field.dtype),
-                        0,
-                    )
+                paddings[indices[-1]] = (
+                    0,
+                    0,
+                    layout.item_bytes[indices[-1]],
+                    is_left,
+                    fill_word(value, field.dtype),
+                    0,
                 )
                 widths.append(form if isinstance(form, int) else -1)
             else:
                 self.left_out.append(name)
-        self._values, self._padded = np.array(values, np.int64), np.array(padded, np.int64)
-        self._levels = [np.array(indices) for indices in offsets_by_level.values()]
+        self._values = self._by_arena(values, arenas)
+        self._levels = [self._members(indices) for indices in offsets_by_level.values()]
+        self._padded = self._by_arena(list(paddings), arenas)
         self._paddings, self._widths = (
-            np.array(paddings, PADDING),
-            np.array(widths, np.int64)[:, None],
+            np.zeros(len(layout.arrays), PADDING),
+            np.zeros(len(layout.arrays), np.int64),
+        )
+        self._paddings[list(paddings)], self._widths[list(paddings)] = (
+            list(paddings.values()),
+            widths,
         )
 
     def cut(self, table: ArenaTable, sizes: list[int]) -> list[Bundle]:
@@ -80,80 +93,69 @@ class Bundler:
         borders[:] = borders_of(sizes)
         bundles = []
         for offsets in self._levels:
-            restarted, summary = self._restart(table, offsets, borders[offsets])
-            borders[offsets + 1, 1:] = summary[0].cumsum(axis=1)
+            restarted, summary = self._restart(table, offsets, borders[offsets.indices])
+            borders[offsets.indices + 1, 1:] = summary[0].cumsum(axis=1)
             bundles.append(restarted)
-        if len(self._padded):
-            bundles += self._pad(table, borders[self._padded])
-        values = self._values
-        bundles += self._bundles(
-            values, table.addresses[values], table.owners[values], borders[values]
-        )
+        for padded in self._padded:
+            bundles.append(self._pad(table, padded, borders[padded.indices]))
+        for values in self._values:
+            indices = values.indices
+            bundles.append(
+                self._bundle(
+                    values, table.addresses[indices], table.owners[indices[0]], borders[indices]
+                )
+            )
         return bundles
 
-    def _restart(self, table: ArenaTable, offsets: Array, borders: Array) -> tuple[Bundle, Array]:
-        starts = borders + np.arange(borders.shape[1])
-        sizes = round_up(starts[:, -1] * _OFFSET_BYTES, LINE)
-        addresses, owners = allocate(sizes, np.zeros(len(offsets), np.int64))
-        summary = np.empty((3, len(offsets), borders.shape[1] - 1), np.int64)
-        _kernels().restart_offsets(table.addresses[offsets], borders, addresses, summary)
-        (bundle,) = self._bundles(offsets, addresses, owners, starts)
-        return bundle, summary
+    def _members(self, indices: list[int]) -> _Members:
+        return _Members(np.array(indices), self._names[indices].tolist())
 
-    def _pad(self, table: ArenaTable, borders: Array) -> Iterator[Bundle]:
-        padded, rows = self._padded, np.diff(borders)
-        longest = self._restart(table, padded - 1, borders)[1][2]
-        widths = np.where(self._widths < 0, longest, self._widths)
+    def _by_arena(self, indices: list[int], arenas: Arenas) -> list[_Members]:
+        by_number = defaultdict(list)
+        for index, number in zip(indices, arenas.numbers[indices].tolist(), strict=True):
+            by_number[number].append(index)
+        return list(map(self._members, by_number.values()))
+
+    def _restart(
+        self, table: ArenaTable, offsets: _Members, borders: Array
+    ) -> tuple[Bundle, Array]:
+        starts = borders + np.arange(borders.shape[1])
+        addresses, buffer = allocate_together(round_up(starts[:, -1] * _OFFSET_BYTES, LINE))
+        summary = np.empty((3, len(borders), borders.shape[1] - 1), np.int64)
+        self._kernels.restart_offsets(table.addresses[offsets.indices], borders, addresses, summary)
+        return self._bundle(offsets, addresses, buffer, starts), summary
+
+    def _pad(self, table: ArenaTable, padded: _Members, borders: Array) -> Bundle:
+        offsets, rows = padded._replace(indices=padded.indices - 1), np.diff(borders)
+        _, (_, _, longest) = self._restart(table, offsets, borders)
+        wanted = self._widths[padded.indices, None]
+        widths = np.where(wanted < 0, longest, wanted)
         if (is_too_long := (longest > widths).any(axis=1)).any():
             index = is_too_long.argmax()
-            raise too_long_to_pad(
-                self._names[padded[index]], longest[index].max(), widths[index, 0]
-            )
+            raise too_long_to_pad(padded.names[index], longest[index].max(), widths[index, 0])
+
         starts = np.zeros(borders.shape, np.int64)
         starts[:, 1:] = round_up(rows * widths, GRID_ALIGNMENT).cumsum(axis=1)
-        paddings = self._paddings.copy()
-        addresses, owners = allocate(
-            starts[:, -1] * paddings["item_bytes"], self._layout.arenas[padded]
-        )
+        paddings = self._paddings[padded.indices]
+        addresses, buffer = allocate_together(starts[:, -1] * paddings["item_bytes"])
         paddings["values"], paddings["offsets"] = (
-            table.addresses[padded],
-            table.addresses[padded - 1],
+            table.addresses[padded.indices],
+            table.addresses[offsets.indices],
         )
         paddings["out"] = addresses
-        _kernels().pad(paddings, borders[0], widths, starts)
-        return self._bundles(padded, addresses, owners, starts, np.stack([rows, widths], axis=2))
+        self._kernels.pad(paddings, borders[0], widths, starts)
 
-    def _bundles(
-        self,
-        indices: Array,
-        addresses: Array,
-        owners: Array,
-        starts: Array,
-        grids: Array | None = None,
-    ) -> Iterator[Bundle]:
-        """One for each arena that these arrays lie in. `starts` count from their own addresses."""
-        arena_ids = np.fromiter(map(id, owners), np.int64, len(owners))
-        for arena_id in dict.fromkeys(arena_ids.tolist()):
-            members = (arena_ids == arena_id).nonzero()[0]
-            buffer, first = owners[members[0]], indices[members[0]]
-            (dtype, shape), item_bytes = (
-                self._layout.item_types[first],
-                int(self._layout.item_bytes[first]),
-            )
-            arena = np.ndarray((buffer.size // item_bytes, *shape), dtype, buffer)
-            origins = (addresses[members] - buffer.address) // item_bytes
-            shapes = None
-            if grids is not None:
-                shapes = np.empty((len(members), grids.shape[1], 2 + len(shape)), np.int64)
-                shapes[..., :2], shapes[..., 2:] = grids[members], shape
-            yield Bundle(
-                arena,
-                self._names[indices[members]].tolist(),
-                starts[members] + origins[:, None],
-                shapes,
-            )
+        bundle = self._bundle(padded, addresses, buffer, starts)
+        shapes = np.empty((*widths.shape, 1 + bundle.arena.ndim), np.int64)
+        shapes[..., 0], shapes[..., 1], shapes[..., 2:] = rows, widths, bundle.arena.shape[1:]
+        return bundle._replace(shapes=shapes)
 
-
-def _kernels() -> Any:
-    """They are in use wherever there is an arena."""
-    return compiled_kernels()
+    def _bundle(
+        self, members: _Members, addresses: Array, buffer: pa.Buffer, starts: Array
+    ) -> Bundle:
+        """`starts` count from each array's own address."""
+        dtype, shape = self._layout.item_types[members.indices[0]]
+        item_bytes = dtype.itemsize * math.prod(shape)
+        arena = np.ndarray((buffer.size // item_bytes, *shape), dtype, buffer)
+        origins = (addresses - buffer.address) // item_bytes
+        return Bundle(arena, members.names, starts + origins[:, None])

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuloader._base.memory import Arenas
 from gpuloader._devices import Backend, Device, Grids, Restarted
 from gpuloader._loader.block import (
     GRID_ALIGNMENT,
@@ -23,7 +24,7 @@ from gpuloader._loader.block import (
 from gpuloader._loader.bundling import Bundler
 from gpuloader._loader.keyed import Keys
 from gpuloader._table import Array, Field, Ragged, Schema, TensorTable
-from gpuloader._table.arena import ArenaTable, ArrayLayout
+from gpuloader._table.arena import ArenaTable
 from gpuloader._table.rows import offsets_of, select_columns, with_python_text
 from gpuloader._table.schema import Padding
 
@@ -34,7 +35,7 @@ class Layout:
 
     forms: Mapping[str, str | int] = field(default_factory=dict)
     keys: Keys | None = None
-    _bundlers: dict[ArrayLayout, tuple[Bundler, Schema]] = field(default_factory=dict, init=False)
+    _bundlers: dict[Arenas, tuple[Bundler, Schema]] = field(default_factory=dict, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout, (self.forms, self.keys)
@@ -52,15 +53,15 @@ class Layout:
     def cut(self, table: TensorTable, schema: Schema, sizes: list[int], device: Device) -> Block:
         """Make a block of `table`, which it takes over."""
         keyed = self.keys.used if self.keys else set()
-        if not isinstance(table, ArenaTable):
+        if not (isinstance(table, ArenaTable) and table.arenas):
             return Block(sizes, self._cut_columns(table, schema, sizes, device))
-        if table.layout not in self._bundlers:
-            bundler = Bundler(table.layout, schema, self.forms, keyed)
-            self._bundlers[table.layout] = (
+        if table.arenas not in self._bundlers:
+            bundler = Bundler(table.layout, table.arenas, schema, self.forms, keyed)
+            self._bundlers[table.arenas] = (
                 bundler,
                 Schema(schema[name] for name in bundler.left_out),
             )
-        bundler, rest = self._bundlers[table.layout]
+        bundler, rest = self._bundlers[table.arenas]
         columns = {}
         if rest:
             columns = self._cut_columns(select_columns(table, rest), rest, sizes, device)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._base.memory import address_of, allocate, round_up
+from gpuloader._base.memory import Arenas, address_of, round_up
 from gpuloader._kernels.records import ARRAY, LINE, TILE
 from gpuloader._table.nesting import nulls_of
 from gpuloader._table.ragged import Array, Column, nested, unnested
@@ -43,7 +43,7 @@ class ArrayLayout:
         arrays: The `ARRAY` records that kernels read.
         item_types: The dtype and shape of an item.
         is_scalar: Whether it has one word for each row, and so can be part of a record.
-        arenas: Equal for arrays that may share a buffer: they have one type, and die together.
+        arenas: Arrays share a buffer if they have one type, and are needed equally long.
         plans: What other modules have worked out from this layout.
     """
 
@@ -74,7 +74,7 @@ class ArrayLayout:
             self.columns[column.name] = column, range(first, len(records))
 
         self.arrays = np.array(records, ARRAY)
-        self.arenas = np.array(arenas, np.int64)
+        self.arenas = Arenas(np.array(arenas, np.int64))
         self.item_bytes = self.arrays["item_bytes"].copy()
         self.is_offsets = self.arrays["is_offsets"] > 0
         self.is_outermost = self.arrays["parent"] < 0
@@ -84,11 +84,20 @@ class ArrayLayout:
         self._spare_items = np.where(self.is_scalar, 0, -(-LINE // np.maximum(self.item_bytes, 1)))
         self._item_steps = np.where(self.is_scalar, TILE, LINE // np.gcd(self.item_bytes, LINE))
 
-    def allocate(self, lengths: Array, num_rows: int, arenas: Array | None = None) -> ArenaTable:
+    def allocate(self, lengths: Array, num_rows: int, arenas: Arenas | None = None) -> ArenaTable:
         """An unwritten table. Each array is aligned, and a whole number of items into its arena."""
         sizes = round_up(lengths + self._spare_items, self._item_steps) * self.item_bytes
-        addresses, owners = allocate(sizes, self.arenas if arenas is None else arenas)
-        return ArenaTable(self, addresses, lengths, owners, num_rows)
+        arenas = arenas or self.arenas
+        addresses, owners = arenas.allocate(sizes)
+        return ArenaTable(self, addresses, lengths, owners, num_rows, arenas)
+
+    def arenas_apart(self, names: tuple[str, ...]) -> Arenas:
+        """Arenas in which these columns share no buffer with the others."""
+        if ("apart", names) not in self.plans:
+            keys = 2 * self.arenas.numbers
+            keys[self.indices_of(names)] += 1
+            self.plans["apart", names] = Arenas(keys)
+        return self.plans["apart", names]
 
     def with_integers(self, name: str) -> ArrayLayout:
         """With one more column, of int64."""
@@ -132,16 +141,23 @@ class ArenaTable(TensorTable):
     """Its columns become NumPy and Arrow arrays only when they are asked for. No user sees one.
 
     Each flat array has an address, a length in items, and an owner that keeps it alive: the Arrow
-    buffer that it lies in, or a NumPy array that is all of it.
+    buffer that it lies in, or a NumPy array that is all of it. A table that was allocated in one go
+    knows its `arenas`.
     """
 
-    __slots__ = ("_views", "addresses", "layout", "lengths", "owners")
+    __slots__ = ("_views", "addresses", "arenas", "layout", "lengths", "owners")
 
     def __init__(
-        self, layout: ArrayLayout, addresses: Array, lengths: Array, owners: Array, num_rows: int
+        self,
+        layout: ArrayLayout,
+        addresses: Array,
+        lengths: Array,
+        owners: Array,
+        num_rows: int,
+        arenas: Arenas | None = None,
     ) -> None:
         self.layout, self.addresses, self.lengths, self.owners = layout, addresses, lengths, owners
-        self._num_rows = num_rows
+        self._num_rows, self.arenas = num_rows, arenas
         self._views: dict[str, Column] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -47,8 +47,9 @@ class KernelBackend(_HostBackend):
     ) -> None:
         self._kernels = kernels
         self._layout = layout_of_schema(schema)
-        self._arenas = 2 * self._layout.arenas
-        self._arenas[self._layout.indices_of([name for name in kept_apart if name in schema])] += 1
+        self._arenas = self._layout.arenas_apart(
+            tuple(name for name in kept_apart if name in schema)
+        )
 
     def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
         tables, starts, stops = map(list, zip(*_slices(pieces, start, rows), strict=True))

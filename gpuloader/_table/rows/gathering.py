@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._base.memory import addresses_of, round_up
+from gpuloader._base.memory import Arenas, addresses_of, allocate_together, round_up
 from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, MAX_SPAN, TILE
 from gpuloader._table.arena import ArenaTable, ArrayLayout, as_arena
 from gpuloader._table.ragged import Array
@@ -84,6 +84,7 @@ class Gatherer:
 
         self._others = np.flatnonzero(~layout.is_scalar)
         self._offsets = np.flatnonzero(layout.is_offsets)
+        self._span_bytes = np.full(len(self._offsets), _SPAN_BYTES)
         self._lists = np.flatnonzero(layout.is_offsets & layout.is_outermost)
         span_groups = _in_groups(self._lists, _SPAN_BYTES)
         self._span_groups = _described(span_groups, [_SPAN_BYTES] * len(span_groups))
@@ -140,14 +141,14 @@ class Gatherer:
         return Pieces(pieces, arrays, records, span_records, even_lengths)
 
     def gather(
-        self, joined: Pieces, which: Array, rows: Array, arenas: Array | None = None
+        self, joined: Pieces, which: Array, rows: Array, arenas: Arenas | None = None
     ) -> ArenaTable:
         """Row `rows[i]` of piece `which[i]`, for each `i`. Both are uint32, and not empty."""
         kernels, layout, count = self._kernels, self._layout, len(rows)
-        lengths = np.full(len(layout.arrays), count)
-        spans = np.zeros(len(layout.arrays), np.int64)
+        lengths, spans = np.zeros((2, len(layout.arrays)), np.int64)
+        lengths += count
         if len(self._offsets):
-            spans[self._offsets], _scratch = _room(np.full(len(self._offsets), _SPAN_BYTES), count)
+            spans[self._offsets], _scratch = _room(self._span_bytes, count)
             has_spans = joined.span_records is not None
             if has_spans:
                 kernels.gather_records(
@@ -179,7 +180,7 @@ class Gatherer:
         tables: Sequence[TensorTable],
         starts: list[int],
         stops: list[int],
-        arenas: Array | None = None,
+        arenas: Arenas | None = None,
     ) -> ArenaTable:
         """Rows `starts[i]` to `stops[i]` of each table, end to end. None of those may be empty."""
         kernels, layout = self._kernels, self._layout
@@ -247,10 +248,7 @@ def _described(groups: list[Array], widths: list[int]) -> Array:
 
 def _room(row_bytes: Array, rows: int) -> tuple[Array, pa.Buffer]:
     """The addresses of arrays with whole tiles of rows, and the buffer that they lie in."""
-    sizes = row_bytes * round_up(rows, TILE)
-    ends = sizes.cumsum()
-    buffer = pa.allocate_buffer(int(ends[-1]))
-    return ends - sizes + buffer.address, buffer
+    return allocate_together(row_bytes * round_up(rows, TILE))
 
 
 def _by_piece(addresses: list[Array]) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.memory import address_of
-from gpuloader._base.stats import on_this_clock, timing
+from gpuloader._base.stats import current_clock, timing
 from gpuloader._base.workers import idle_workers, share_out
 from gpuloader._kernels.parquet.records import (
     BUFFER,
@@ -117,7 +117,7 @@ class ChunkDecoder:
         buffers, owners = self._decode_buffers(starts, stops)
         if plan.coded:
             finish_coded_columns(self._kernels, plan, buffers, owners)
-        arrays = buffers[plan.buffer_of_array]
+        arrays = buffers.take(plan.buffer_of_array)
         lengths = arrays["length"] // plan.values_per_item + plan.layout.is_offsets
         rows = sum(stops) - sum(starts)
         return ArenaTable(
@@ -146,13 +146,15 @@ class ChunkDecoder:
         plan, pending = self._plan, self._order
         self._chunks["start_row"], self._chunks["stop_row"] = starts, stops
         self._goes_on = len(stops) == 1 and stops[0] < self._num_rows[0]
-        buffers, owners = np.zeros(len(plan.arenas), BUFFER), np.empty(len(plan.arenas), object)
+        buffers, owners = np.zeros(plan.num_buffers, BUFFER), np.empty(plan.num_buffers, object)
         sizes = self._page_bytes @ (np.subtract(stops, starts) / self._num_rows)
         statuses, growth = np.zeros(len(pending), np.int64), np.ones(len(pending), np.int64)
 
-        @on_this_clock("decode")
+        clock = current_clock()
+
         def decode_round(columns: Array) -> None:
-            statuses[columns] = self._decode_round(columns, growth, buffers, owners)
+            with timing("decode", clock):
+                statuses[columns] = self._decode_round(columns, growth, buffers, owners)
 
         for _ in range(_MOST_ATTEMPTS):
             # A remote reader serves one thread at a time.
@@ -181,7 +183,7 @@ class ChunkDecoder:
     def _decode_round(self, indices: Array, growth: Array, buffers: Array, owners: Array) -> Array:
         """Decode these columns into new buffers. Returns their statuses."""
         kernels, plan, groups = self._kernels, self._plan, len(self._row_groups)
-        chunks = self._chunks[indices].reshape(-1)
+        chunks = self._chunks.take(indices, axis=0).reshape(-1)
         ranges = np.empty(len(chunks), RANGE)
         count, size, values = kernels.plan_reads(chunks, self._paths, ranges)
         if size >= _MAX_ROUND_BYTES:
@@ -191,7 +193,9 @@ class ChunkDecoder:
             return np.full(len(indices), DAMAGED)
         chunks["data"] += data.address
         room = 4 * len(chunks) + values // _TYPICAL_PAGE_VALUES
-        chunks, pages = self._find_pages(chunks, self._kept_pages[indices].reshape(-1), room)
+        chunks, pages = self._find_pages(
+            chunks, self._kept_pages.take(indices, axis=0).reshape(-1), room
+        )
         try:
             _bodies = self._decompress(chunks, pages, data, size)
         except (pa.ArrowInvalid, OSError):
@@ -206,11 +210,9 @@ class ChunkDecoder:
         kernels.size_buffers(*inputs, sizes, scratch_sizes.view(SCRATCH))
         if len(sized := (sizes >= 0).nonzero()[0]):
             buffers["address"][sized], owners[sized] = memory.many_buffers(
-                sizes[sized], plan.arenas[sized]
+                sizes[sized], plan.arenas_of(sized)
             )
-            scratch, _scratch_owners = memory.many_buffers(
-                scratch_sizes, np.zeros_like(scratch_sizes)
-            )
+            scratch, _scratch_owners = memory.joint_buffers(scratch_sizes)
             kernels.decode_columns(*inputs, scratch.view(SCRATCH))
 
         chunks, is_done = chunks.reshape(-1, groups), columns["status"] == OK
@@ -240,7 +242,7 @@ class ChunkDecoder:
 
     def _find_pages(self, chunks: Array, kept: Array, room: int) -> tuple[Array, Array]:
         while True:
-            listed, pages = chunks.copy(), np.empty(room, PAGE)
+            listed, pages = chunks.view(np.int64).copy().view(CHUNK), np.empty(room, PAGE)
             if (count := self._kernels.find_pages(listed, kept, self._leaves, pages)) >= 0:
                 return listed, pages[:count]
             room *= 8
@@ -268,19 +270,21 @@ class ChunkDecoder:
 
     def _move_cursors(self, columns: Array, chunks: Array, pages: Array) -> None:
         """For a single row group: keep the pages that these columns' next slices need."""
-        needed = np.concatenate([chunks["dictionary_page"], chunks["open_page"]], axis=1)
-        chunks["has_dictionary"], chunks["has_open_page"] = needed[:, :1] >= 0, needed[:, 1:] >= 0
         chunks["spare_bytes"] = np.maximum(chunks["largest_page_bytes"], SPARE_BYTES)
+        chunks["has_dictionary"] = chunks["dictionary_page"] >= 0
+        chunks["has_open_page"] = chunks["open_page"] >= 0
         self._chunks[columns] = chunks
-        is_new = needed >= 0
-        is_new[is_new] = pages["is_kept"][needed[is_new]] == 0
-        members, places = is_new.nonzero()
-        if len(members):
-            new_pages = pages[needed[is_new]]
-            addresses, owners = memory.many_buffers(new_pages["uncompressed_size"], places)
-            self._kernels.keep_pages(new_pages, addresses)
-            self._kept_pages[columns[members], 0, places] = new_pages
-            self._kept_owners[columns[members], 0, places] = owners
+        # Dictionaries get a buffer of their own, since they are kept for longer.
+        for place, field in enumerate(["dictionary_page", "open_page"]):
+            is_needed = chunks[field][:, 0] >= 0
+            needed = pages[chunks[field][is_needed, 0]]
+            is_new = needed["is_kept"] == 0
+            if len(new_pages := needed[is_new]):
+                addresses, owner = memory.joint_buffers(new_pages["uncompressed_size"])
+                self._kernels.keep_pages(new_pages, addresses)
+                members = columns[is_needed][is_new]
+                self._kept_pages[members, 0, place] = new_pages
+                self._kept_owners[members, 0, place] = np.fromiter([owner], object)
 
 
 def _in_rounds(columns: Array, sizes: Array, threads: int) -> list[Array]:

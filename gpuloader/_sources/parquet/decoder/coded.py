@@ -30,7 +30,7 @@ def finish_coded_columns(
     def reserve(indices: Array, lengths: Array, sizes: Array) -> None:
         buffers["length"][indices] = lengths
         buffers["address"][indices], owners[indices] = memory.many_buffers(
-            sizes, plan.arenas[indices]
+            sizes, plan.arenas_of(indices)
         )
 
     for coded in plan.coded:

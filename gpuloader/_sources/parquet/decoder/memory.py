@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._base.memory import allocate, round_up
+from gpuloader._base.memory import Arenas, allocate_together, round_up
 from gpuloader._kernels.parquet.records import SLACK
 from gpuloader._kernels.records import LINE
 from gpuloader._table import Array
@@ -17,9 +17,14 @@ def one_buffer(size: int) -> pa.Buffer:
     return pa.allocate_buffer(size + SLACK)
 
 
-def many_buffers(sizes: Array, arenas: Array) -> tuple[Array, Array]:
-    """As `allocate`."""
-    return allocate(round_up(sizes + SLACK, LINE), arenas)
+def many_buffers(sizes: Array, arenas: Arenas) -> tuple[Array, Array]:
+    """The address of each, and the Arrow buffer that it lies in."""
+    return arenas.allocate(round_up(sizes + SLACK, LINE))
+
+
+def joint_buffers(sizes: Array) -> tuple[Array, object]:
+    """The address of each, and what keeps them all alive."""
+    return allocate_together(round_up(sizes + SLACK, LINE))
 
 
 def decompress(codec: str, buffer: pa.Buffer, start: int, stop: int, size: int) -> pa.Buffer:

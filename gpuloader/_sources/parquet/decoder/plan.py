@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from gpuloader._base.memory import Arenas
 from gpuloader._kernels.parquet.records import (
     LEAF,
     LEVEL,
@@ -36,6 +37,7 @@ from gpuloader._table.text import text_type
 
 NOT_STORED = ""  # the reason for a column that a file lacks, which nothing need decode
 _ID = np.dtype(np.int64)
+_MOST_ARENAS_KEPT = 64
 
 
 class FallBackToArrow(Exception):
@@ -83,7 +85,6 @@ class DecodePlan:
         layout: Of the result, in which columns that have one of the `id_maps` are ids.
         buffer_of_array: Which buffer becomes each of the result's arrays.
         values_per_item: By array, how many of its buffer's items make one of its own.
-        arenas: Equal for buffers that may share one.
     """
 
     def __init__(self, selected: Sequence[Selected], id_maps: Mapping[str, IdMap]) -> None:
@@ -112,8 +113,10 @@ class DecodePlan:
         self.first_buffers = np.array(first_buffers, np.int64)
         self.buffer_of_array = np.array(buffer_of_array, np.int64)
         self.values_per_item = np.maximum(values_per_item, 1)
-        self.arenas = np.zeros(first, np.int64)  # the first is for what does not outlive decoding
-        self.arenas[self.buffer_of_array] = self.layout.arenas + 1
+        self.num_buffers = first
+        self._arena_keys = np.full(first, -1)  # that is for what does not outlive decoding
+        self._arena_keys[self.buffer_of_array] = self.layout.arenas.numbers
+        self._arenas: dict[bytes, Arenas] = {}
         self.coded = [
             CodedColumns(
                 *key,
@@ -123,6 +126,15 @@ class DecodePlan:
             for key, columns in coded.items()
         ]
         self._stored: dict[FileSchema, StoredLeaves] = {}
+
+    def arenas_of(self, buffers: Array) -> Arenas:
+        """For allocating these buffers together. Tasks ask for the same few again and again."""
+        keys = self._arena_keys[buffers]
+        if (arenas := self._arenas.get(keys.tobytes())) is None:
+            if len(self._arenas) >= _MOST_ARENAS_KEPT:
+                self._arenas.clear()
+            arenas = self._arenas[keys.tobytes()] = Arenas(keys)
+        return arenas
 
     def is_coded(self, column: Selected) -> bool:
         return column.field.is_text or column.batch_name in self._id_maps
