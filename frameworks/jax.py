@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from gpuloader._base.errors import needs_extra
 from gpuloader._loader.adapter import FrameworkLoader
-from gpuloader._loader.block import Dense, Padded
+from gpuloader._loader.block import Bundle, Dense, Padded
 from gpuloader._loader.placement import Consumer
 from gpuloader._table import Array, Ragged, is_text
 
@@ -20,6 +21,8 @@ with needs_extra("jax", "jax"):
 __all__ = ["Loader"]
 
 _GPU_ALIGNMENT = 256  # JAX copies unaligned memory on the host, but not on a GPU
+_COPIES_AT_ONCE, _WORTH_COMPILING, _WORTH_COPYING_BYTES = 8, 32, 1 << 16
+_SHAPE = attrgetter("shape")
 
 jax.tree_util.register_pytree_node(
     Ragged,
@@ -74,8 +77,12 @@ class Loader(FrameworkLoader):
         # Cut before they cross: JAX would compile its own split anew for each set of sizes.
         return _arrays(dense.views())
 
-    def _from_views(self, views: list[Array]) -> Iterable[Any]:
-        return _arrays(views)
+    def _unbundle(self, bundle: Bundle) -> Iterable[Sequence[Any]]:
+        views = bundle.views()
+        are_alike = len(set(map(_SHAPE, views))) == 1
+        if are_alike and len(views) >= _WORTH_COMPILING and views[0].nbytes <= _WORTH_COPYING_BYTES:
+            return bundle.by_batch(_copies(views))
+        return bundle.by_batch(_arrays(views))
 
     def _grids(self, padded: Padded) -> Iterable[Any]:
         return _arrays(list(padded.views()))
@@ -89,6 +96,20 @@ def _arrays(views: list[Array]) -> Iterable[Any]:
     # Not committed to the host, so that `jit` moves them to an accelerator if it runs on one.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         return jax.device_put(views)
+
+
+@jax.jit
+def _copy(*arrays: Any) -> list[Any]:
+    return list(map(jax.numpy.asarray, arrays))
+
+
+def _copies(views: list[Array]) -> list[Any]:
+    """Arrays of one shape cross in a compiled call, which costs far less than `device_put`."""
+    whole, arrays = len(views) - len(views) % _COPIES_AT_ONCE, []
+    with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.transfer_guard("allow"):
+        for first in range(0, whole, _COPIES_AT_ONCE):
+            arrays += _copy(*views[first : first + _COPIES_AT_ONCE])
+        return arrays + jax.device_put(views[whole:])
 
 
 def _from_gpu(view: Array) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any, Self
@@ -18,7 +18,7 @@ import numpy as np
 
 from gpuloader._base.errors import needs_extra
 from gpuloader._base.memory import aligned
-from gpuloader._loader.block import BlockColumn, Dense, Lists, Padded
+from gpuloader._loader.block import BlockColumn, Bundle, Dense, Lists, Padded
 from gpuloader._loader.placement import Consumer
 from gpuloader._loader.ranks import Ranks
 from gpuloader._table import Array, is_text
@@ -31,6 +31,9 @@ from ._keras import KerasInput
 from ._tf_data import Direct, as_dataset
 
 __all__ = ["Loader"]
+
+_ALIGNMENT = 64
+_WORTH_A_SPLIT = 8  # batches of one array
 
 
 class _TensorFlow(Consumer):
@@ -139,14 +142,17 @@ class Loader(KerasInput):
         # Raw ops, since `tf.unstack` and `tf.split` spend longer on their arguments than on this.
         array, sizes = dense
         steps = len(sizes)
+        # `Unpack` is the faster on the host, but on a GPU it launches a copy for each batch.
+        if not _on_host(array) or sizes.count(sizes[0]) < steps:
+            return self._split_unevenly(array, np.array(sizes, np.int64))
         with self._placed(array):
-            # `Unpack` is the faster on the host, but on a GPU it launches a copy for each batch.
-            if _on_host(array) and sizes.count(sizes[0]) == steps:
-                stacked = array.reshape(steps, sizes[0], *array.shape[1:])
-                return tf.raw_ops.Unpack(value=_tensor(stacked), num=steps)
-            splits = _tensor(np.array(sizes, np.int64))
+            stacked = array.reshape(steps, sizes[0], *array.shape[1:])
+            return tf.raw_ops.Unpack(value=_tensor(stacked), num=steps)
+
+    def _split_unevenly(self, array: Array, sizes: Array) -> list[tf.Tensor]:
+        with self._placed(array):
             return tf.raw_ops.SplitV(
-                value=_tensor(array), size_splits=splits, axis=0, num_split=steps
+                value=_tensor(array), size_splits=_tensor(sizes), axis=0, num_split=len(sizes)
             )
 
     def _placed(self, array: Array) -> AbstractContextManager[Any]:
@@ -155,8 +161,21 @@ class Loader(KerasInput):
             return tf.device(f"/GPU:{array.device.id}")
         return tf.device("/CPU:0") if _has_gpus() else nullcontext()
 
-    def _from_views(self, views: list[Array]) -> Iterable[tf.Tensor]:
-        return map(_tensor, views)
+    def _unbundle(self, bundle: Bundle) -> Iterable[Sequence[tf.Tensor]]:
+        arena, starts, steps = bundle.arena, bundle.starts, bundle.starts.shape[1] - 1
+        is_aligned = starts * arena.strides[0] % _ALIGNMENT == 0
+        if bundle.shapes is None and is_aligned.all():
+            # One split gives each array's batches, and then the gap before the next array.
+            borders = starts.ravel()
+            parts = self._split_unevenly(arena[borders[0] : borders[-1]], np.diff(borders))
+            return (parts[step :: steps + 1] for step in range(steps))
+        if is_aligned[:, :-1].all():
+            capsules = map(np.ndarray.__dlpack__, bundle.views())
+            return bundle.by_batch(map(tf.experimental.dlpack.from_dlpack, capsules))
+        if steps < _WORTH_A_SPLIT:
+            return bundle.by_batch(map(_tensor, bundle.views()))
+        arrays = (Dense(arena[row[0] : row[-1]], np.diff(row).tolist()) for row in starts)
+        return zip(*map(self._split, arrays), strict=True)
 
     def _grids(self, padded: Padded) -> Iterable[tf.Tensor]:
         return map(_tensor, padded.views())

@@ -184,7 +184,7 @@ class Loader(FrameworkLoader, torch.utils.data.IterableDataset[Any]):
         if bundle.shapes is None:
             return batches
         grids = map(torch.Tensor.resize_, chain.from_iterable(batches), bundle.shapes_by_batch())
-        return zip(*[grids] * len(bundle.names), strict=True)
+        return bundle.by_batch(grids)
 
     def _grids(self, padded: Padded) -> Iterable[Any]:
         if is_text(padded.grids.array):

@@ -18,24 +18,29 @@ from gpuloader._loader.base import (
     BaseLoader,
     TransformsArgument,
 )
-from gpuloader._loader.block import Block, BlockColumn, Bundle, Dense, Keyed, Lists, Padded
+from gpuloader._loader.block import (
+    STEPS_PER_SPLIT,
+    Block,
+    BlockColumn,
+    Bundle,
+    Dense,
+    Keyed,
+    Lists,
+    Padded,
+)
 from gpuloader._loader.keyed import Keys
 from gpuloader._loader.layout import Layout
 from gpuloader._loader.planner import ShuffleArgument
-from gpuloader._table import Array, Ragged, Schema, flat_names
+from gpuloader._table import Ragged, Schema, flat_names
 
 ListForm: TypeAlias = Literal["flat", "padded", "ragged", "keyed"] | int
 
-# Tensors are made shortly before they are due. Thousands alive at once would fall out of the
-# processor's cache and set off Python's cycle collector, at more cost than making them.
-_STEPS_PER_SPLIT = 128
-
 
 class FrameworkLoader(BaseLoader[Any], ABC):
-    """A framework supplies `_split` and `_grids`, and `_ragged` if it has such tensors.
+    """A framework supplies `_unbundle`, `_split`, `_grids`, and `_ragged` if it has such tensors.
 
-    Each takes many batches of one column, and gives a tensor for each batch. Text comes to them
-    as arrays of objects. For bundles, it supplies `_unbundle` or else `_from_views`.
+    The first takes many batches of many columns, and the others many batches of one column. Text
+    comes to them as arrays of objects.
     """
 
     def __init__(
@@ -86,6 +91,8 @@ class FrameworkLoader(BaseLoader[Any], ABC):
             keys = Keys(keyed_name, tuple(keyed), weights)
             keys.check(self.schema, self.dataset.targets)
         self._layout = Layout(forms, keys).with_padding_of(self.schema)
+        # The latest order in which a block had its arrays, and the places of a batch's among them.
+        self._picking: tuple[list[str], list[int]] = [], []
         self._functions: tuple[Callable[..., Any], ...] = ()
 
     def map(self, fn: Callable[..., Any]) -> Self:
@@ -127,15 +134,11 @@ class FrameworkLoader(BaseLoader[Any], ABC):
         raise NotImplementedError
 
     def _each_batch(self, dense: Dense) -> Iterable[Any]:
-        return chain.from_iterable(map(self._split, dense.runs(_STEPS_PER_SPLIT)))
+        return chain.from_iterable(map(self._split, dense.runs(STEPS_PER_SPLIT)))
 
+    @abstractmethod
     def _unbundle(self, bundle: Bundle) -> Iterable[Sequence[Any]]:
         """For each batch, a tensor for each of the bundle's names."""
-        tensors = iter(self._from_views(bundle.views()))
-        return zip(*[tensors] * len(bundle.names), strict=True)
-
-    def _from_views(self, views: list[Array]) -> Iterable[Any]:
-        raise NotImplementedError
 
     def _batches(self, block: Block) -> Iterable[Any]:
         """No Python code runs for each column of a bundle, nor for each batch."""
@@ -143,7 +146,7 @@ class FrameworkLoader(BaseLoader[Any], ABC):
         parts: list[Iterable[Sequence[Any]]] = []
         for bundle in block.bundles:
             names += bundle.names
-            parts.append(chain.from_iterable(map(self._unbundle, bundle.runs(_STEPS_PER_SPLIT))))
+            parts.append(chain.from_iterable(map(self._unbundle, bundle.runs())))
         columns: dict[str, Iterable[Any]] = {}
         for name, column in block.columns.items():
             columns.update(self._tensors(name, column))
@@ -152,11 +155,14 @@ class FrameworkLoader(BaseLoader[Any], ABC):
             parts.append(zip(*columns.values(), strict=True))
 
         tensors = parts[0] if len(parts) == 1 else map(tuple, map(chain, *parts))
-        places = dict(zip(names, range(len(names)), strict=True))
         feature_names, target_names = self._batch_names
-        # The features' tensors, then the targets', and nothing else.
-        wanted = list(map(places.__getitem__, chain(feature_names, target_names)))
-        ordered = chain.from_iterable(map(itemgetter(*wanted), tensors) if wanted[1:] else tensors)
+        known_names, picks = self._picking
+        if names != known_names:
+            places = {name: place for place, name in enumerate(names)}
+            picks = [places[name] for name in chain(feature_names, target_names)]
+            self._picking = names, picks
+        # The features' tensors and then the targets', batch after batch.
+        ordered = chain.from_iterable(map(itemgetter(*picks), tensors) if names[1:] else tensors)
         features = _dicts(feature_names, ordered, len(block.sizes))
         if len(target_names) > 1:
             targets: Iterable[Any] = _dicts(target_names, ordered, len(block.sizes))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise, starmap
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,9 @@ from gpuloader._table import Array
 
 # In items, which makes it a multiple of the 64 bytes that TensorFlow's kernels demand.
 GRID_ALIGNMENT = 64
+# Tensors are made shortly before they are due. Thousands alive at once would fall out of the
+# processor's cache and set off Python's cycle collector, at more cost than making them.
+STEPS_PER_SPLIT = 128
 
 
 def borders_of(sizes: list[int]) -> Array:
@@ -97,14 +100,17 @@ class Bundle(NamedTuple):
     def nbytes(self) -> int:
         return int((self.starts[:, -1] - self.starts[:, 0]).sum()) * self.arena.strides[0]
 
-    def runs(self, steps: int) -> Iterator[Bundle]:
-        """The same batches, `steps` at a time."""
+    def runs(self) -> Iterator[Bundle]:
+        """The same batches, a few at a time."""
+        steps = STEPS_PER_SPLIT
         for first in range(0, self.starts.shape[1] - 1, steps):
             shapes = None if self.shapes is None else self.shapes[:, first : first + steps]
             yield Bundle(self.arena, self.names, self.starts[:, first : first + steps + 1], shapes)
 
     def views(self) -> list[Array]:
         """All of the first batch's arrays, then all of the second's, and so on."""
+        if (grid := self.as_grid()) is not None:
+            return list(chain.from_iterable(grid))
         starts, stops = self.starts[:, :-1], self.starts[:, 1:]
         if self.shapes is not None:
             stops = starts + self.shapes[..., 0] * self.shapes[..., 1]
@@ -113,6 +119,24 @@ class Bundle(NamedTuple):
         if self.shapes is None:
             return list(views)
         return list(map(np.ndarray.reshape, views, self.shapes_by_batch()))
+
+    def by_batch(self, arrays: Iterable[Array]) -> Iterator[Sequence[Array]]:
+        """What comes in the order of `views`, with each batch's together."""
+        listed, count = list(arrays), len(self.names)
+        return map(listed.__getitem__, starmap(slice, pairwise(range(0, len(listed) + 1, count))))
+
+    def as_grid(self) -> Array | None:
+        """One array by batch, name and row, if all batches are equally long and evenly spaced."""
+        starts, (count, borders) = self.starts, self.starts.shape
+        first, size = int(starts[0, 0]), int(starts[0, 1] - starts[0, 0])
+        spacing = int(starts[-1, 0] - first) // max(count - 1, 1)
+        regular = np.add.outer(np.arange(count) * spacing + first, np.arange(borders) * size)
+        if self.shapes is not None or not size or (starts != regular).any():
+            return None
+        arena, item_bytes = self.arena, self.arena.strides[0]
+        shape = borders - 1, count, size, *arena.shape[1:]
+        strides = size * item_bytes, spacing * item_bytes, *arena.strides
+        return np.ndarray(shape, arena.dtype, arena, first * item_bytes, strides)
 
     def shapes_by_batch(self) -> list[list[int]]:
         assert self.shapes is not None

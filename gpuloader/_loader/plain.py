@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+from itertools import chain
 
 from gpuloader._loader.base import BaseLoader, rows_of
-from gpuloader._loader.block import Block, BlockColumn, Bundle, Dense, Lists, Padded
-from gpuloader._table import Column, Ragged, TensorTable, flat_names
+from gpuloader._loader.block import Block, BlockColumn, Dense, Lists, Padded
+from gpuloader._table import Column, Ragged, TensorTable, flat_names, nested
 
 
 class Loader(BaseLoader[TensorTable]):
@@ -40,22 +42,41 @@ class Loader(BaseLoader[TensorTable]):
 
     def _batches(self, block: Block) -> Iterable[TensorTable]:
         columns = {name: _views(column) for name, column in block.columns.items()}
-        if block.bundles:
-            columns = self._with_bundles(columns, block.bundles)
-        return map(TensorTable._trusted, rows_of(columns), block.sizes)
+        if not block.bundles:
+            return map(TensorTable._trusted, rows_of(columns), block.sizes)
+        names = [*chain.from_iterable(bundle.names for bundle in block.bundles), *columns]
+        parts: list[Iterable[Sequence[Column]]] = [
+            chain.from_iterable(run.by_batch(run.views()) for run in bundle.runs())
+            for bundle in block.bundles
+        ]
+        if columns:
+            parts.append(zip(*columns.values(), strict=True))
+        lists = [(name, flat) for name, flat in self._flat_lists if name not in columns]
+        return map(partial(self._table_of, names, lists), map(chain, *parts), block.sizes)
 
-    def _with_bundles(
-        self, columns: dict[str, Iterable[Column]], bundles: Sequence[Bundle]
-    ) -> dict[str, Iterable[Column]]:
-        for bundle in bundles:
-            views, count = bundle.views(), len(bundle.names)
-            columns.update({name: views[index::count] for index, name in enumerate(bundle.names)})
-        for name in self.schema.keys() - columns.keys():
-            values, *levels = flat_names(name, self.schema[name].depth)
-            columns[name] = columns[values]
-            for offsets in reversed(levels):
-                columns[name] = map(Ragged._trusted, columns[name], columns[offsets])
-        return {name: columns[name] for name in self.schema}
+    @cached_property
+    def _flat_lists(self) -> list[tuple[str, list[str]]]:
+        """Each column of lists that is not padded, and the names of its arrays."""
+        fields = (field for field in self.schema.values() if field.is_list and not field.padding)
+        return [(field.name, flat_names(field.name, field.depth)) for field in fields]
+
+    @cached_property
+    def _columns_in_order(self) -> dict[str, Column]:
+        return dict.fromkeys(self.schema)
+
+    def _table_of(
+        self,
+        names: list[str],
+        lists: list[tuple[str, list[str]]],
+        arrays: Iterable[Column],
+        rows: int,
+    ) -> TensorTable:
+        columns = self._columns_in_order.copy()
+        columns.update(zip(names, arrays, strict=True))
+        for name, flat in lists:
+            values, *offsets = map(columns.pop, flat)
+            columns[name] = nested(values, offsets)
+        return TensorTable._trusted(columns, rows)
 
 
 def _views(column: BlockColumn) -> Iterable[Column]:

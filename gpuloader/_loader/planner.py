@@ -81,9 +81,11 @@ class Planner:
             legs = (*legs, Leg(*sizes, 0))
         cut = position.cut or self._first_cut(ranks.world_size)
         reader, budget = self._cut_to(cut.partition_rows)
+        # A loader's transforms see whole blocks, so only without them is a block's size free.
+        growth = transforms.growth if transforms.steps else reader.decoded_share
         plan = Plan(
             reader.partition_rows, self._in_plan, self._seed, position.epoch, self.drop_last,
-            legs, ranks.rank, cut.window_steps, budget.block_steps(padded, transforms.growth),
+            legs, ranks.rank, cut.window_steps, budget.block_steps(padded, growth),
             whole_blocks=bool(transforms.steps),
         )  # fmt: skip
         try:

@@ -47,6 +47,7 @@ class Reader(ABC):
         device: The GPU that the rows are on, if they are.
         is_seekable: Whether any row can be had without reading those around it.
         is_in_memory: Whether its rows need only be copied.
+        decoded_share: Of `partition_bytes`; below 1 where text is turned into ids as it is read.
         is_random: Whether a row's values depend on the pass, and on the rows read with it.
         is_stored: Whether the tables are `Stored`.
         fills_blocks: Whether it has `take_block`.
@@ -56,6 +57,7 @@ class Reader(ABC):
     first_rows: Array
     partition_bytes: Array
     is_stored = fills_blocks = is_in_memory = False
+    decoded_share = 1.0
 
     def __init__(self, schema: Schema, *parents: Reader) -> None:
         self.schema, self.parents = schema, parents

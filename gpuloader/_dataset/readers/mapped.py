@@ -34,6 +34,8 @@ class Mapped(Reader):
         self._step, self._reading = step, Reading(0, 0)
         self._depth = self._count_maps(parent)
         self._fused = parent.fuse(step)
+        if self._fused and step.growth <= 1:
+            self.decoded_share = self._fused.decoded_share
         self._set_partitions(parent.partition_rows, parent.partition_bytes * max(step.growth, 1))
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:

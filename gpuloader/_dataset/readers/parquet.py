@@ -95,6 +95,8 @@ class ParquetReader(SourceReader):
         ]
         strings = sum(np.asarray(self.source.sizes(text.path, text.field).values) for text in texts)
         reader._decoded_bytes = np.maximum(self.partition_bytes - PYTHON_OBJECT_BYTES * strings, 1)
+        shares = reader._decoded_bytes / np.maximum(self.partition_bytes, 1)
+        reader.decoded_share = float(shares[self.partition_bytes > 0].max(initial=0)) or 1
         return reader
 
     def best_piece_rows(self, partition: int, allowed: int) -> int:

@@ -49,6 +49,7 @@ class Subset(Reader):
         super().__init__(parent.schema, parent)
         self.is_stored, self._picks = parent.is_stored, picks
         self.fills_blocks, self.is_in_memory = parent.fills_blocks, parent.is_in_memory
+        self.decoded_share = parent.decoded_share
         below = picks.count_below(parent.first_rows)
         counts, sizes = np.diff(below), np.maximum(parent.partition_rows, 1)
         hands = np.maximum((counts + sizes // 2) // sizes * any_order, 1)
@@ -97,7 +98,7 @@ class Subset(Reader):
         if parent is None:
             return None
         reader = self._over([parent])
-        reader.schema = parent.schema
+        reader.schema, reader.decoded_share = parent.schema, parent.decoded_share
         return reader
 
     def take(self, rows: Array) -> TensorTable:

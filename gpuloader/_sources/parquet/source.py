@@ -38,7 +38,7 @@ class ParquetSource(BaseSource):
         self.row_groups = _row_groups(files)
         self.partition_rows = [file.rows[index] for file, index in self.row_groups]
         self._stacks = _stacks_by_layout(files)
-        self._distinct = _distinct_schemas(files)
+        self._distinct = _distinct_schemas(files, self._stacks)
         self.schema = next(iter(self._distinct.values()))
         self.notes, self.optional = notes, optional
         self.is_remote = any(file.store.is_remote for file in files)
@@ -170,14 +170,18 @@ def _stacks_by_layout(files: list[ParquetFile]) -> list[_Stack]:
     return stacks
 
 
-def _distinct_schemas(files: list[ParquetFile]) -> dict[str, pa.Schema]:
+def _distinct_schemas(files: list[ParquetFile], stacks: list[_Stack]) -> dict[str, pa.Schema]:
     """Writers guess the type of what holds no value, so that counts only if there is no other."""
     firsts: dict[Any, tuple[ParquetFile, frozenset[str]]] = {}
+    with_vacancies = {
+        layout for layout, _, chunks in stacks if (chunks.nulls == chunks.values).any()
+    }
     for file in [file for file in files if any(file.rows)] or files:
-        layout, chunks = file.layout, file.chunks
-        is_vacant = layout.is_flat & (chunks.nulls == chunks.values).all(axis=0)
-        paths = compress(layout.slots, is_vacant) if is_vacant.any() else ()
-        vacant = frozenset(path[0] for path in paths if len(path) == 1)
+        layout, vacant = file.layout, frozenset[str]()
+        if layout in with_vacancies or not file.rows:
+            is_vacant = layout.is_flat & (file.chunks.nulls == file.chunks.values).all(axis=0)
+            paths = compress(layout.slots, is_vacant.tolist())
+            vacant = frozenset(path[0] for path in paths if len(path) == 1)
         firsts.setdefault((id(file.layout), vacant), (file, vacant))
     filled = {
         name for file, vacant in firsts.values() for name in file.layout.leaves.keys() - vacant
