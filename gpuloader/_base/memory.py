@@ -70,7 +70,7 @@ def round_up(sizes: Array, step: Array) -> Array:
 
 def aligned(array: Array) -> Array:
     """`array` itself if it starts on a multiple of 64 bytes, or else a copy that does."""
-    if array.ctypes.data % 64 == 0:
+    if address_of(array) % 64 == 0:
         return array
     copy = empty(array.shape, array.dtype)
     copy[...] = array

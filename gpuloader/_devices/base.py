@@ -37,7 +37,7 @@ class Backend(Protocol):
         """`rows` rows of the pieces laid end to end, from row `start`."""
 
     def stage(self, piece: TensorTable) -> Any:
-        """A piece in whatever form `gather` reads fastest. It may share the piece's memory."""
+        """A piece in whatever form `gather` reads fastest. The piece is of no more use."""
 
     def join(self, staged: Sequence[Any], skip: int) -> Any:
         """A window: staged pieces end to end, less their first `skip` rows."""

@@ -32,7 +32,6 @@ from gpuloader._table.devices import device_name
 
 DEFAULT_BUFFER_BYTES = 1 << 30
 DEFAULT_BUCKET_BATCHES = 256
-_BYTES_WITHOUT_THREADS = 1 << 18
 
 Batch = TypeVar("Batch")
 TransformsArgument: TypeAlias = Callable[..., Any] | Iterable[Callable[..., Any]] | None
@@ -262,8 +261,7 @@ class BaseLoader(Generic[Batch]):
     def _start(self, planned: Planned, device: int | None) -> Scheduler:
         _, plan, reader, budget = planned
         self._dataset._reader.require_fills()
-        total_bytes = reader.work_bytes()
-        expect_job(total_bytes)
+        expect_job(self._planner.work_bytes)
         cudf_bytes = None if device is None or why_no_cudf() else budget.piece_bytes
         reader = reader.for_pass(Reading(plan.seed, plan.epoch, cudf_bytes))
         reader, transforms = self._transforms.arranged(reader, device, self._consumer.why_32_bits())
@@ -272,13 +270,8 @@ class BaseLoader(Generic[Batch]):
             device, reader.schema, self._dataset.targets, self._planner.buffer_bytes, advice
         )
         builder = BlockBuilder(plan, opened, self._layout, transforms, self._planner.bucketing)
-        # Starting threads would take longer than loading a little data from memory.
-        is_tiny = reader.is_in_memory and total_bytes <= _BYTES_WITHOUT_THREADS
-        threads = (
-            0
-            if is_tiny and device is None and not transforms.steps
-            else self._threads or own_cores()
-        )
+        needs_threads = not self._planner.is_tiny or device is not None or transforms.steps
+        threads = (self._threads or own_cores()) if needs_threads else 0
         run = Scheduler(plan, reader, budget, builder, threads)
         self._cursor.runs.add(run)
         return run

@@ -16,6 +16,8 @@ from gpuloader._plan.state import Cut, Position
 
 ShuffleArgument: TypeAlias = Shuffle | Literal["global"]
 
+_TINY_BYTES = 1 << 18
+
 
 class Planned(NamedTuple):
     """`start` ends with the leg that the pass runs."""
@@ -48,6 +50,9 @@ class Planner:
         self._whole = reader, self._budget(reader)
         self._by_partition_rows: dict[int, tuple[Reader, Budget]] = {}
         self._has_warned = False
+        self.work_bytes = reader.work_bytes()
+        # For so little, threads and a small first block would cost more than they gain.
+        self.is_tiny = reader.is_in_memory and self.work_bytes <= _TINY_BYTES
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -86,7 +91,7 @@ class Planner:
         plan = Plan(
             reader.partition_rows, self._in_plan, self._seed, position.epoch, self.drop_last,
             legs, ranks.rank, cut.window_steps, budget.block_steps(padded, growth),
-            whole_blocks=bool(transforms.steps),
+            whole_blocks=bool(transforms.steps), starts_small=not self.is_tiny,
         )  # fmt: skip
         try:
             _ = plan.share

@@ -73,7 +73,8 @@ class Plan:
     """`slices`, end to end, are what the rank reads; `windows` says how to emit it.
 
     The last of the `legs` is the one to go on with. `window_steps` are of the first. With
-    `whole_blocks`, the block that the leg stopped in is planned from its start.
+    `whole_blocks`, the block that the leg stopped in is planned from its start. If it
+    `starts_small`, the first batch comes sooner, from a small block.
     """
 
     partition_rows: Sequence[int]
@@ -86,6 +87,7 @@ class Plan:
     window_steps: int
     block_steps: int
     whole_blocks: bool = False
+    starts_small: bool = True
 
     @cached_property
     def share(self) -> Share:
@@ -201,9 +203,13 @@ class Plan:
         for first, stop in even_cuts(first_step, stop_step, self.block_steps):
             if first > done or (stop > done and self.whole_blocks):
                 yield first, stop
-            elif stop > done:  # the first batch comes sooner from a small block
-                early = min(done + max(self.block_steps // _FIRST_BLOCK_PART, 1), stop)
-                yield from [(done, early), (early, stop)][: 1 + (early < stop)]
+            elif stop > done:
+                early = done + max(self.block_steps // _FIRST_BLOCK_PART, 1)
+                if self.starts_small and early < stop:
+                    yield done, early
+                    yield early, stop
+                else:
+                    yield done, stop
 
 
 def even_cuts(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:

@@ -22,7 +22,7 @@ def derive_keys(*purpose: int | str) -> tuple[int, ...]:
     return struct.unpack(f"<{ROUNDS}I", digest)
 
 
-def hash16(counters: Any, key: int) -> Any:
+def hash16(counters: Any, key: Any) -> Any:
     """16 random bits for each int64 counter below 2**32."""
     mixed = ((counters ^ key) * MULTIPLIERS[0]) & 0xFFFFFFFF
     return (((mixed ^ (mixed >> 15)) * MULTIPLIERS[1]) >> 16) & 0xFFFF
@@ -53,6 +53,21 @@ class Permutation:
         items = self._scramble(positions)
         while xp.any(outside := items >= self.size):
             items = xp.where(outside, self._scramble(items), items)
+        return items
+
+    def whole(self) -> NDArray[np.int64]:
+        """The items at all positions. It is quicker than `at`, since each hash is a table."""
+        low_bits, height = self.grid
+        width = 1 << low_bits
+        hashes = hash16(np.arange(max(width, height)), np.array(self.keys)[:, None])
+        high, low = np.divmod(np.arange(width * height), width)
+        for high_steps, low_steps in zip(hashes[::2] * height >> 16, hashes[1::2], strict=True):
+            high = (high + high_steps[low]) % height
+            low = (low + low_steps[high]) & width - 1
+        scrambled = high << low_bits | low
+        items = scrambled[: self.size].copy()
+        while len(outside := (items >= self.size).nonzero()[0]):
+            items[outside] = scrambled[items[outside]]
         return items
 
     def _scramble(self, items: Any) -> Any:

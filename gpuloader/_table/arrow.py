@@ -51,7 +51,7 @@ def settled_column(
     if not (field.depth or field.shape or masked or data.null_count) and data.num_chunks == 1:
         is_plain = data.type.id in NUMBER_DTYPES and NUMBER_DTYPES[data.type.id] == field.dtype
         if is_plain and len(data) and field.dtype != bool:  # most columns, so worth a short cut
-            return Settled(data.chunk(0).to_numpy(), [])
+            return Settled(raw_numbers(data.chunk(0), field.dtype), [])
 
     array, path = descend(joined(data), path[1:])
     levels: list[Array] = []

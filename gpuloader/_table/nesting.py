@@ -90,7 +90,7 @@ def nulls_of(array: pa.Array) -> Array | None:
 
 
 def raw_numbers(array: pa.Array, dtype: np.dtype[np.generic]) -> Array:
-    """The data buffer, nulls or not: `to_numpy` would turn integers with nulls into floats."""
+    """The data buffer, nulls or not: `to_numpy` makes floats of nulls, and imports pandas."""
     rows, skipped, data = len(array), array.offset, array.buffers()[1]
     if dtype.kind == "b":
         bits = np.frombuffer(data, np.uint8, offset=skipped // 8)

@@ -121,9 +121,10 @@ class Schema(Mapping[str, Field]):
         return Schema(each for each in self.values() if not each.tags.isdisjoint(tags))
 
     def __getitem__(self, name: str) -> Field:
-        if name not in self:
-            raise KeyError(*unknown_column(name, self, "lookup", "the schema").args)
-        return self._fields[name]
+        try:
+            return self._fields[name]
+        except (KeyError, TypeError):
+            raise KeyError(*unknown_column(name, self, "lookup", "the schema").args) from None
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self._fields

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import reduce
 from itertools import combinations
 
@@ -64,6 +65,10 @@ def require_one_structure(chosen: list[Path], found: Mapping[Path, Forms]) -> No
 
 def common_field(forms: Forms, cast: Item | None) -> Field:
     """The leaf's field in a batch. With a `cast`, only the lists around it need agree."""
+    if len(forms) == 1 and not cast:  # most columns, so worth a short cut
+        ((leaf, place),) = forms.items()
+        with suppress(DataError):
+            return leaf.field()
     items = {}
     for leaf, place in forms.items():
         try:

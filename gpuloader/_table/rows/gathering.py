@@ -22,6 +22,7 @@ from gpuloader._table.stored import records_of
 from gpuloader._table.tensor_table import TensorTable
 
 _SPAN_BYTES = 8
+_TURN_BYTES = 16 << 20
 
 
 class Piece(NamedTuple):
@@ -80,6 +81,7 @@ class Gatherer:
             self._groups[: len(stored)],
             self._groups[len(stored) + len(single) :],
         )
+        self._record_bytes = int(self._made_groups["width"] @ self._made_groups["count"])
         self._singles = np.array([members[0] for members in single], np.int64)
 
         self._others = np.flatnonzero(~layout.is_scalar)
@@ -105,7 +107,10 @@ class Gatherer:
         return as_arena(table, self._layout, self._stored_names)
 
     def stage(self, table: TensorTable) -> Piece:
-        """The piece keeps alive only what it needs of the table. It must have rows."""
+        """The piece keeps alive only what it needs of the table, which must have rows.
+
+        If it `stages`, an arena is used up: its columns are freed as they become records.
+        """
         arena, rows, stored = (
             self.describe(table),
             table.num_rows,
@@ -114,10 +119,12 @@ class Gatherer:
         self._require_spans_fit(arena)
         records = [addresses_of(stored), arena.addresses[self._singles]]
         owners: tuple[object, ...] = stored, arena.owners[self._kept]
-        if len(self._made_groups):
-            made, buffer = self._interleave(self._made_groups, arena.addresses[self._members], rows)
+        for groups in self._in_turns(rows):
+            made, buffer = self._interleave(groups, arena.addresses[self._members], rows)
             records.append(made)
             owners += (buffer,)
+            stop = groups["first"][-1] + groups["count"][-1]
+            arena.owners[self._members[groups["first"][0] : stop]] = None
 
         even_lengths = np.full(len(self._lists), -1)
         piece = Piece(rows, arena.addresses, np.concatenate(records), None, even_lengths, owners)
@@ -204,6 +211,13 @@ class Gatherer:
                 self._stored_groups, records, which, rows, table.addresses[self._members]
             )
         return table
+
+    def _in_turns(self, rows: int) -> list[Array]:
+        """The groups to make, a few at a time if they are large."""
+        turns = min(self._record_bytes * rows // _TURN_BYTES + 1, len(self._made_groups))
+        return (
+            np.array_split(self._made_groups, turns) if turns > 1 else [self._made_groups] * turns
+        )
 
     def _interleave(self, groups: Array, columns: Array, rows: int) -> tuple[Array, pa.Buffer]:
         records, buffer = _room(groups["width"] * groups["count"], rows)

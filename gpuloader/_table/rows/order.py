@@ -16,6 +16,8 @@ _BYTES_PER_POSITION = 16
 def permuted(order: Permutation, start: int, count: int) -> Array:
     """What `order` has at `count` positions from `start` on, as uint32."""
     kernels = compiled_kernels(count * _BYTES_PER_POSITION)
+    if kernels is None and 2 * count >= order.size:
+        return order.whole()[start : start + count].astype(np.uint32)
     if kernels is None:
         return order.at(np.arange(start, start + count)).astype(np.uint32)
     rows = empty((count,), np.uint32)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._base.memory import aligned
+from gpuloader._base.memory import empty
 from gpuloader._kernels import compiled_kernels
 from gpuloader._kernels.records import MAX_SPAN
 from gpuloader._table import Array, Column, Ragged, TensorTable, unnested
@@ -99,15 +99,17 @@ def offsets_of(lengths: Array) -> Array:
 
 
 def _take_column(column: Column, rows: Array) -> Column:
-    values = unnested(column)[0]
-    if is_on_gpu(values):
+    if not isinstance(column, np.ndarray) and is_on_gpu(values := unnested(column)[0]):
         rows = moved(rows, values.device.id)
     if isinstance(column, Ragged):
         starts = column.offsets[rows]
         return _take_spans_with_arrays(column.values, starts, column.offsets[1:][rows] - starts)
     if isinstance(column, pa.Array):
         return column.take(_arrow_indices(rows))
-    return aligned(column.take(rows, axis=0)) if isinstance(column, np.ndarray) else column[rows]
+    if not isinstance(column, np.ndarray):
+        return column[rows]
+    # In its default mode, `take` would go through a buffer of its own.
+    return column.take(rows, 0, empty((len(rows), *column.shape[1:]), column.dtype), "clip")
 
 
 def _arrow_indices(rows: Array) -> pa.Array:

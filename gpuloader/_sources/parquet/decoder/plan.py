@@ -38,6 +38,7 @@ from gpuloader._table.text import text_type
 NOT_STORED = ""  # the reason for a column that a file lacks, which nothing need decode
 _ID = np.dtype(np.int64)
 _MOST_ARENAS_KEPT = 64
+_NAN_BITS = {size: np.array(np.nan, f"f{size}").view(f"i{size}").item() for size in (2, 4, 8)}
 
 
 class FallBackToArrow(Exception):
@@ -214,5 +215,7 @@ def _fill_bits(column: Selected, is_coded: bool) -> tuple[bool, int]:
     dtype = column.field.dtype
     if column.fill is None and dtype.kind != "f":
         return False, 0
-    value = dtype.type(np.nan if column.fill is None else column.fill)
+    if column.fill is None:
+        return True, _NAN_BITS[dtype.itemsize]
+    value = dtype.type(column.fill)
     return True, int(value.astype(_ID) if is_coded else value.view(f"i{dtype.itemsize}"))
