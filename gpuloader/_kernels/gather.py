@@ -176,10 +176,11 @@ def _prefetch_run(source: int, size: int) -> None:
     """Ask for all that `_copy_run` will read."""
     last = source + (max(size, 1) - 1 | _STEP - 1)
     prefetch(source)
-    prefetch(last)
-    # The processor follows a long run by itself once it has begun.
-    for line in range((source & -LINE) + LINE, min(last & -LINE, source + 8 * LINE), LINE):
-        prefetch(line)
+    if size > _STEP or source & _STEP - 1:
+        prefetch(last)
+        # The processor follows a long run by itself once it has begun.
+        for line in range((source & -LINE) + LINE, min(last & -LINE, source + 24 * LINE), LINE):
+            prefetch(line)
 
 
 @subroutine

@@ -41,7 +41,8 @@ from gpuloader._sources.parquet.thrift import Chunks
 from gpuloader._table import Array
 from gpuloader._table.arena import ArenaTable
 
-# Columns are decoded this many bytes of pages at a time, which bounds the scratch space.
+# Columns are decoded this many bytes of pages at a time, or twice as many of values. That bounds
+# the scratch space, and keeps buffers small enough for the allocator to use them again.
 ROUND_BYTES = 8 << 20
 _MIN_ROUND_BYTES, _MAX_ROUND_BYTES = 1 << 20, 1 << 31
 SPARE_BYTES = 1 << 16  # read beyond an estimate, until a larger page has been seen
@@ -102,6 +103,8 @@ class ChunkDecoder:
         self._kept_pages = np.zeros((*chunks.shape, 2), PAGE)
         self._kept_owners = np.empty((*chunks.shape, 2), object)
         self._page_bytes = np.maximum(footers.page_bytes, footers.stop - footers.start)
+        value_bytes = footers.values * self._leaves["target_width"][:columns, None]
+        self._round_bytes = np.maximum(self._page_bytes, value_bytes // 2)
         # In the file's order, neighbouring chunks are read together.
         self._order = footers.start[:, 0].argsort()
 
@@ -147,7 +150,7 @@ class ChunkDecoder:
         self._chunks["start_row"], self._chunks["stop_row"] = starts, stops
         self._goes_on = len(stops) == 1 and stops[0] < self._num_rows[0]
         buffers, owners = np.zeros(plan.num_buffers, BUFFER), np.empty(plan.num_buffers, object)
-        sizes = self._page_bytes @ (np.subtract(stops, starts) / self._num_rows)
+        sizes = self._round_bytes @ (np.subtract(stops, starts) / self._num_rows)
         statuses, growth = np.zeros(len(pending), np.int64), np.ones(len(pending), np.int64)
 
         clock = current_clock()
