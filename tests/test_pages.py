@@ -1,6 +1,12 @@
-"""Our own Parquet decoder, against what was written and against Arrow on damaged files."""
+"""Our own Parquet decoder, against what was written, and against Arrow on damaged files."""
 
-import random
+import ast
+import contextlib
+import datetime
+import decimal
+import itertools
+import signal
+import struct
 
 import numpy as np
 import pyarrow as pa
@@ -10,58 +16,18 @@ import pytest
 
 from gpuloader import DataError, Dataset, Loader
 from gpuloader._base.workers import never
-from gpuloader._kernels.parquet.snappy import inflate
 from gpuloader._plan import Slice
-from gpuloader._sources.parquet.pages import SLACK, reader
-from gpuloader._sources.parquet.pages.shapes import UnusualError
+from gpuloader._sources.parquet.decoder import chunks
 from gpuloader._sources.parquet.row_group import RowGroup
-from tests.helpers import random_numbers, run_python, write
+from gpuloader._table.rows import with_python_text
+from tests.helpers import NUMBERS, column_of, run_python, run_script, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
+from tests.parquet_files import NESTINGS, random_table, write_in_any_way
 
 
-def random_table(rng, rows):
-    fields, arrays = [], []
-    for index in range(8):
-        dtype = str(rng.choice(["int32", "int64", "uint32", "uint64", "float32", "float64"]))
-        (item_nulls, row_nulls), form = rng.choice([-1, 0, 0.02, 0.6, 1], 2), index % 4
-        lengths = rng.integers(rng.integers(2), rng.choice([2, 4, 90]), rows)
-        lengths = np.full(rows, 3) if form == 3 else lengths * (rng.random(rows) >= row_nulls)
-        count = int(lengths.sum()) if form else rows
-        pool = random_numbers(rng, dtype, 1 << rng.integers(15))
-        values = rng.choice(pool, count).repeat(rng.choice([1, 1, 30]))[:count]
-        array = pa.array(values, mask=rng.random(count) < item_nulls)
-        field = pa.field("element", array.type, item_nulls >= 0)
-        if form == 3:
-            array = pa.FixedSizeListArray.from_arrays(array, type=pa.list_(field, 3))
-        elif form:
-            mask = pa.array((lengths == 0) & (rng.random(rows) < row_nulls))
-            offsets = pa.array(np.cumsum([0, *lengths]), pa.int32())
-            array = pa.ListArray.from_arrays(offsets, array, pa.list_(field), mask=mask)
-        arrays.append(array)
-        fields.append(pa.field(f"c{index}", array.type, (row_nulls if form else item_nulls) >= 0))
-    return pa.table(arrays, schema=pa.schema(fields))
-
-
-def random_options(rng):
-    pick = random.Random(int(rng.integers(1 << 30))).choice
-    return {
-        "compression": pick(["none", "snappy", "snappy", "zstd"]),
-        "use_dictionary": pick([True, True, False]),
-        "data_page_version": pick(["1.0", "2.0"]),
-        "data_page_size": pick([64, 2000, 1 << 20]),
-        "dictionary_pagesize_limit": pick([500, 1 << 20]),
-        "write_batch_size": pick([7, 1024]),
-        "write_page_checksum": pick([True, False]),
-    }
-
-
-def read(path, rows):
-    source = Dataset(path)._reader.source
-    tables = list(source.stream(0, source.schema.names, rows))
-    assert {table.num_rows for table in tables[:-1]} <= {rows}
-    for table in tables:
-        table.validate(full=True)
-    return {n: [v for t in tables for v in t[n].to_pylist()] for n in source.schema.names}
+def read(dataset, start, stop, piece_rows):
+    pieces = dataset._reader.read(Slice(0, start, stop), piece_rows, never)
+    return loaded_columns(with_python_text(piece, dataset.schema) for piece in pieces)
 
 
 @pytest.fixture
@@ -69,120 +35,287 @@ def without_arrow(monkeypatch):
     monkeypatch.setattr(RowGroup, "_decoded", lambda *_: pytest.fail("it was left to Arrow"))
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_it_reads_what_was_written(tmp_path, monkeypatch, without_arrow, seed):
-    monkeypatch.setattr(reader, "_BYTES_AT_ONCE", 20_000)
+@pytest.mark.parametrize("seed", range(100))
+def test_it_reads_any_slice_of_what_was_written(tmp_path, monkeypatch, without_arrow, seed):
+    monkeypatch.setattr(chunks, "ROUND_BYTES", 20_000)
+    monkeypatch.setattr(chunks, "SPARE_BYTES", 100)
     rng = np.random.default_rng(seed)
-    table = random_table(rng, int(rng.choice([1, 9, 700, 3000])))
-    pq.write_table(table, tmp_path / "x.parquet", **random_options(rng))
-    for rows in (len(table), len(table) // 7 + 1):
-        assert read(tmp_path / "x.parquet", rows) == table.to_pydict()
+    table = random_table(rng, rows := int(rng.choice([1, 9, 700, 2000])))
+    dataset = Dataset(write_in_any_way(rng, table, tmp_path / "x.parquet"), fill_null=FILL)
+    expected, start = expected_columns(table), int(rng.integers(rows))
+    assert_same(read(dataset, 0, rows, rows), expected)
+    for stop, piece_rows in [(rows, rows // 7 + 1), (int(rng.integers(start, rows)) + 1, rows)]:
+        assert_same(
+            read(dataset, start, stop, piece_rows),
+            {name: values[start:stop] for name, values in expected.items()},
+        )
 
 
-@pytest.mark.parametrize("writer", ["polars", "duckdb"])
+@pytest.mark.parametrize("seed", range(25))
+def test_many_row_groups_and_their_null_masks_are_as_arrow_has_them(tmp_path, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    table = random_table(rng, 400)
+    for number in range(5):
+        part, path = table.slice(80 * number, 80), tmp_path / f"{number}.parquet"
+        write_in_any_way(rng, part.select(rng.permutation(8).tolist()), path, row_group_size=30)
+    dataset = Dataset(tmp_path, fill_null=FILL, null_masks=True, row_index="row")
+    ours = loaded_columns(loader := Loader(dataset, 33, shuffle=True))
+    assert loader.stats.fallbacks == {}
+    monkeypatch.setenv("GPULOADER_KERNELS", "never")
+    assert_same(ours, loaded_columns(Loader(dataset, 33, shuffle=True)))
+
+
+@pytest.mark.parametrize("stored", [name for name in NUMBERS if name != "float16"])
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_casts_and_fills_are_done_as_it_decodes(tmp_path, without_arrow, stored, use_dictionary):
+    targets = [name for name in NUMBERS if name != "float16"]
+    values = {
+        name: [0, 1, None, 1] if "bool" in (name, stored) else [0, 127, None, 5] for name in targets
+    }
+    columns = {name: pa.array(listed).cast(stored) for name, listed in values.items()}
+    path = write(tmp_path / "x.parquet", columns, use_dictionary=use_dictionary)
+    (batch,) = Loader(Dataset(path, dtypes={name: name for name in targets}, fill_null=1), 4)
+    for name, listed in values.items():
+        assert (batch[name].dtype, batch[name].tolist()) == (name, [*listed[:2], 1, listed[3]])
+
+
+@pytest.mark.parametrize(
+    ("value", "stored", "target"),
+    [
+        (128, "int32", "int8"), (-1, "int8", "uint64"), (2**32 - 1, "uint32", "int32"),
+        (2**63, "uint64", "int64"), (2, "int64", "bool"), (0.5, "float32", "int64"),
+        (2.0**63, "float64", "int64"), (np.nan, "float64", "int32"), (1e39, "float64", "float32"),
+    ],
+)  # fmt: skip
+def test_a_value_that_does_not_fit_is_refused(tmp_path, value, stored, target):
+    path = write(tmp_path / "x.parquet", {"ok": [1, 2], "x": pa.array([0, value], stored)})
+    with pytest.raises(DataError, match=f"x.parquet: column 'x' holds .* which {target} cannot"):
+        list(Loader(Dataset(path, dtypes={"x": target}), 2))
+
+
+def test_large_integers_round_to_floats_once(tmp_path):
+    numbers = {"signed": np.int64([2**60 + 2**36 + 1, -3]), "unsigned": np.uint64([2**64 - 1, 3])}
+    dataset = Dataset(write(tmp_path / "x.parquet", numbers), dtypes=dict.fromkeys(numbers, "f4"))
+    assert loaded_columns(Loader(dataset, 2)) == {
+        "signed": [2**60 + 2**37, -3],
+        "unsigned": [2**64, 3],
+    }
+
+
+def test_spark_s_timestamps(tmp_path, without_arrow):
+    times = pa.array([-(10**18) - 1, None, 1_700_000_000 * 10**9 + 7], pa.timestamp("ns"))
+    path = write(tmp_path / "x.parquet", {"at": times}, use_deprecated_int96_timestamps=True)
+    assert column_of(Loader(Dataset(path, fill_null=0), 3), "at") == [
+        -(10**18) - 1,
+        0,
+        1_700_000_000 * 10**9 + 7,
+    ]
+
+
+@pytest.mark.parametrize("writer", ["polars", "duckdb", "duckdb V2"])
 def test_it_takes_other_writers_files(tmp_path, without_arrow, writer):
-    library, path = pytest.importorskip(writer), str(tmp_path / "x.parquet")
-    ids = np.random.default_rng(0).integers(0, 300, 50_000).tolist()
-    table = pa.table({"a": [i or None for i in ids], "b": [[i / 2] * (i % 4) for i in ids]})
-    library.from_arrow(table).write_parquet(path)
-    assert read(path, 50_000) == read(path, 999) == table.to_pydict()
+    library, path = pytest.importorskip(writer.split()[0]), str(tmp_path / "x.parquet")
+    ids = np.random.default_rng(0).integers(0, 300, 20_000).tolist()
+    table = pa.table(
+        {
+            "a": [i or None for i in ids],
+            "b": [[i / 2] * (i % 4) for i in ids],
+            "c": [{"flag": i % 3 == 0, "word": f"w{i}" if i % 5 else None} for i in ids],
+            "d": [[{"row": row, "text": f"t{row}"}] * (row % 3) for row in range(len(ids))],
+            "e": pa.array(ids, pa.int16()),
+            "f": [row / 7 for row in range(len(ids))],
+        }
+    )
+    if writer == "duckdb V2":
+        library.from_arrow(table).query("t", f"COPY t TO '{path}' (PARQUET_VERSION V2)")
+    else:
+        library.from_arrow(table).write_parquet(path)
+    for piece_rows in (len(ids), 2999):
+        assert_same(
+            read(Dataset(path, fill_null=FILL), 0, len(ids), piece_rows), expected_columns(table)
+        )
+
+
+@pytest.mark.parametrize("name", ["rees46-sessions", "criteo-spark", "nvtabular-sessions"])
+def test_it_takes_all_of_real_files(shared_data, without_arrow, monkeypatch, name):
+    monkeypatch.setattr(RowGroup, "_decoded", lambda *_: iter(()))  # folders' keys need no decoding
+    loader = Loader(Dataset(shared_data / name, fill_null=0), 1024, shuffle=True)
+    assert sum(batch.num_rows for batch in loader) == len(loader.dataset) > 4000
+    assert loader.stats.fallbacks == {}
 
 
 def test_pages_that_outgrow_the_guess(tmp_path, without_arrow):
     values = np.r_[np.random.default_rng(0).integers(1 << 62, size=100_000), np.zeros(200_000, int)]
-    assert read(write(tmp_path / "x.parquet", {"a": values}), 5000) == {"a": values.tolist()}
+    lists = pa.ListArray.from_arrays(
+        np.r_[np.arange(1000) * 300, np.full(299_001, 300_000)], values
+    )
+    dataset = Dataset(write(tmp_path / "x.parquet", {"a": values, "b": lists}))
+    assert read(dataset, 0, 300_000, 100_000) == {"a": values.tolist(), "b": lists.to_pylist()}
+    assert read(dataset, 0, 900, 450) == {"a": values[:900].tolist(), "b": lists[:900].to_pylist()}
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"compression": "gzip"},
-        {"use_dictionary": False, "column_encoding": {"a": "DELTA_BINARY_PACKED"}},
-        {"compression": {"a": "lz4", "b": "snappy", "t": "zstd"}},
-    ],
-)
+def test_text_that_is_far_larger_than_its_pages(tmp_path, without_arrow):
+    words = ["x" * 3000 + str(row) for row in range(500)]
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    assert (
+        column_of(Loader(write(tmp_path / "x.parquet", {"w": words}, **options), 99), "w") == words
+    )
+
+
 @pytest.mark.parametrize("buffer_bytes", [5000, 1 << 30])
-def test_the_rest_is_left_to_arrow(tmp_path, options, buffer_bytes):
-    table = pa.table({"a": range(999), "t": ["x", None, "yz"] * 333, "b": [[1], None, []] * 333})
-    path = write(tmp_path / "x.parquet", table, **options)
-    loader = Loader(Dataset(path, fill_null={"a": FILL}), 10, buffer_bytes=buffer_bytes)
-    assert_same(loaded_columns(loader), expected_columns(table))
+@pytest.mark.parametrize("kept", [None, pc.field("t") != "x"], ids=["all", "filtered"])
+def test_the_rest_is_left_to_arrow_with_a_reason(tmp_path, buffer_bytes, kept):
+    columns = {
+        "a": list(range(999)),
+        "t": ["x", "y", "yz"] * 333,
+        "b": [[1], [2, 3], []] * 333,
+        "price": [decimal.Decimal("1.5")] * 999,
+        "day": [datetime.date(1970, 1, 2)] * 999,
+    }
+    path = write(
+        tmp_path / "x.parquet", columns, compression={"a": "lz4", "t": "zstd"}, row_group_size=400
+    )
+    dataset = Dataset(path, dtypes={"day": "datetime64[s]"}, filter=kept, row_index="row")
+    expected = columns | {"price": [1.5] * 999, "day": [86_400] * 999, "row": columns["a"]}
+    rows = [row for row in range(999) if kept is None or row % 3]
+    loader = Loader(dataset, 10, buffer_bytes=buffer_bytes)
+    assert loaded_columns(loader) == {
+        name: [values[row] for row in rows] for name, values in expected.items()
+    }
+    assert loader.stats.fallbacks == {
+        "a": "it is compressed with LZ4",
+        "price": "its type is decimal128(2, 1)",
+        "day": "its times are converted from D to s",
+    }
 
 
-def test_arrow_takes_over_in_the_middle_of_a_row_group(tmp_path, monkeypatch):
-    def two_pieces(*arguments, pieces=reader.pieces):
-        own = pieces(*arguments)
-        yield from (next(own), next(own))
-        raise UnusualError
-
-    monkeypatch.setattr(reader, "pieces", two_pieces)
-    columns = {"a": list(range(100)), "t": list(map(str, range(100))), "x": [[1], []] * 50}
-    path = write(tmp_path / "x.parquet", columns)
-    assert read(path, 9) == columns
-    loader = Loader(Dataset(path, filter=pc.field("t") != "0"), 9, buffer_bytes=1000)
-    assert loaded_columns(loader) == {name: rows[1:] for name, rows in columns.items()}
+def test_arrow_takes_over_in_the_middle_of_a_row_group(tmp_path):
+    """The value that does not fit is in a row that the filter leaves out."""
+    columns = {
+        "a": [*range(60), 999, *range(39)],
+        "t": list(map(str, range(100))),
+        "x": [[1], []] * 50,
+    }
+    path = write(tmp_path / "x.parquet", columns, use_dictionary=False)
+    dataset = Dataset(path, filter=pc.field("t") != "60", dtypes={"a": "int8"})
+    loader = Loader(dataset, 9, buffer_bytes=1000)
+    assert loaded_columns(loader) == {name: rows[:60] + rows[61:] for name, rows in columns.items()}
+    assert list(loader.stats.fallbacks) == ["a"]
 
 
 def test_a_page_that_dwarfs_a_piece_is_not_decoded_whole(tmp_path):
     lists = pa.ListArray.from_arrays(np.arange(0, 8_000_001, 500), np.zeros(8_000_000))
-    source = Dataset(write(tmp_path / "x.parquet", {"x": lists}))._reader.source
+    reader = Dataset(write(tmp_path / "x.parquet", {"x": lists}))._reader
     before = pa.total_allocated_bytes()
-    pieces = source.stream(0, ["x"], 100)
-    assert next(pieces)["x"].to_pylist() == [[0] * 500] * 100
+    pieces = reader.read(Slice(0, 0, 16_000), 100, never)
+    assert next(pieces)["x"].tolist() == [[0] * 500] * 100
     assert pa.total_allocated_bytes() - before < 8e6
 
 
+def test_a_list_may_go_on_in_the_next_page(tmp_path, without_arrow):
+    """Old writers cut version-1 pages anywhere. One of pyarrow's pages is edited to do so."""
+    items = pa.field("element", pa.int32(), False)
+    schema = pa.schema([pa.field("x", pa.list_(items), False)])
+    table = pa.table([[list(range(8 * row, 8 * row + 8)) for row in range(4)]], schema=schema)
+    options = {
+        "compression": "none",
+        "use_dictionary": False,
+        "data_page_size": 1,
+        "write_batch_size": 16,
+    }
+    pq.write_table(table, path := tmp_path / "x.parquet", data_page_version="1.0", **options)
+    # The repetition levels of the first two pages, each a length and one packed run.
+    first, second = struct.pack("<I", 3) + b"\x05\xfe", struct.pack("<I", 2) + b"\x03"
+    data = path.read_bytes().replace(first + b"\xfe", first + b"\xee", 1)
+    path.write_bytes(data.replace(second + b"\xfe", second + b"\xff", 1))
+    expected = [list(range(*ends)) for ends in [(0, 8), (8, 12), (12, 24), (24, 32)]]
+    for start in range(4):
+        for piece_rows in (1, 2, 3, 4):
+            assert read(Dataset(path), start, 4, piece_rows) == {"x": expected[start:]}
+
+
+def test_each_byte_of_a_large_row_group_is_decompressed_once(tmp_path, monkeypatch):
+    def counting(codec, buffer, start, stop, size, decompress=chunks.memory.decompress):
+        sizes.append(size)
+        return decompress(codec, buffer, start, stop, size)
+
+    values, sizes = np.random.default_rng(0).integers(0, 30_000, 200_000), []
+    path = write(
+        tmp_path / "x.parquet", {"id": values}, compression="zstd", data_page_version="1.0"
+    )
+    monkeypatch.setattr(chunks.memory, "decompress", counting)
+    assert read(Dataset(path), 0, 200_000, 7000) == {"id": values.tolist()}
+    assert (
+        len(sizes) > 20
+        and 0.99 < sum(sizes) / pq.read_metadata(path).row_group(0).total_byte_size <= 1
+    )
+
+
 def test_convert_keeps_the_types(tmp_path):
-    table = random_table(np.random.default_rng(1), 20_000)
+    table = pa.table(
+        {"a": pa.array([[1, 2]] * 9, pa.list_(pa.uint32(), 2)), "b": [[0.5], None, []] * 3}
+    )
     pq.write_table(table, tmp_path / "x.parquet")
     run_python("-m", "gpuloader", "convert", tmp_path / "x.parquet", tmp_path / "y.parquet")
-    assert pq.read_table(tmp_path / "y.parquet").cast(table.schema).equals(table)
-    assert pq.read_schema(tmp_path / "y.parquet").types == table.schema.types
+    assert pq.read_table(tmp_path / "y.parquet").equals(pq.read_table(tmp_path / "x.parquet"))
 
 
-def outcome(path, rows):
+def outcome(path, piece_rows):
     try:
-        reader = Dataset(path, fill_null=FILL, null_masks=True)._reader
-        return repr(loaded_columns(reader.read(Slice(0, 0, 40), rows, never)))
+        return repr(read(Dataset(path, fill_null=FILL, null_masks=True), 0, 40, piece_rows))
     except DataError as error:
         assert str(path) in str(error)
-        print(error)
         return None
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(30))
 def test_damage_gives_what_arrow_gives(tmp_path, monkeypatch, seed):
     rng, path = np.random.default_rng(seed), tmp_path / "x.parquet"
-    table = random_table(rng, 40).select([seed % 4, 4 + seed // 3 % 4])
-    pq.write_table(table, path, **random_options(rng) | {"write_page_checksum": seed == 0})
+    # Arrow takes a struct's nulls from its first field, and we from each, so damage may part them.
+    nestings = [each for each in NESTINGS if not {"struct", "map"} & set(each)]
+    write_in_any_way(rng, random_table(rng, 40, 2, nestings), path, write_page_checksum=seed == 0)
     sound, undamaged = path.read_bytes(), outcome(path, 40)
     pages = len(sound) - 8 - int.from_bytes(sound[-8:-4], "little")
-    for at in rng.integers(4, pages, 120).tolist():
+    for at in rng.integers(4, pages, 60).tolist():
         path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << rng.integers(8)]) + sound[at + 1 :])
-        rows = int(rng.choice([40, 40, 7]))
+        piece_rows = int(rng.choice([40, 40, 7]))
         monkeypatch.setenv("GPULOADER_DECODER", "arrow")
-        theirs = outcome(path, rows)
+        theirs = outcome(path, piece_rows)
         monkeypatch.delenv("GPULOADER_DECODER")
         # Arrow also refuses damage that changes no value, as to a page's statistics.
-        assert outcome(path, rows) in ([theirs] if theirs else [None, undamaged]), at
+        assert outcome(path, piece_rows) in ([theirs] if theirs else [None, undamaged]), at
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_snappy_stays_within_its_buffer(seed):
-    rng = np.random.default_rng(seed)
-    runs = (
-        rng.bytes(rng.choice([1, 2, 3, 5, 17, 300])) * rng.choice([1, 2, 40]) for _ in range(99)
-    )
-    text = b"".join(runs) + rng.bytes(70_000 * (seed == 0))
-    sound = np.frombuffer(pa.compress(text, "snappy", asbytes=True), np.uint8)
-    for attempt in range(200):
-        data, out = np.r_[sound, np.zeros(SLACK, np.uint8)], np.zeros(len(text) + 999, np.uint8)
-        data[rng.integers(len(sound))] ^= rng.integers(1, 256, dtype=np.uint8) * bool(attempt)
-        try:
-            expected = pa.decompress(data[: len(sound)], len(text), "snappy", asbytes=True)
-        except (OSError, pa.ArrowInvalid):
-            expected = None
-        start = data.ctypes.data
-        is_sound = inflate(start, start + len(sound), out.ctypes.data + 99, len(text))
-        assert (out[99 : 99 + len(text)].tobytes() if is_sound else None) == expected
-        assert not out[:99].any() and not out[99 + len(text) + SLACK :].any()
+def test_damage_cannot_put_the_fields_of_a_list_out_of_step(tmp_path):
+    rows = [[{"a": row, "b": row}] * (row % 4) for row in range(40)]
+    path = write(tmp_path / "x.parquet", {"x": rows}, compression="none", use_dictionary=False)
+    sound, chunk, loaded = path.read_bytes(), pq.read_metadata(path).row_group(0).column(1), 0
+    for at, bit in itertools.product(
+        range(chunk.data_page_offset, chunk.data_page_offset + 110), (1, 6)
+    ):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ bit]) + sound[at + 1 :])
+        with contextlib.suppress(DataError):
+            (batch,) = Loader(Dataset(path, fill_null=0), 40)
+            assert batch["x.a"].offsets.tolist() == batch["x.b"].offsets.tolist(), at
+            loaded += 1
+    assert loaded > 20
+
+
+def test_no_damage_makes_a_kernel_leave_its_buffers():
+    result = run_python("-m", "tests.guard_pages", 8000, 0)
+    assert result.returncode == 0, result.stderr
+    counts = ast.literal_eval(result.stdout)
+    assert sum(counts.values()) == 8000 and len(counts) == 5 and min(counts.values()) > 5, counts
+
+
+def test_the_guard_pages_catch_an_overrun():
+    script = """
+        import tempfile
+        from tests import guard_pages
+        write = guard_pages.write_in_any_way
+        guard_pages.write_in_any_way = lambda *given, **_: write(*given, compression="none")
+        guard_pages.SLACK = 0
+        with tempfile.TemporaryDirectory() as folder:
+            guard_pages.run(8000, 0, folder)
+    """
+    assert run_script(script).returncode in (-signal.SIGSEGV, -signal.SIGBUS)

@@ -16,6 +16,7 @@ from gpuloader._kernels.parquet.codecs import chain_zstd_frames, join_gzip_membe
 from gpuloader._kernels.parquet.columns import decode_columns
 from gpuloader._kernels.parquet.entries import expand_text, measure_text, pack_entries, take_ids
 from gpuloader._kernels.parquet.files import read_ranges, walk_footer
+from gpuloader._kernels.parquet.lists import find_unequal_offsets
 from gpuloader._kernels.parquet.pages import find_pages
 from gpuloader._kernels.parquet.sizes import plan_reads, size_buffers
 from gpuloader._kernels.transpose import gather_records, interleave
@@ -29,6 +30,7 @@ __all__ = [
     "find_even_lengths",
     "find_pages",
     "find_text",
+    "find_unequal_offsets",
     "find_words",
     "gather_arrays",
     "gather_records",

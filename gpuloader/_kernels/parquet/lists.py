@@ -16,14 +16,16 @@ from typing import Any
 from numba import int64, uint8, uint64
 
 from gpuloader._base.arrays import Array
-from gpuloader._kernels.compiler import subroutine
+from gpuloader._kernels.compiler import kernel, subroutine
 from gpuloader._kernels.intrinsics import array_at, set_bytes, store
 from gpuloader._kernels.parquet.records import (
     DAMAGED,
     LIST_NULL_MASK,
     LIST_OFFSETS,
     NEEDS_MORE_ROOM,
+    Buffers,
 )
+from gpuloader._kernels.records import Matrix
 
 
 @subroutine
@@ -79,10 +81,15 @@ def append_lists(
     """
     offsets, rows, item_level = buffers[LIST_OFFSETS], len(row_starts), level.item_def_level
     out, empty_lists = array_at(offsets.address + 8 * offsets.length, rows, first), 0
+    goes_on, is_empty, previous_place = False, False, 0
     for row in range(rows):
         place = row_starts[row] - first
         out[row] = values_before + place - empty_lists
-        empty_lists += def_levels[uint64(place)] < item_level
+        goes_on |= is_empty & (place != previous_place + 1)
+        is_empty, previous_place = def_levels[uint64(place)] < item_level, place
+        empty_lists += is_empty
+    if goes_on or (is_empty and previous_place + 1 != len(def_levels)):
+        return -DAMAGED  # a list that has no items goes on
     if leaf.is_masked:
         is_null = array_at(buffers[LIST_NULL_MASK].address + offsets.length, rows, uint8(0))
         for row in range(rows):
@@ -110,12 +117,12 @@ def append_nested_lists(
     is_valid: int,
 ) -> int:
     """For any lists. No repetition level may exceed the number of `levels`."""
-    depth, values = len(levels), 0
+    depth, values, previous = len(levels), 0, leaf.max_def_level
     for i in range(len(rep_levels)):
         rep_level, def_level = int64(rep_levels[i]), int64(def_levels[i])
-        if rep_level and def_level < levels[rep_level - 1].item_def_level:
+        if rep_level and min(def_level, previous) < levels[rep_level - 1].item_def_level:
             return -DAMAGED  # it goes on with a list that has no items
-        count = 1
+        count, previous = 1, def_level
         for index in range(rep_level, depth):
             level, offsets = levels[index], buffers[LIST_OFFSETS + 2 * index]
             if offsets.length == offsets.capacity:
@@ -158,3 +165,17 @@ def close_lists(levels: Array, values: int, buffers: Array) -> bool:
             if length != level.list_size and (length or not level.may_be_empty):
                 return False
     return True
+
+
+@kernel
+def find_unequal_offsets(pairs: Matrix, buffers: Buffers) -> int:
+    """The first buffer of a pair whose closed offsets differ, or -1 if none do."""
+    for pair in range(len(pairs)):
+        first, second = buffers[pairs[pair, 0]], buffers[pairs[pair, 1]]
+        count, differs = min(first.length, second.length) + 1, first.length ^ second.length
+        ours, theirs = array_at(first.address, count, count), array_at(second.address, count, count)
+        for i in range(count):
+            differs |= ours[i] ^ theirs[i]
+        if differs:
+            return pairs[pair, 0]
+    return -1

@@ -80,6 +80,7 @@ class ChunkDecoder:
         self._kernels, self._plan, self._row_groups = kernels, plan, row_groups
         layouts = {file.layout: plan.leaves_in(file.layout) for file, _, _ in row_groups}
         self._leaves, self._levels = plan.joined_leaves(list(layouts.values()))
+        self._shared_offsets = layouts[row_groups[0].file.layout].shared_offsets
         tables = [
             file.chunk_table[:, index, layouts[file.layout].slots] for file, index, _ in row_groups
         ]
@@ -118,6 +119,10 @@ class ChunkDecoder:
         """Rows `starts[i]` to `stops[i]` of each row group, end to end."""
         plan = self._plan
         buffers, owners = self._decode_buffers(starts, stops)
+        if len(self._shared_offsets):
+            unequal = self._kernels.find_unequal_offsets(self._shared_offsets, buffers)
+            if unequal >= 0:
+                raise FallBackToArrow(dict.fromkeys(plan.siblings_of(unequal), _REASONS[DAMAGED]))
         if plan.coded:
             finish_coded_columns(self._kernels, plan, buffers, owners)
         arrays = buffers.take(plan.buffer_of_array)
@@ -187,7 +192,7 @@ class ChunkDecoder:
         """Decode these columns into new buffers. Returns their statuses."""
         kernels, plan, groups = self._kernels, self._plan, len(self._row_groups)
         chunks = self._chunks.take(indices, axis=0).reshape(-1)
-        ranges = np.empty(len(chunks), RANGE)
+        ranges = memory.records(len(chunks), RANGE)
         count, size, values = kernels.plan_reads(chunks, self._paths, ranges)
         if size >= _MAX_ROUND_BYTES:
             return np.full(len(indices), DAMAGED)
@@ -245,7 +250,7 @@ class ChunkDecoder:
 
     def _find_pages(self, chunks: Array, kept: Array, room: int) -> tuple[Array, Array]:
         while True:
-            listed, pages = chunks.view(np.int64).copy().view(CHUNK), np.empty(room, PAGE)
+            listed, pages = chunks.view(np.int64).copy().view(CHUNK), memory.records(room, PAGE)
             if (count := self._kernels.find_pages(listed, kept, self._leaves, pages)) >= 0:
                 return listed, pages[:count]
             room *= 8

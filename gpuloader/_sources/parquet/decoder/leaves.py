@@ -44,10 +44,15 @@ class Level(NamedTuple):
 
 
 class Nesting(NamedTuple):
-    """The lists around a stored leaf, and the definition level at which it has a value."""
+    """The lists around a stored leaf, and the definition level at which it has a value.
+
+    Fields of a struct within a list share that list: its `list_paths` are equal.
+    """
 
     levels: tuple[Level, ...]
     max_def_level: int
+    path: tuple[int, ...] = ()  # the numbers of the struct fields on the way
+    list_paths: tuple[tuple[int, ...], ...] = ()
     is_permuted: bool = False
 
 
@@ -69,24 +74,30 @@ def nestings_of(field: pa.Field) -> Iterator[Nesting]:
 
 
 def _nestings(kind: pa.DataType, outer: Nesting) -> Iterator[Nesting]:
-    levels, def_level, is_permuted = outer
     if isinstance(kind, pa.BaseExtensionType):
         permutation = getattr(kind, "permutation", None) or []
-        is_permuted |= permutation != sorted(permutation)
-        yield from _nestings(kind.storage_type, Nesting(levels, def_level, is_permuted))
+        is_permuted = outer.is_permuted or permutation != sorted(permutation)
+        yield from _nestings(kind.storage_type, outer._replace(is_permuted=is_permuted))
     elif isinstance(kind, (*LISTS, pa.MapType)):
-        level = Level(def_level + 1, getattr(kind, "list_size", -1))
+        level = Level(outer.max_def_level + 1, getattr(kind, "list_size", -1))
+        levels, list_paths = (*outer.levels, level), (*outer.list_paths, outer.path)
+        inner = outer._replace(
+            levels=levels, list_paths=list_paths, max_def_level=level.item_def_level
+        )
         is_map = isinstance(kind, pa.MapType)
-        for item in [kind.key_field, kind.item_field] if is_map else [kind.value_field]:
-            inner = Nesting((*levels, level), def_level + 1 + item.nullable, is_permuted)
-            yield from _nestings(item.type, inner)
+        yield from _of_members(
+            [kind.key_field, kind.item_field] if is_map else [kind.value_field], inner
+        )
     elif isinstance(kind, pa.StructType):
-        for member in kind:
-            yield from _nestings(
-                member.type, Nesting(levels, def_level + member.nullable, is_permuted)
-            )
+        yield from _of_members(list(kind), outer)
     else:
         yield outer
+
+
+def _of_members(members: list[pa.Field], outer: Nesting) -> Iterator[Nesting]:
+    for number, member in enumerate(members):
+        path, def_level = (*outer.path, number), outer.max_def_level + member.nullable
+        yield from _nestings(member.type, outer._replace(path=path, max_def_level=def_level))
 
 
 def levels_for(field: Field, nesting: Nesting, physical: PhysicalType) -> list[Level]:

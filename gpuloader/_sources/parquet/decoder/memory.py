@@ -1,8 +1,9 @@
-"""All the memory that the decoder's kernels touch. Each buffer has slack after it."""
+"""The memory that the decoder's kernels read and write. Each buffer has slack after it."""
 
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,11 @@ from gpuloader._table import Array
 
 def one_buffer(size: int) -> pa.Buffer:
     return pa.allocate_buffer(size + SLACK)
+
+
+def records(count: int, dtype: np.dtype[Any]) -> Array:
+    """For a kernel to fill. They need no slack."""
+    return np.empty(count, dtype)
 
 
 def many_buffers(sizes: Array, arenas: Arenas) -> tuple[Array, Array]:

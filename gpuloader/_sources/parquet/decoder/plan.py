@@ -75,6 +75,7 @@ class StoredLeaves(NamedTuple):
     slots: Array
     leaves: Array
     levels: Array
+    shared_offsets: Array  # pairs of buffers that must be equal, since their leaves share a list
     reasons: dict[int, str]
     fills: list[pa.Buffer]  # keeps the text that `leaves` points at alive
 
@@ -137,6 +138,11 @@ class DecodePlan:
             arenas = self._arenas[keys.tobytes()] = Arenas(keys)
         return arenas
 
+    def siblings_of(self, buffer: int) -> list[int]:
+        """The columns that are leaves of the same stored column as this buffer's."""
+        name = self.selected[int(self.first_buffers.searchsorted(buffer, "right")) - 1].path[0]
+        return [index for index, column in enumerate(self.selected) if column.path[0] == name]
+
     def is_coded(self, column: Selected) -> bool:
         return column.field.is_text or column.batch_name in self._id_maps
 
@@ -165,6 +171,8 @@ class DecodePlan:
         levels: list[Level] = []
         reasons: dict[int, str] = {}
         nestings: dict[int, Nesting] = {}
+        first_offsets: dict[tuple[str, tuple[int, ...]], int] = {}
+        shared_offsets = []
         for index, column in enumerate(self.selected):
             name, slot = column.path[0], layout.slots.get(column.path)
             if slot is None:
@@ -193,9 +201,18 @@ class DecodePlan:
             nesting = physical.max_def_level, physical.max_rep_level, len(levels)
             leaves.append((*nesting, *conversion, *fill, column.is_masked, is_coded))
             levels += own_levels
+            for level, path in enumerate(nestings[slot].list_paths[: column.field.depth]):
+                offsets = int(self.first_buffers[index]) + LIST_OFFSETS + 2 * level
+                if first_offsets.setdefault((name, path), offsets) != offsets:
+                    shared_offsets.append((first_offsets[name, path], offsets))
         level_records = np.array(list(map(tuple, levels)), LEVEL)
         return StoredLeaves(
-            np.array(slots, np.int64), np.array(leaves, LEAF), level_records, reasons, fills
+            np.array(slots, np.int64),
+            np.array(leaves, LEAF),
+            level_records,
+            np.array(shared_offsets, np.int64).reshape(-1, 2),
+            reasons,
+            fills,
         )
 
 
