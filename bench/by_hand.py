@@ -20,8 +20,9 @@ import pyarrow.compute as pc
 from bench.measure import parser_for, print_table, race
 from bench.workloads import WORKLOADS
 from gpuloader import Loader, TensorTable
-from gpuloader._kernels.parquet.snappy import inflate
-from gpuloader._sources.parquet.pages import SLACK
+from gpuloader._kernels import load_all_kernels
+from gpuloader._kernels.parquet.codecs import keep_pages
+from gpuloader._kernels.parquet.records import PAGE, SLACK, SNAPPY
 from gpuloader._transforms.counting import counts_in
 from gpuloader._transforms.index import Index, counted_text, rising_order
 
@@ -42,9 +43,13 @@ def snappy(values: np.ndarray) -> Pair:
     out = pa.allocate_buffer(PAGE_BYTES + SLACK)
 
     def ours() -> None:
-        for page, size in padded:
-            if not inflate(page.address, page.address + size, out.address, PAGE_BYTES):
-                raise RuntimeError("a page did not inflate")
+        described = np.zeros(len(padded), PAGE)
+        described["levels"] = described["body"] = [page.address for page, _ in padded]
+        described["compressed_size"] = [size for _, size in padded]
+        described["codec"], described["uncompressed_size"] = SNAPPY, PAGE_BYTES
+        keep_pages(described, np.full(len(padded), out.address))
+        if not described["is_kept"].all():
+            raise RuntimeError("a page was not decompressed")
 
     return (
         "snappy ÷ `Codec`",
@@ -76,6 +81,7 @@ def main() -> None:
     parser = parser_for(__doc__, ())
     parser.add_argument("--rounds", type=int, default=3)
     options, rows = parser.parse_args(), {}
+    load_all_kernels()
     for name, ours, theirs in pairs(options.data):
         contenders = {"ours": lambda call=ours: [call()], "theirs": lambda call=theirs: [call()]}
         seconds = race(contenders, options.rounds)

@@ -20,7 +20,8 @@ from typing import Any
 
 from bench.baselines import decode
 from bench.measure import parser_for, print_table, race
-from bench.workloads import ROW_GROUP_ROWS, WORKLOADS, Workload
+from bench.workloads import WORKLOADS, Workload
+from gpuloader._kernels import load_all_kernels
 from gpuloader.torch import Loader
 
 SAMPLES_A_SECOND = 200
@@ -58,7 +59,7 @@ def gil_share(files: list[Path], batch_size: int) -> str:
         import collections, sys, time
         from gpuloader.torch import Loader
         loader = Loader(sys.argv[1:], {batch_size}, shuffle=True, device="cpu")
-        loader.peek()
+        collections.deque(loader, maxlen=1)
         print("ready", flush=True)
         while True:
             collections.deque(loader, maxlen=1)
@@ -82,7 +83,7 @@ def measure(workload: Workload, files: list[Path], rounds: int) -> dict[str, str
     window = next(load(files, shuffle=True)._planned().plan.windows())
     column = {}
     for name, shuffle, groups in [
-        ("shuffled ÷ decoding a window", True, -(-window.stop // ROW_GROUP_ROWS)),
+        ("shuffled ÷ decoding a window", True, -(-window.stop // workload.row_group_rows)),
         ("in order ÷ decoding a row group", False, 1),
     ]:
         ours = first_seconds(partial(load, files, shuffle=shuffle), rounds)
@@ -101,6 +102,7 @@ def main() -> None:
     parser = parser_for(__doc__, WORKLOADS)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    load_all_kernels()
     workloads = {f"`{name}`": WORKLOADS[name] for name in options.only}
     columns = {n: measure(w, w.files(options.data), options.rounds) for n, w in workloads.items()}
     print_table("From Parquet to torch tensors", columns)

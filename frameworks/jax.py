@@ -98,9 +98,7 @@ def _arrays(views: list[Array]) -> Iterable[Any]:
         return jax.device_put(views)
 
 
-@jax.jit
-def _copy(*arrays: Any) -> list[Any]:
-    return list(map(jax.numpy.asarray, arrays))
+_copy = jax.jit(lambda *arrays: list(map(jax.numpy.asarray, arrays)))
 
 
 def _copies(views: list[Array]) -> list[Any]:

@@ -114,7 +114,7 @@ def decode(rng, reader):
             compiled_kernels(), plan, [chunks.RowGroupBytes(file, 0, None)]
         )
         for start, stop in pairwise(borders):
-            table = decoder.decode([start], [stop])
+            table = decoder.decode([start], [stop], goes_on=stop < borders[-1])
             for column in table.values():
                 assert len(column) == stop - start
                 while hasattr(column, "offsets"):

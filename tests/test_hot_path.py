@@ -80,9 +80,9 @@ def test_a_task_s_calls_do_not_grow_with_the_columns(tmp_path, monkeypatch, code
 
 
 def test_small_files_are_read_many_to_a_task(tmp_path, monkeypatch):
-    def counting(self, starts, stops, decode=ChunkDecoder.decode):
+    def counting(self, starts, stops, goes_on=False, decode=ChunkDecoder.decode):
         sizes.append(len(starts))
-        return decode(self, starts, stops)
+        return decode(self, starts, stops, goes_on)
 
     for number in range(100):
         write(

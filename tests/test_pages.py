@@ -251,6 +251,19 @@ def test_each_byte_of_a_large_row_group_is_decompressed_once(tmp_path, monkeypat
     )
 
 
+@pytest.mark.parametrize("size", [0, 5400, 5470, 5480, 6500, 13_003, 14_400, 100_001])
+def test_checksums_of_pages_of_any_size(tmp_path, size):
+    value = b"start" + np.random.default_rng(size).bytes(size)
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    path = write(tmp_path / "x.parquet", {"x": [value]}, write_page_checksum=True, **options)
+    assert column_of(loader := Loader(path, 1), "x") == [value] and not loader.stats.fallbacks
+    sound = path.read_bytes()
+    for at in np.linspace(0, len(value) - 1, 5, dtype=int) + sound.index(value):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        with pytest.raises(DataError, match="checksum"):
+            list(Loader(path, 1))
+
+
 def test_convert_keeps_the_types(tmp_path):
     table = pa.table(
         {"a": pa.array([[1, 2]] * 9, pa.list_(pa.uint32(), 2)), "b": [[0.5], None, []] * 3}

@@ -36,7 +36,7 @@ _TURNED_OFF = "GPULOADER_DECODER or GPULOADER_KERNELS says so"
 # Without our decoder, a column chunk takes about as long as this many bytes, however small it is.
 _BYTES_PER_CHUNK = 8 << 10
 # Pieces of a large row group should stay in the processor's cache, yet span a few pages.
-_CACHED_PIECE_BYTES, _FEWEST_PIECE_ROWS = 16 << 20, 1 << 16
+_CACHED_PIECE_BYTES, _PIECE_BYTES_PER_COLUMN = 16 << 20, 1 << 18
 
 
 def reader_of(source: BaseSource, selected: list[Selected], row_index: str | None) -> SourceReader:
@@ -105,8 +105,8 @@ class ParquetReader(SourceReader):
         # Each piece goes over all the entries of a coded column, so those want large ones.
         if rows >= self.partition_rows[partition] or self._has_entries or not _decoder_kernels():
             return rows
-        in_cache = _CACHED_PIECE_BYTES * self.partition_rows[partition] // decoded_bytes
-        return min(rows, max(in_cache, _FEWEST_PIECE_ROWS))
+        piece_bytes = max(_CACHED_PIECE_BYTES, _PIECE_BYTES_PER_COLUMN * len(self._selected))
+        return min(rows, max(piece_bytes * self.partition_rows[partition] // decoded_bytes, 1))
 
     def bytes_among_many(self, slice_: Slice) -> float:
         if not self._is_whole(slice_.partition) or not _decoder_kernels():
@@ -286,7 +286,9 @@ class ParquetReader(SourceReader):
             decoder.release_bytes()
         first_row = int(self._first_stored_rows[slice_.partition])
         for start, stop in cuts_of(slice_, piece_rows):
-            tables: list[TensorTable] = [decoder.decode([start], [stop])]
+            tables: list[TensorTable] = [
+                decoder.decode([start], [stop], goes_on=stop < slice_.stop)
+            ]
             if is_streamed:
                 decoder.release_bytes()
             if slice_.stop - stop > 2 * piece_rows:

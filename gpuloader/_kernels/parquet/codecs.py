@@ -71,14 +71,17 @@ def join_gzip_members(chunks: Chunks, pages: Pages, out: int) -> tuple[int, int]
 
 @kernel
 def keep_pages(pages: Pages, outs: Int64s) -> None:
-    """Move pages that have been decoded, uncompressed, to room of their `uncompressed_size`."""
+    """Move pages, uncompressed, to room of their `uncompressed_size`. A damaged one stays as it is.
+
+    Any codec but snappy must have been undone.
+    """
     for index in range(len(pages)):
         page, out = pages[index], outs[index]
         levels_size = page.rep_levels_size + page.def_levels_size
         body, body_size = out + levels_size, page.uncompressed_size - levels_size
         copy_bytes(out, page.levels, levels_size)
-        if page.codec == SNAPPY:
-            decompress_snappy(page.body, page.levels + page.compressed_size, body, body_size)
-        else:
+        if page.codec != SNAPPY:
             copy_bytes(body, page.body, body_size)
+        elif not decompress_snappy(page.body, page.levels + page.compressed_size, body, body_size):
+            continue
         page.levels, page.body, page.codec, page.is_kept = out, body, UNCOMPRESSED, 1

@@ -108,6 +108,7 @@ def _add_null_entry(leaf: Any, buffers: Array) -> None:
 def _decode_chunk(
     chunk: Any, pages: Array, leaf: Any, levels: Array, buffers: Array, scratch: Any
 ) -> int:
+    chunk.open_page = -1
     dictionary = (0, 0, 0)  # as `decode_indices` takes it
     for index in range(len(pages)):
         page = pages[index]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numba import int64, uint32
 
 from gpuloader._base.arrays import Array
 from gpuloader._kernels.compiler import kernel, subroutine
 from gpuloader._kernels.intrinsics import array_at, byte_at, load, scratch, shift_right
+from gpuloader._kernels.parquet.checksum import crc32
 from gpuloader._kernels.parquet.delta import zigzag
 from gpuloader._kernels.parquet.hybrid import varint
 from gpuloader._kernels.parquet.records import (
@@ -44,20 +44,6 @@ _NUM_VALUES, _ENCODING, _DEF_ENCODING, _REP_ENCODING = range(_INNER + 1, _INNER 
 _V2_ENCODING, _DEF_LEVELS_SIZE, _REP_LEVELS_SIZE, _IS_COMPRESSED = range(_INNER + 4, _INNER + 8)
 
 
-def _crc_tables() -> Array:
-    """Row `n` has the CRC-32 of each byte followed by `n` zeros."""
-    tables = np.zeros((16, 256), np.uint32)
-    remainders = np.arange(256, dtype=np.uint32)
-    for table in tables:
-        for _ in range(8):
-            remainders = remainders >> 1 ^ (remainders & 1) * np.uint32(0xEDB88320)
-        table[:] = remainders
-    return tables
-
-
-_CRC_TABLES = _crc_tables()
-
-
 @kernel
 def find_pages(chunks: Chunks, kept: Pages, leaves: Leaves, pages: Pages) -> int:
     """List each chunk's kept pages and the whole ones in its `data`, as far as they are wanted.
@@ -82,7 +68,7 @@ def find_pages(chunks: Chunks, kept: Pages, leaves: Leaves, pages: Pages) -> int
         if count == len(pages):
             return -1
         chunk.stop_page = count = count if chunk.status == OK else chunk.first_page
-        _summarise(chunk, pages)
+        _summarise(chunk, leaves[chunk.leaf], pages)
     return count
 
 
@@ -92,11 +78,11 @@ def _list_pages(
 ) -> tuple[int, int]:
     at, stop = chunk.data, chunk.data + chunk.data_bytes
     address_to_position = chunk.position - chunk.data
-    values, has_enough, is_kept = chunk.values_before, False, chunk.has_open_page
+    values, has_enough, is_kept = chunk.values_before, False, chunk.open_values > 0
     while values < chunk.num_values and not has_enough and count < len(pages):
         page = pages[count]
         if is_kept:
-            pages[count], is_kept = open_page[0], 0
+            pages[count], is_kept = open_page[0], False
         else:
             page.levels = _read_header(at, stop, fields)
             if page.levels == _MALFORMED:
@@ -142,7 +128,7 @@ def _list_pages(
 
 
 @subroutine
-def _summarise(chunk: Any, pages: Array) -> None:
+def _summarise(chunk: Any, leaf: Any, pages: Array) -> None:
     """Add up the sizes. A dictionary is left out once the writer has given up using it."""
     chunk.dictionary_page = chunk.open_page = -1
     listed = pages[chunk.first_page : chunk.stop_page]
@@ -154,6 +140,10 @@ def _summarise(chunk: Any, pages: Array) -> None:
             chunk.dictionary_page = chunk.first_page
         else:
             chunk.first_page += 1
+    # Among several pages of lists, only decoding tells which one the slice ends in.
+    data_pages = chunk.stop_page - chunk.first_page - (chunk.dictionary_page >= 0)
+    if data_pages == 1 or (data_pages and not leaf.max_rep_level):
+        chunk.open_page = chunk.stop_page - 1
     chunk.found_bytes = 0
     for page in pages[chunk.first_page : chunk.stop_page]:
         chunk.found_bytes += page.uncompressed_size
@@ -247,20 +237,4 @@ def _is_intact(page: Any, crc: int) -> bool:
         size = page.uncompressed_size - (page.body - page.levels)
         if end - page.body < 4 or load(end - 4, uint32(0)) != size:
             return False
-    return crc == _ABSENT or _crc32(page.levels, end) == crc & 0xFFFFFFFF
-
-
-@subroutine
-def _crc32(at: int, stop: int) -> int:
-    """Sixteen bytes at a time. zlib has it too, but calling that would take the GIL."""
-    crc = 0xFFFFFFFF
-    while at + 16 <= stop:
-        low, high = load(at, int64(0)) ^ crc, load(at + 8, int64(0))
-        crc = 0
-        for byte in range(8):
-            crc ^= _CRC_TABLES[15 - byte, low >> 8 * byte & 255]
-            crc ^= _CRC_TABLES[7 - byte, high >> 8 * byte & 255]
-        at += 16
-    for address in range(at, stop):
-        crc = crc >> 8 ^ _CRC_TABLES[0, (crc ^ byte_at(address)) & 255]
-    return crc ^ 0xFFFFFFFF
+    return crc == _ABSENT or crc32(page.levels, end) == crc & 0xFFFFFFFF

@@ -66,7 +66,7 @@ CHUNK = record_type(
     "position",  # in the file, of the first page that has not been read
     "stop_position",
     "has_dictionary",  # whether one is kept from an earlier slice
-    "has_open_page",  # whether the page that the last slice ended in is kept
+    "open_values",  # of the page that the last slice ended in, which is kept; or 0
     # What to read, and where it then lies.
     "spare_bytes",  # beyond an estimate
     "margin",  # how many times an estimate of values to list

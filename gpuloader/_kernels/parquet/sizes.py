@@ -51,20 +51,33 @@ def plan_reads(chunks: Chunks, paths: Int64s, ranges: Ranges) -> tuple[int, int,
     for group in range(len(paths)):
         for index in range(group, len(chunks), len(paths)):
             chunk = chunks[index]
-            bytes_left = chunk.stop_position - chunk.position
-            values_left = chunk.num_values - chunk.values_before
-            rows_left = max(chunk.num_rows - chunk.rows_before, 1)
-            share = _OVERESTIMATE * (chunk.stop_row - chunk.rows_before) / rows_left
-            likely_bytes = int(bytes_left * min(share, 1.0))
-            likely_values = int(values_left * min(share * chunk.margin, 1.0))
-            chunk.data_bytes = min(likely_bytes + chunk.spare_bytes, bytes_left)
-            chunk.wanted_values = chunk.values_before + likely_values + 1
+            chunk.wanted_values = _wanted_values(chunk)
+            chunk.data_bytes = _wanted_bytes(chunk)
             values += chunk.wanted_values - chunk.values_before
-
             chunk.data = size
             count = _add_range(ranges, count, paths[group], chunk.position, chunk.data_bytes, size)
             size += chunk.data_bytes
     return count, size, values
+
+
+@subroutine
+def _wanted_values(chunk: Any) -> int:
+    """About how many of the chunk's values come before `stop_row`, and rather too many."""
+    share = (chunk.stop_row - chunk.rows_before) / max(chunk.num_rows - chunk.rows_before, 1)
+    values_left = chunk.num_values - chunk.values_before
+    return (
+        chunk.values_before + int(values_left * min(share * _OVERESTIMATE * chunk.margin, 1.0)) + 1
+    )
+
+
+@subroutine
+def _wanted_bytes(chunk: Any) -> int:
+    values_read = chunk.values_before + chunk.open_values
+    if chunk.wanted_values < values_read:
+        return 0
+    share = (chunk.wanted_values - values_read) / max(chunk.num_values - values_read, 1)
+    bytes_left = chunk.stop_position - chunk.position
+    return min(int(bytes_left * min(share, 1.0)) + chunk.spare_bytes, bytes_left)
 
 
 @subroutine

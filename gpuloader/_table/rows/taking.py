@@ -43,9 +43,8 @@ def take_from(
         return take_with_arrays(tables, which, rows)
     gatherer = Gatherer.of(kernels, layout_of_table(first), first, stages=False)
     joined = gatherer.join(list(map(gatherer.stage, tables)))
-    return gatherer.gather(
-        joined, *(np.require(each, np.uint32, ["C", "W"]) for each in (which, rows))
-    )
+    which, rows = (np.require(each, np.uint32, ["C", "W"]) for each in (which, rows))
+    return gatherer.gather(joined, which, rows)
 
 
 def take_with_arrays(tables: Sequence[TensorTable], which: Array, rows: Array) -> TensorTable:

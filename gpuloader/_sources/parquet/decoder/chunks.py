@@ -41,8 +41,8 @@ from gpuloader._sources.parquet.thrift import Chunks
 from gpuloader._table import Array
 from gpuloader._table.arena import ArenaTable
 
-# Columns are decoded this many bytes of pages at a time, or twice as many of values. That bounds
-# the scratch space, and keeps buffers small enough for the allocator to use them again.
+# Columns are decoded this many bytes of pages at a time, or three times as many of values. That
+# bounds the scratch space, and keeps buffers small enough for the allocator to use them again.
 ROUND_BYTES = 8 << 20
 _MIN_ROUND_BYTES, _MAX_ROUND_BYTES = 1 << 20, 1 << 31
 SPARE_BYTES = 1 << 16  # read beyond an estimate, until a larger page has been seen
@@ -105,7 +105,7 @@ class ChunkDecoder:
         self._kept_owners = np.empty((*chunks.shape, 2), object)
         self._page_bytes = np.maximum(footers.page_bytes, footers.stop - footers.start)
         value_bytes = footers.values * self._leaves["target_width"][:columns, None]
-        self._round_bytes = np.maximum(self._page_bytes, value_bytes // 2)
+        self._round_bytes = np.maximum(self._page_bytes, value_bytes // 3)
         # In the file's order, neighbouring chunks are read together.
         self._order = footers.start[:, 0].argsort()
 
@@ -115,9 +115,14 @@ class ChunkDecoder:
         paths = [address_of(self._names[file]) for file, _, _ in row_groups]
         self._paths = np.array(paths if self._is_local else range(len(row_groups)), np.int64)
 
-    def decode(self, starts: Sequence[int], stops: Sequence[int]) -> ArenaTable:
-        """Rows `starts[i]` to `stops[i]` of each row group, end to end."""
-        plan = self._plan
+    def decode(
+        self, starts: Sequence[int], stops: Sequence[int], goes_on: bool = False
+    ) -> ArenaTable:
+        """Rows `starts[i]` to `stops[i]` of each row group, end to end.
+
+        Another slice may follow only if it `goes_on`.
+        """
+        plan, self._goes_on = self._plan, goes_on
         buffers, owners = self._decode_buffers(starts, stops)
         if len(self._shared_offsets):
             unequal = self._kernels.find_unequal_offsets(self._shared_offsets, buffers)
@@ -134,6 +139,7 @@ class ChunkDecoder:
 
     def skip_to(self, row: int) -> None:
         """Move on in a single row group. It reads the bytes between, but decodes no values."""
+        self._goes_on = True
         self._decode_buffers([row], [row])
 
     def release_bytes(self) -> None:
@@ -144,8 +150,9 @@ class ChunkDecoder:
 
     def require_small_pages(self, slice_rows: int) -> None:
         """For a single row group, after a slice of this size and before many more."""
-        needed = self._page_bytes[:, 0] * (slice_rows / self._num_rows[0])
-        is_wasteful = self._chunks["found_bytes"][:, 0] > _MOST_WASTE * needed + _FREE_WASTE_BYTES
+        needed = self._round_bytes[:, 0].sum() * (slice_rows / self._num_rows[0])
+        wasted = self._chunks["found_bytes"][:, 0]
+        is_wasteful = wasted > _MOST_WASTE * needed + _FREE_WASTE_BYTES
         if is_wasteful.any():
             reason = "its pages are far larger than the pieces that buffer_bytes allows"
             raise FallBackToArrow(dict.fromkeys(is_wasteful.nonzero()[0].tolist(), reason))
@@ -153,7 +160,6 @@ class ChunkDecoder:
     def _decode_buffers(self, starts: Sequence[int], stops: Sequence[int]) -> tuple[Array, Array]:
         plan, pending = self._plan, self._order
         self._chunks["start_row"], self._chunks["stop_row"] = starts, stops
-        self._goes_on = len(stops) == 1 and stops[0] < self._num_rows[0]
         buffers, owners = np.zeros(plan.num_buffers, BUFFER), np.empty(plan.num_buffers, object)
         sizes = self._round_bytes @ (np.subtract(stops, starts) / self._num_rows)
         statuses, growth = np.zeros(len(pending), np.int64), np.ones(len(pending), np.int64)
@@ -201,13 +207,15 @@ class ChunkDecoder:
             return np.full(len(indices), DAMAGED)
         chunks["data"] += data.address
         room = 4 * len(chunks) + values // _TYPICAL_PAGE_VALUES
-        chunks, pages = self._find_pages(
-            chunks, self._kept_pages.take(indices, axis=0).reshape(-1), room
-        )
+        kept, kept_owners = self._kept_pages.take(indices, axis=0), self._kept_owners[indices]
+        chunks, pages = self._find_pages(chunks, kept.reshape(-1), room)
         try:
             _bodies = self._decompress(chunks, pages, data, size)
         except (pa.ArrowInvalid, OSError):
             return np.full(len(indices), DAMAGED)
+
+        if self._goes_on:  # now, so that snappy is undone only once
+            self._keep_pages(chunks, pages, kept, kept_owners)
 
         columns = np.empty(len(indices), COLUMN)
         columns["first_buffer"], columns["growth"] = plan.first_buffers[indices], growth[indices]
@@ -223,13 +231,17 @@ class ChunkDecoder:
             scratch, _scratch_owners = memory.joint_buffers(scratch_sizes)
             kernels.decode_columns(*inputs, scratch.view(SCRATCH))
 
-        chunks, is_done = chunks.reshape(-1, groups), columns["status"] == OK
+        is_done = columns["status"] == OK
         if self._goes_on:
-            self._move_cursors(indices[is_done], chunks[is_done], pages)
+            self._keep_pages(chunks, pages, kept, kept_owners)
+            self._move_cursors(
+                indices[is_done], chunks[is_done], kept[is_done], kept_owners[is_done]
+            )
         if not is_done.all():
-            short = indices[is_short := columns["status"] == NEEDS_MORE_PAGES]
-            spare_bytes = self._chunks["spare_bytes"]
-            spare_bytes[short] += np.maximum(spare_bytes[short], chunks["missing_bytes"][is_short])
+            is_short = columns["status"] == NEEDS_MORE_PAGES
+            spare_bytes, short = self._chunks["spare_bytes"], indices[is_short]
+            missing_bytes = chunks["missing_bytes"].reshape(-1, groups)[is_short]
+            spare_bytes[short] += np.maximum(spare_bytes[short], missing_bytes)
         return columns["status"]
 
     def _read(self, ranges: Array, data: pa.Buffer) -> bool:
@@ -276,23 +288,26 @@ class ChunkDecoder:
             pages["body"][pages["codec"] == -codec] += buffer.address
         return list(bodies.values())
 
-    def _move_cursors(self, columns: Array, chunks: Array, pages: Array) -> None:
-        """For a single row group: keep the pages that these columns' next slices need."""
-        chunks["spare_bytes"] = np.maximum(chunks["largest_page_bytes"], SPARE_BYTES)
-        chunks["has_dictionary"] = chunks["dictionary_page"] >= 0
-        chunks["has_open_page"] = chunks["open_page"] >= 0
-        self._chunks[columns] = chunks
+    def _keep_pages(self, chunks: Array, pages: Array, kept: Array, owners: Array) -> None:
+        """Move the chunks' dictionaries and open pages to buffers that outlive this slice."""
         # Dictionaries get a buffer of their own, since they are kept for longer.
         for place, field in enumerate(["dictionary_page", "open_page"]):
-            is_needed = chunks[field][:, 0] >= 0
-            needed = pages[chunks[field][is_needed, 0]]
-            is_new = needed["is_kept"] == 0
-            if len(new_pages := needed[is_new]):
+            members = (chunks[field] >= 0).nonzero()[0]
+            members = members[pages["is_kept"][chunks[field][members]] == 0]
+            if len(members):
+                new_pages = pages.take(chunks[field][members])
                 addresses, owner = memory.joint_buffers(new_pages["uncompressed_size"])
                 self._kernels.keep_pages(new_pages, addresses)
-                members = columns[is_needed][is_new]
-                self._kept_pages[members, 0, place] = new_pages
-                self._kept_owners[members, 0, place] = np.fromiter([owner], object)
+                pages[chunks[field][members]] = kept[members, 0, place] = new_pages
+                owners[members, 0, place] = np.fromiter([owner], object)
+
+    def _move_cursors(self, columns: Array, chunks: Array, kept: Array, owners: Array) -> None:
+        chunks["margin"] = 1
+        chunks["spare_bytes"] = np.maximum(chunks["largest_page_bytes"], SPARE_BYTES)
+        chunks["has_dictionary"] = chunks["dictionary_page"] >= 0
+        chunks["open_values"] = kept["num_values"][:, 0, 1] * (chunks["open_page"] >= 0)
+        self._chunks[columns, 0] = chunks
+        self._kept_pages[columns], self._kept_owners[columns] = kept, owners
 
 
 def _in_rounds(columns: Array, sizes: Array, threads: int) -> list[Array]:
