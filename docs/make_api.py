@@ -32,6 +32,7 @@ CLOSING = """## Environment variables
 | --- | --- | --- |
 | `GPULOADER_CUDF` | `1`, `0`, `unchecked` | [GPU](gpu.md#choosing-the-device) |
 | `GPULOADER_DECODER` | `auto`, `arrow` | [Decoding](files.md#decoding) |
+| `GPULOADER_KERNELS` | `auto`, `always`, `never` | [Compiling](command-line.md#compile) |
 """
 
 

@@ -145,5 +145,5 @@ def test_doctor_without_a_gpu():
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert result.returncode == 0
     assert f"pyarrow pyarrow {pa.__version__}" in lines
-    assert "torch loader cpu (torch finds no GPU); Arrow decodes" in lines
+    assert "torch loader cpu (torch finds no GPU); the host decodes" in lines
     assert "a small epoch, tensorflow on cpu: ok" in lines

@@ -100,8 +100,8 @@ def _route(loader: Any) -> str:
         return f"FAILED to import: {loader}"
     device, reason = choose_device(None, loader._consumer)
     if device is None:
-        return f"cpu ({reason}); Arrow decodes"
-    decoder = f"Arrow decodes on the host ({why})" if (why := why_no_cudf()) else "cuDF decodes"
+        return f"cpu ({reason}); the host decodes"
+    decoder = f"the host decodes ({why})" if (why := why_no_cudf()) else "cuDF decodes"
     return f"{device_name(device)} ({reason}); {decoder}"
 
 
