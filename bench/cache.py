@@ -26,6 +26,7 @@ from bench.baselines import hand_loop, plain_copy
 from bench.measure import parser_for, print_table, race
 from bench.workloads import WORKLOADS, Workload
 from gpuloader import Dataset
+from gpuloader._kernels import load_all_kernels
 from gpuloader.torch import Loader
 
 RATIOS = [
@@ -98,6 +99,7 @@ def main() -> None:
     parser = parser_for(__doc__, WORKLOADS)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
+    load_all_kernels()
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     columns = {}
     for name in options.only:

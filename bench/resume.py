@@ -13,6 +13,7 @@ from typing import Any
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import WORKLOADS, Workload
 from gpuloader import Dataset
+from gpuloader._kernels import load_all_kernels
 from gpuloader._loader.cursor import Pass
 from gpuloader._plan.state import Position
 from gpuloader.torch import Loader
@@ -70,6 +71,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.set_defaults(only=["scalar", "clicks", "sessions"])
     options = parser.parse_args()
+    load_all_kernels()
     columns = {
         f"`{name}`": costs(WORKLOADS[name], options.data, options.rounds) for name in options.only
     }
