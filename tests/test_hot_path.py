@@ -15,6 +15,7 @@ from gpuloader import DataError, Dataset, Loader
 from gpuloader._base import workers
 from gpuloader._sources.parquet.decoder.chunks import ChunkDecoder
 from gpuloader._transforms import index, numbers
+from gpuloader.torch import Loader as TorchLoader
 from gpuloader.transforms import Hash, Vocabulary
 from tests.helpers import column_of, run_python, write
 from tests.oracle import loaded_columns
@@ -233,3 +234,15 @@ def test_the_kernels_may_come_in_the_middle_of_a_pass(tmp_path, shuffle, cached)
     first = [next(batches), next(batches)]
     gpuloader._kernels.expect_job(1 << 40)
     assert loaded_columns([*first, *batches]) == loaded_columns(Loader(dataset, 4, **settings))
+
+
+def test_large_columns_have_buffers_of_their_own(tmp_path):
+    rows = 300_000
+    columns = {name: np.arange(rows) * factor for factor, name in enumerate("abc", 1)}
+    write(tmp_path / "0.parquet", columns)
+    batches = list(TorchLoader(tmp_path, 1000, shuffle=True, device="cpu"))
+    loaded = {name: np.concatenate([batch[name] for batch, _ in batches]) for name in columns}
+    order = loaded["a"].argsort()
+    assert all((loaded[name][order] == columns[name]).all() for name in columns)
+    middle, _ = batches[len(batches) // 2]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in middle.values()}) == 3

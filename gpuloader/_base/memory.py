@@ -10,12 +10,15 @@ import ctypes
 import math
 import mmap
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from gpuloader._base.arrays import Array
+
+_LARGE_ARRAY_BYTES = 768 << 10
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -36,6 +39,14 @@ class Arenas:
         self._order = self.numbers.argsort(kind="stable")
         self._places = self._order.argsort()
         self._lasts = counts.cumsum() - 1
+
+    def suited_to(self, sizes: Array) -> Arenas:
+        """Large arrays get a buffer each, since the pool is poor at reusing very large ones."""
+        return self._separate if sizes.sum() > _LARGE_ARRAY_BYTES * len(sizes) else self
+
+    @cached_property
+    def _separate(self) -> Arenas:
+        return Arenas(np.arange(len(self.numbers)))
 
     def allocate(self, sizes: Array) -> tuple[Array, Array]:
         """Each array's address and buffer. It is aligned if all sizes are multiples of 64."""

@@ -87,7 +87,7 @@ class ArrayLayout:
     def allocate(self, lengths: Array, num_rows: int, arenas: Arenas | None = None) -> ArenaTable:
         """An unwritten table. Each array is aligned, and a whole number of items into its arena."""
         sizes = round_up(lengths + self._spare_items, self._item_steps) * self.item_bytes
-        arenas = arenas or self.arenas
+        arenas = (arenas or self.arenas).suited_to(sizes)
         addresses, owners = arenas.allocate(sizes)
         return ArenaTable(self, addresses, lengths, owners, num_rows, arenas)
 

@@ -25,7 +25,7 @@ def records(count: int, dtype: np.dtype[Any]) -> Array:
 
 def many_buffers(sizes: Array, arenas: Arenas) -> tuple[Array, Array]:
     """The address of each, and the Arrow buffer that it lies in."""
-    return arenas.allocate(round_up(sizes + SLACK, LINE))
+    return arenas.suited_to(sizes).allocate(round_up(sizes + SLACK, LINE))
 
 
 def joint_buffers(sizes: Array) -> tuple[Array, object]:
