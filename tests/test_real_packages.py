@@ -187,7 +187,7 @@ def test_kernels_compile_with_nvrtc(packages, architecture):
     (builtins,) = packages.glob("nvidia/*/lib/libnvrtc-builtins.so.*")
     ctypes.CDLL(str(builtins))
     nvrtc = ctypes.CDLL(str(next(builtins.parent.glob("libnvrtc.so.*"))))
-    source = (ROOT / "gpuloader" / "_backends" / "cuda" / "kernels.cu").read_bytes()
+    source = (ROOT / "gpuloader" / "_devices" / "cuda" / "kernels.cu").read_bytes()
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
     options = (ctypes.c_char_p * 1)(f"-arch=sm_{architecture}".encode())
