@@ -15,6 +15,7 @@ import gpuloader.tensorflow
 import gpuloader.torch
 from gpuloader import Dataset, Loader
 from gpuloader._cli.doctor import doctor
+from gpuloader._loader import planner
 from tests.helpers import column_of, loader_threads, rows_of, write
 from tests.stand_ins import cuda, cudf, cupy, machine, pylibcudf
 
@@ -124,7 +125,9 @@ def test_the_training_thread_waits_only_when_the_pass_ends(simulated, framework)
 
 
 @pytest.mark.parametrize("lists", ["flat", "padded"])
-def test_launches_and_copies_do_not_grow_with_columns_or_batches(simulated, lists):
+def test_launches_and_copies_do_not_grow_with_columns_or_batches(simulated, lists, monkeypatch):
+    monkeypatch.setattr(planner, "_TINY_BYTES", 0)  # or the narrow table would come as one block
+
     def cost(columns, batch_size):
         data = {f"x{i}": IDS.astype("ilfd"[i % 4]) for i in range(columns)}
         data |= {f"l{i}": [[i], []] * 3000 for i in range(columns)}
