@@ -1,5 +1,7 @@
 """What earlier releases stored still opens. The files in `stored/` are never rewritten."""
 
+import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -51,6 +53,44 @@ RUNS = {
     "global": lambda: (Dataset(ROWS).cache(), SHUFFLED | {"shuffle": "global"}),
 }
 
+LARGE = STORED / "large-groups.parquet"  # 600 rows in 2 row groups, each several windows long
+
+
+def _mixed_with_a_permutation():
+    return mix([LARGE, Dataset(LARGE).subset(np.arange(90) * 37 % 600)], [3, 1], num_rows=500)
+
+
+# These are cut into slices today, which a state of format 1 knows nothing of.
+LARGE_RUNS = {
+    "in order": lambda: (Dataset(LARGE), {}),
+    "shuffled": lambda: (Dataset(LARGE), SHUFFLED),
+    "one window": lambda: (Dataset(LARGE), SHUFFLED | {"buffer_bytes": 1 << 30}),
+    "local": lambda: (Dataset(LARGE), SHUFFLED | {"shuffle": "local"}),
+    "bucketed": lambda: (Dataset(LARGE), SHUFFLED | {"bucket_by": "items", "bucket_batches": 2}),
+    "filtered": lambda: (Dataset(LARGE, filter=pc.field("word") != "b"), SHUFFLED),
+    "source": lambda: (Dataset(Counting(2, 300)), SHUFFLED | {"buffer_bytes": 2000}),
+    "slice": lambda: (Dataset(LARGE).subset(slice(7, 500, 2)), SHUFFLED),
+    "split": lambda: (Dataset(LARGE).split([0.2, 0.7, 0.1], seed=1)[1], SHUFFLED),
+    "fold": lambda: (next(Dataset(LARGE).folds(3))[0], SHUFFLED),
+    "resampled": lambda: (Dataset(LARGE).resample(700, seed=2), SHUFFLED),
+    "mixed": lambda: (_mixed_with_a_permutation(), SHUFFLED),
+    "packed": lambda: (
+        Dataset(LARGE, columns="items", rename={"items": "id"}).pack("id", 4, end=-1),
+        SHUFFLED,
+    ),
+}
+
+# Draws from 210,077 rows, which is several of the stretches that are drawn one at a time.
+DRAWS = {
+    "split": lambda data: data.split([0.2, 0.7, 0.1], seed=1)[1],
+    "last part": lambda data: data.split([0.2, 0.7, 0.1], seed=1)[2],
+    "fold": lambda data: list(data.folds(3))[1][0],
+    "fewer": lambda data: data.resample(1234, seed=2),
+    "more": lambda data: data.resample(500_000),
+    "slice": lambda data: data.subset(slice(5, 200_000, 3)),
+    "mix": lambda data: mix([data, data.subset(slice(70_000))], [1, 2], num_rows=300_000, seed=3),
+}
+
 # What is made of a dataset before it is cached. A function's key changes with Python.
 CACHED = {
     "plain": lambda data: data,
@@ -81,6 +121,42 @@ def test_a_state_of_format_1_resumes(name):
     loader.load_state_dict(saved["state"])
     assert (rest := column_of(loader)) == saved["rest"]
     assert sorted(saved["done"] + rest) == sorted(dataset.column("id").tolist())
+
+
+@pytest.mark.parametrize("name", LARGE_RUNS)
+def test_a_state_of_format_1_resumes_in_large_row_groups(name):
+    """It was saved after 20 steps of 3 rows on two ranks, which between them took `done`."""
+    saved, (dataset, settings) = stored_json("states-1-large.json")[name], LARGE_RUNS[name]()
+    same = Loader(dataset, 3, rank=1, world_size=2, **settings)
+    same.load_state_dict(saved["state"])
+    assert column_of(same) == saved["rest_of_rank_1"]
+
+    # A state that is saved on the way must keep the epoch's order too.
+    other, last = Loader(dataset, 4, **settings), Loader(dataset, 4, **settings)
+    other.load_state_dict(saved["state"])
+    first_rows = column_of(itertools.islice(other, 5))
+    last.load_state_dict(json.loads(json.dumps(other.state_dict())))
+    assert first_rows + column_of(last) == saved["rest"]
+    assert sorted(saved["done"] + saved["rest"]) == sorted(dataset.column("id").tolist())
+
+
+def digest_of(numbers):
+    return hashlib.sha256(np.asarray(numbers, "<i8").tobytes()).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_seed_picks_the_rows_that_it_always_has(name):
+    saved, dataset = stored_json("draws-1.json")[name], DRAWS[name](Dataset(Counting(7, 30011)))
+    loader = Loader(dataset, 8)
+    loader.load_state_dict(saved["state"])
+    assert digest_of(dataset.column("id")) == saved["rows"]
+
+
+@pytest.mark.parametrize(("held", "digest"), [(8, "3b6d0ba742e639c8"), (40, "ebbd468521cb15a8")])
+def test_an_order_that_mixed_well_stays(held, digest):
+    """A window holds `held` partitions of 800 bytes."""
+    settings = {"seed": 3, "buffer_bytes": 4 * held * 800 + 640, "rank": 1, "world_size": 2}
+    assert digest_of(column_of(Loader(Counting(200, 50), 10, shuffle=True, **settings))) == digest
 
 
 def folder_of_cache(name, folder):
