@@ -12,7 +12,7 @@ LAYERS = """
 INNER_LAYERS = {
     "_dataset": "steps readers cache indexing opening caching dataset",
     "_loader": """block bucketing keyed bundling layout transforming builder scheduler
-        placement ranks planner cursor base plain adapter""",
+        placement ranks mixing planner cursor base plain adapter""",
 }
 FRAMEWORKS = {"jax", "keras", "tensorflow", "torch"}
 

@@ -42,9 +42,10 @@ def unknown_column(name: object, known: Iterable[str], argument: str, place: str
 
 
 def require_version(what: object, found: object, known: int) -> None:
-    if found != known:
+    """Versions count from 1, and all up to the `known` one can be read."""
+    if found not in range(1, known + 1):
         raise DataError(
-            f"{what} has format version {found!r}, and this gpuloader knows only {known}; "
+            f"{what} has format version {found!r}, and this gpuloader knows none after {known}; "
             "upgrade gpuloader"
         )
 

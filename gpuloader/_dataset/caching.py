@@ -8,6 +8,7 @@ from typing import Any
 from gpuloader._base.arguments import whole_number
 from gpuloader._dataset import cache as _cache
 from gpuloader._dataset.opening import Opened, Recipe
+from gpuloader._dataset.readers.redrawn import require_fixed_rows
 from gpuloader._table.devices import ordinal_of
 
 
@@ -30,6 +31,7 @@ def cached(
     reader, targets = origin.opened()
     if raw:
         return Opened(_cache.with_raw_bytes(reader, store), targets)
+    require_fixed_rows(reader, "a cache")
     if reader.is_random:
         raise ValueError(
             "a random transform comes before this cache, which would freeze its draws; map it "

@@ -191,6 +191,8 @@ class Dataset:
         weights: str | Array | None = None,
         balance: str | None = None,
         seed: int = 0,
+        each_epoch: bool = False,
+        weight_column: str | None = None,
     ) -> Dataset:
         """A draw of `num_rows` rows, by default as many as there are, in their order here.
 
@@ -199,13 +201,19 @@ class Dataset:
         Args:
             weights: A column, or a number for each row.
             balance: A column, each of whose values gets an equal share of the rows.
+            each_epoch: Let a loader draw anew for each of its epochs.
+            weight_column: The name of an added float32 column with each row's correcting weight,
+                which is 1 over the number of times that it is expected.
 
         >>> Dataset({"y": [0, 0, 0, 1]}).resample(6, balance="y").column("y").tolist()
         [0, 0, 0, 1, 1, 1]
         """
         rows = len(self) if num_rows is None else whole_number("num_rows", num_rows, 0)
         seed = whole_number("seed", seed)
-        return self._of(draws.resample(self._reader, rows, seed, weights, balance))
+        if not isinstance(weight_column, str | None):
+            raise TypeError(f"weight_column must be a new column's name, not {weight_column!r:.60}")
+        options = weights, balance, weight_column, bool(each_epoch)
+        return self._with(draws.resampled(self._reader, rows, seed, *options))
 
     def map(self, fn: Callable[..., Any]) -> Dataset:
         """Rows as `fn(table)` makes them, or `fn(table, rng)` if it is random.
@@ -278,6 +286,7 @@ def mix(
     *,
     num_rows: int | None = None,
     seed: int = 0,
+    each_epoch: bool = False,
 ) -> Dataset:
     """Datasets with the same columns, interleaved so that any stretch has each one's share.
 
@@ -285,6 +294,7 @@ def mix(
         weights: Each dataset's share of the rows; by default, its size.
         num_rows: The length of an epoch; by default, the sum of the sizes. A dataset is repeated
             or sampled to fill its share.
+        each_epoch: Let a loader draw those samples anew for each of its epochs.
 
     >>> datasets = [Dataset({"x": [1, 2, 3, 4]}), Dataset({"x": [0]})]
     >>> mix(datasets, [2, 1], num_rows=6).column("x").tolist()
@@ -299,7 +309,8 @@ def mix(
     shares = shares_of("weights", sizes if weights is None else weights)
     rows = sum(sizes) if num_rows is None else whole_number("num_rows", num_rows, 0)
     readers = [each._reader for each in opened]
-    return opened[0]._with(Mixed(readers, shares, rows, whole_number("seed", seed)))
+    seed = whole_number("seed", seed)
+    return opened[0]._with(Mixed(readers, shares, rows, seed, bool(each_epoch)))
 
 
 def as_dataset(source: Any) -> Dataset:

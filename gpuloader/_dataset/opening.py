@@ -12,7 +12,7 @@ from gpuloader._base.errors import unknown_column
 from gpuloader._dataset import cache as _cache
 from gpuloader._dataset.readers import Reader
 from gpuloader._dataset.readers.mapped import with_only
-from gpuloader._dataset.readers.parquet import reader_of
+from gpuloader._dataset.readers.parquet_slices import reader_of
 from gpuloader._sources import FilteredSource, RowFilter, is_stream, open_source
 from gpuloader._sources.base import Format
 from gpuloader._sources.columns.selection import Selection

@@ -21,6 +21,7 @@ from gpuloader._loader.bucketing import Bucketing
 from gpuloader._loader.builder import BlockBuilder
 from gpuloader._loader.cursor import Cursor
 from gpuloader._loader.layout import Layout
+from gpuloader._loader.mixing import demand_of
 from gpuloader._loader.placement import Consumer, choose_device, why_no_cudf
 from gpuloader._loader.planner import Planned, Planner, ShuffleArgument
 from gpuloader._loader.ranks import Ranks, found_ranks, given_ranks
@@ -182,9 +183,7 @@ class BaseLoader(Generic[Batch]):
         >>> [batch["x"].tolist() for batch in resumed]
         [[2, 3]]
         """
-        position = from_state(state, self._planner.identity)
-        self._planner.require_possible(position)
-        self._cursor.move_to(position)
+        self._cursor.move_to(self._planner.position_of(from_state(state)))
 
     def close(self) -> None:
         """Stop the threads of any unfinished pass. The loader can still start new ones.
@@ -263,7 +262,11 @@ class BaseLoader(Generic[Batch]):
         self._dataset._reader.require_fills()
         expect_job(self._planner.work_bytes)
         cudf_bytes = None if device is None or why_no_cudf() else budget.piece_bytes
-        reader = reader.for_pass(Reading(plan.seed, plan.epoch, cudf_bytes))
+        demand = None
+        if plan.lanes:
+            demand = demand_of(reader, budget, plan.legs[0].world_size, plan.lanes)
+        reading = Reading(plan.seed, plan.epoch, cudf_bytes, demand, budget.keep_bytes)
+        reader = reader.for_pass(reading)
         reader, transforms = self._transforms.arranged(reader, device, self._consumer.why_32_bits())
         advice = self._consumer.memory_advice
         opened = open_device(

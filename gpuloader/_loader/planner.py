@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from gpuloader._dataset.readers import Permuted, Reader
+from gpuloader._loader import mixing
 from gpuloader._loader.bucketing import Bucketing
 from gpuloader._loader.ranks import Ranks
 from gpuloader._loader.transforming import Transforms
 from gpuloader._plan import Leg, Permutation, Plan, Shuffle, owed_after
 from gpuloader._plan.budget import Budget
-from gpuloader._plan.state import Cut, Position
+from gpuloader._plan.state import Cut, Position, Saved, require_same_loader
 
 ShuffleArgument: TypeAlias = Shuffle | Literal["global"]
 
@@ -47,8 +48,7 @@ class Planner:
         self._in_plan: Shuffle = (bool(bucketing) and "local") if shuffle == "global" else shuffle
         reader = _permuted(reader) if shuffle == "global" else reader
         self._reader, self._seed = reader, seed
-        self._whole = reader, self._budget(reader)
-        self._by_partition_rows: dict[int, tuple[Reader, Budget]] = {}
+        self._latest: tuple[int, _Arrangements] | None = None
         self._has_warned = False
         self.work_bytes = reader.work_bytes()
         # For so little, threads and a small first block would cost more than they gain.
@@ -64,7 +64,7 @@ class Planner:
             "buffer_bytes": self.buffer_bytes,
             "bucketing": self.bucketing and list(self.bucketing),
             "rows": self._reader.rows,
-            "data": self._reader.digest_of_data(),
+            "data": self._reader.digest_of_data(quick=True),
             "columns": self._reader.digest_of_columns(),
         }
 
@@ -72,11 +72,24 @@ class Planner:
         leg = Leg(world_size, self.batch_size, 0)
         return leg.share(self._reader.rows, 0, self.drop_last, bool(self._in_plan)).steps
 
-    def require_possible(self, position: Position) -> None:
+    def position_of(self, saved: Saved) -> Position:
+        """Where a state has this loader go on, if it can."""
+        identity, position = self.identity, saved.position
+        if saved.version == 1:
+            identity = {**identity, "data": self._reader.digest_of_data()}
+        require_same_loader(saved, identity)
+        if saved.identity["rows"] != identity["rows"] and saved.has_finished:
+            return self._end_of(position)
         try:
             owed_after(self._reader.rows, position.legs, self.drop_last, bool(self._in_plan))
         except ValueError as error:
             raise ValueError(f"the state is damaged ({error}); load another checkpoint") from None
+        return position
+
+    def _end_of(self, position: Position) -> Position:
+        """The last step of that epoch on today's data, which leaves an empty rest as it did."""
+        leg = Leg(1, self._reader.rows, 1)
+        return Position(position.epoch, (leg,), self._epoch(position.epoch).first_cut(1))
 
     def plan(
         self, position: Position, ranks: Ranks, padded: bool, transforms: Transforms
@@ -84,14 +97,15 @@ class Planner:
         legs, sizes = position.legs, (ranks.world_size, self.batch_size)
         if not legs or legs[-1][:2] != sizes:
             legs = (*legs, Leg(*sizes, 0))
-        cut = position.cut or self._first_cut(ranks.world_size)
-        reader, budget = self._cut_to(cut.partition_rows)
+        arrangements = self._epoch(position.epoch)
+        cut = position.cut or arrangements.first_cut(ranks.world_size)
+        reader, budget = arrangements.cut_to(cut.partition_rows, cut.lanes > 0)
         # A loader's transforms see whole blocks, so only without them is a block's size free.
         growth = transforms.growth if transforms.steps else reader.decoded_share
         plan = Plan(
             reader.partition_rows, self._in_plan, self._seed, position.epoch, self.drop_last,
             legs, ranks.rank, cut.window_steps, budget.block_steps(padded, growth),
-            whole_blocks=bool(transforms.steps), starts_small=not self.is_tiny,
+            whole_blocks=bool(transforms.steps), starts_small=not self.is_tiny, lanes=cut.lanes,
         )  # fmt: skip
         try:
             _ = plan.share
@@ -104,35 +118,69 @@ class Planner:
                 f"batch_size={legs[-2].batch_size}, or give those rows up with "
                 f"set_epoch({position.epoch + 1})"
             ) from None
-        if (
-            self.shuffle is True
-            and not self._has_warned
-            and (held := budget.too_few_partitions(ranks.world_size))
-        ):
+        warning = mixing.weak_mix_warning(reader, budget, legs[0].world_size, cut.lanes)
+        if warning and self.shuffle is True and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                f"the shuffle's mix is weak: a window holds only {held:.2g} row groups, and a "
-                "row group is read in order; raise buffer_bytes or write smaller row groups",
-                stacklevel=4,
-            )
+            warnings.warn(warning, stacklevel=4)
         return Planned(Position(position.epoch, legs, cut), plan, reader, budget)
 
-    def _first_cut(self, world_size: int) -> Cut:
-        rows = self._whole[1].partition_rows(world_size, mixed=self.shuffle is True)
-        return Cut(self._cut_to(rows)[1].window_steps, rows)
+    def _epoch(self, epoch: int) -> _Arrangements:
+        """A draw for each epoch can be costly, so the latest is kept."""
+        epoch = epoch if self._reader.is_redrawn else 0
+        if (latest := self._latest) is None or latest[0] != epoch:
+            reader = self._reader.for_epoch(epoch)
+            arrangements = _Arrangements(reader, self.shuffle, self.buffer_bytes, self.batch_size)
+            self._latest = latest = epoch, arrangements
+        return latest[1]
 
-    def _cut_to(self, rows: int) -> tuple[Reader, Budget]:
-        if rows not in self._by_partition_rows:
-            reader = self._reader.repartition(rows, any_order=self.shuffle is True)
-            is_same = reader is self._reader
-            self._by_partition_rows[rows] = (
-                self._whole if is_same else (reader, self._budget(reader))
-            )
-        return self._by_partition_rows[rows]
 
-    def _budget(self, reader: Reader) -> Budget:
+class _Arrangements:
+    """One epoch's rows, in the partitions that each cut gives them."""
+
+    def __init__(
+        self, reader: Reader, shuffle: ShuffleArgument, buffer_bytes: int, batch_size: int
+    ) -> None:
+        self._reader, self._is_mixed = reader, shuffle is True
+        self._sizes = buffer_bytes, batch_size
+        self._whole = reader, self._budget(reader)
+        self._arranged: dict[tuple[int, bool], tuple[Reader, Budget]] = {}
+        self._first_cuts: dict[int, Cut] = {}
+
+    def first_cut(self, world_size: int) -> Cut:
+        if world_size not in self._first_cuts:
+            rows = self._whole[1].partition_rows(world_size, mixed=self._is_mixed)
+            reader, budget = self.cut_to(rows, for_lanes=False)
+            cut = self._is_mixed and self._cut_for_lanes(reader, budget, rows, world_size)
+            self._first_cuts[world_size] = cut or Cut(budget.window_steps, rows)
+        return self._first_cuts[world_size]
+
+    def cut_to(self, rows: int, for_lanes: bool) -> tuple[Reader, Budget]:
+        if (rows, for_lanes) not in self._arranged:
+            reader = self._reader.in_source_order() if for_lanes else self._reader
+            reader = reader.repartition(rows, any_order=self._is_mixed)
+            if reader is self._reader and not for_lanes:
+                return self._whole
+            budget = self._budget(reader, reader.held_share if for_lanes else 1)
+            self._arranged[rows, for_lanes] = reader, budget
+        return self._arranged[rows, for_lanes]
+
+    def _cut_for_lanes(
+        self, reader: Reader, budget: Budget, rows: int, world_size: int
+    ) -> Cut | None:
+        partitions = mixing.partitions_mixed(reader, budget, world_size)
+        if partitions is None or not mixing.is_worth_slicing(reader, budget, partitions):
+            return None
+        # A view's partitions must be long, since a lane may enter a source's anew with each.
+        rows = budget.window_rows if reader.has_own_borders else rows
+        reader, budget = self.cut_to(rows, for_lanes=True)
+        lanes = mixing.count_lanes(reader, budget, world_size, partitions)
+        if lanes == 1 and reader.has_own_borders:
+            rows = reader.rows
+        return Cut(budget.window_steps, rows, lanes) if lanes else None
+
+    def _budget(self, reader: Reader, held_share: float = 1) -> Budget:
         sizes = reader.partition_rows, reader.partition_bytes
-        return Budget(self.buffer_bytes, self.batch_size, *sizes, len(reader.schema))
+        return Budget(*self._sizes, *sizes, len(reader.schema), held_share)
 
 
 def _permuted(reader: Reader) -> Reader:

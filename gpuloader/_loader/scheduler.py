@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from gpuloader._base.workers import FETCH_THREADS, Task, Workers
 from gpuloader._dataset.readers import Permuted, Reader
@@ -118,6 +119,8 @@ class Scheduler:
         """The slices' pieces in order. Asking for one starts its decoding."""
         read = self._builder.stage if self._plan.shuffle else self._builder.read
         position = 0
+        # By partition and row, the pieces that a lane may go on from.
+        ends: WeakValueDictionary[tuple[int, int], Task] = WeakValueDictionary()
         for slices in self._slices_by_task():
             if len(slices) > 1:
                 tables = self._reader.read_many(slices, self._fetchers.submit)
@@ -130,11 +133,15 @@ class Scheduler:
                 tables = self._reader.read(slices[0], piece_rows, self._fetchers.submit)
                 sizes = [stop - start for start, stop in cuts_of(slices[0], piece_rows)]
             # A reader goes on from where its last piece ended, so each waits for the one before.
-            previous: list[Task] = []
+            earlier = ends.get((slices[0].partition, slices[0].start))
+            previous = [earlier] if earlier else []
+            del earlier
             for rows in sizes:
                 previous = [self._workers.submit(partial(read, tables), previous)]
                 yield _Piece(position, position + rows, previous[0])
                 position += rows
+            if self._plan.lanes:
+                ends[slices[-1].partition, slices[-1].stop] = previous[0]
 
     def _slices_by_task(self) -> Iterator[list[Slice]]:
         """Small neighbours together, so that the fixed cost of a task is shared."""
@@ -144,13 +151,21 @@ class Scheduler:
         held_bytes = 0.0
         for slice_ in self._plan.slices():
             size = self._reader.bytes_among_many(slice_)
-            if held and held_bytes + size > room:
+            if held and held_bytes + size > self._room_for(held[-1], slice_, room):
                 yield held
                 held, held_bytes, room = [], 0, min(2 * room, most)
             held.append(slice_)
             held_bytes += size
         if held:
             yield held
+
+    def _room_for(self, last: Slice, following: Slice, usual: int) -> int:
+        """Lanes' slices go together if they can share a partition's dictionaries."""
+        rows = self._reader.partition_rows
+        if not self._plan.lanes or all(b - a == rows[at] for at, a, b in (last, following)):
+            return usual
+        is_further_on = last.partition == following.partition and last.stop <= following.start
+        return self._budget.slices_task_bytes if is_further_on else -1
 
     def _fill_tasks(self, window: Window, pieces: list[Task], skip: int) -> Iterator[Task]:
         submit = partial(self._workers.submit, urgent=True)

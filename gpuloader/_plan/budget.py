@@ -6,6 +6,9 @@
     1/8   blocks that are being filled or waiting
     1/4   blocks that the loop is using, and scratch space for decoding
 
+Lanes leave no piece reaching over a window's end, and need little scratch space. So they may keep
+up to 1/4 of decoded partitions, where a source cannot give a slice by itself.
+
 It is all worked out from metadata. The windows decide the order of the rows, so they must not
 depend on the thread count, the framework or free memory.
 """
@@ -34,7 +37,8 @@ _MIN_TASK_BYTES, _MAX_TASK_BYTES = 1 << 20, 16 << 20
 _TASKS_PER_THREAD = 4
 _PARTITIONS_PER_WINDOW = 64
 _MIN_PARTITION_ROWS = 16
-_FEWEST_PARTITIONS_TO_MIX = 4
+_SLICES_TASK_BYTES = 32 << 20
+_MIN_KEEP_BYTES = 64 << 20
 
 
 class Budget:
@@ -45,6 +49,7 @@ class Budget:
         partition_rows: Sequence[int],
         partition_bytes: NDArray[np.int64],
         columns: int,
+        held_share: float = 1,
     ) -> None:
         self._columns = columns
         self._partition_bytes = partition_bytes
@@ -53,7 +58,7 @@ class Budget:
         self._rows = rows = np.maximum(np.array(partition_rows, np.int64), 1)
         self._row_bytes = partition_bytes / rows
         # The size of the partition that a random row is in.
-        self._typical_rows = float(np.average(rows, weights=rows)) if len(rows) else 1.0
+        self.typical_rows = float(np.average(rows, weights=rows)) if len(rows) else 1.0
         heaviest_first = np.argsort(-self._row_bytes, kind="stable")[
             : np.count_nonzero(partition_bytes)
         ]
@@ -61,7 +66,10 @@ class Budget:
         self._bytes_so_far = np.cumsum([0, *partition_bytes[heaviest_first].tolist()])
 
         self.piece_bytes = min(max(buffer_bytes // 16, 1), _MAX_PIECE_BYTES)
-        self.window_steps = self._steps(min(self._rows_in(buffer_bytes // 4), Permutation.MAX_SIZE))
+        self.slices_task_bytes = min(_SLICES_TASK_BYTES, self.piece_bytes)
+        self.keep_bytes = max(buffer_bytes // 4, _MIN_KEEP_BYTES)
+        window_bytes = int(buffer_bytes // 4 / held_share)
+        self.window_steps = self._steps(min(self._rows_in(window_bytes), Permutation.MAX_SIZE))
         self.window_rows = self.window_steps * batch_size
 
     def partition_rows(self, world_size: int, mixed: bool) -> int:
@@ -71,12 +79,6 @@ class Budget:
             together = min(self.window_rows, rows // world_size)
             return max(together // _PARTITIONS_PER_WINDOW, _MIN_PARTITION_ROWS)
         return max(self._rows_in(self._buffer_bytes // 64), _MIN_PARTITION_ROWS)
-
-    def too_few_partitions(self, world_size: int) -> float | None:
-        """How many partitions a window holds, if a share takes several and that is too few."""
-        held = self.window_rows / self._typical_rows
-        is_cut = self.window_rows * world_size < self._rows_so_far[-1]
-        return held if is_cut and held < _FEWEST_PARTITIONS_TO_MIX else None
 
     def block_steps(self, padded: bool, growth: float = 1) -> int:
         size = int(self._buffer_bytes // 64 / growth / (_PADDING_GROWTH if padded else 1))

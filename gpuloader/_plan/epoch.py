@@ -2,7 +2,8 @@
 
 The partitions are laid end to end in the epoch's order, which makes a line of rows. A rank's
 share is a stretch of that line. The share is cut into windows, each mixed by a permutation,
-and each window into blocks of consecutive batches.
+and each window into blocks of consecutive batches. Where a window would hold too few partitions to
+mix well, it is filled from `Lanes` instead.
 
 The epoch's first leg fixes the windows for good. A later leg takes what is left of them, so one
 of its batches may come in fragments from several.
@@ -14,9 +15,10 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
+from gpuloader._plan.lanes import Lanes, Slice
 from gpuloader._plan.legs import Leg, Line, owed_after
 from gpuloader._plan.random import Permutation, derive_keys, stratified_order
 from gpuloader._plan.sharding import Share
@@ -24,14 +26,6 @@ from gpuloader._plan.sharding import Share
 Shuffle: TypeAlias = bool | Literal["local"]
 
 _FIRST_BLOCK_PART = 16
-
-
-class Slice(NamedTuple):
-    """Rows `start` to `stop` of a partition."""
-
-    partition: int
-    start: int
-    stop: int
 
 
 class Batches(NamedTuple):
@@ -74,7 +68,8 @@ class Plan:
 
     The last of the `legs` is the one to go on with. `window_steps` are of the first. With
     `whole_blocks`, the block that the leg stopped in is planned from its start. If it
-    `starts_small`, the first batch comes sooner, from a small block.
+    `starts_small`, the first batch comes sooner, from a small block. With no `lanes`, partitions
+    are read whole.
     """
 
     partition_rows: Sequence[int]
@@ -88,6 +83,7 @@ class Plan:
     block_steps: int
     whole_blocks: bool = False
     starts_small: bool = True
+    lanes: int = 0
 
     @cached_property
     def share(self) -> Share:
@@ -98,6 +94,12 @@ class Plan:
         return self.share.steps - self.legs[-1].steps
 
     def slices(self) -> Iterator[Slice]:
+        if not self.lanes:
+            return self._slices_end_to_end()
+        lanes = Lanes(self.partition_rows, self.lanes, self.seed, self.epoch, "lanes")
+        return chain.from_iterable(lanes.slices(parts[0].window) for parts in self._parts_by_window)
+
+    def _slices_end_to_end(self) -> Iterator[Slice]:
         # Empty partitions stay out of the draw, so they change no order.
         partitions = [index for index, rows in enumerate(self.partition_rows) if rows]
         if self.shuffle is True:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import require_version
-from gpuloader._plan.legs import Leg
+from gpuloader._plan.lanes import MOST_LANES
+from gpuloader._plan.legs import Leg, owed_after
 
-VERSION = 1
+VERSION = 2
+_IDENTITY_KEYS = (
+"seed", "shuffle", "drop_last", "buffer_bytes", "bucketing", "rows", "data", "columns"
+)  # fmt: skip
 _DIGESTS = {
     "data": "the data or the filter differs",
     "columns": "the columns, types or fills differ",
@@ -21,6 +26,7 @@ class Cut(NamedTuple):
 
     window_steps: int
     partition_rows: int  # for a source that can be cut anywhere
+    lanes: int = 0  # none if partitions are read whole, as they always are in version 1
 
 
 class Position(NamedTuple):
@@ -51,28 +57,76 @@ def to_state(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def from_state(state: Any, identity: Mapping[str, Any]) -> Position:
-    """Refuses a state that a loader with another `identity` wrote."""
+class Saved(NamedTuple):
+    """A state that has been read. `identity` is that of the loader that wrote it."""
+
+    version: int
+    position: Position
+    identity: dict[str, Any]
+
+    @property
+    def is_between_epochs(self) -> bool:
+        return not self.position.legs or self.has_finished
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether it was taken at its epoch's last batch."""
+        if not (legs := self.position.legs):
+            return False
+        rows, shuffle, drop_last = (self.identity[key] for key in ("rows", "shuffle", "drop_last"))
+        has_windows = bool(self.identity["bucketing"] if shuffle == "global" else shuffle)
+        try:
+            owed = owed_after(rows, legs[:-1], drop_last, has_windows)
+            return legs[-1].steps == legs[-1].share(len(owed), 0, drop_last, has_windows).steps
+        except ValueError:
+            return False
+
+
+def from_state(state: Any) -> Saved:
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a loader's state; pass what state_dict() returned")
     require_version("the state", state["version"], VERSION)
     try:
-        saved = {key: {"bucketing": None, **state}[key] for key in identity}
+        identity = {key: {"bucketing": None, **state}[key] for key in _IDENTITY_KEYS}
+        whole_number("rows", identity["rows"], 0)
         legs = tuple(Leg(*(whole_number("legs", n, 1) for n in leg)) for leg in state["legs"])
-        cut = Cut(*(whole_number("cut", n, 1) for n in state["cut"])) if legs else None
+        cut = _cut_from(state["cut"], state["version"]) if legs else None
         position = Position(whole_number("epoch", state["epoch"], 0), legs, cut)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the state is damaged ({error!r}); load another checkpoint") from None
+    return Saved(state["version"], position, identity)
 
-    if not identity["shuffle"]:
-        del saved["buffer_bytes"]  # it shapes only a shuffle
-    if differences := [
-        _DIGESTS.get(key, f"{key} was {value!r} and is {identity[key]!r}")
-        for key, value in saved.items()
-        if value != identity[key]
-    ]:
-        raise ValueError(
-            f"the state is from another loader: {'; '.join(differences)}. Make the loader as it "
-            f"was, or leave the state out and call set_epoch({position.epoch + 1})"
+
+def _cut_from(numbers: Any, version: int) -> Cut:
+    window_steps, partition_rows, lanes = [*numbers, 0] if version == 1 else numbers
+    if whole_number("cut", lanes, 0) > MOST_LANES:
+        raise ValueError(f"there cannot be {lanes} lanes")
+    return Cut(whole_number("cut", window_steps, 1), whole_number("cut", partition_rows, 1), lanes)
+
+
+def require_same_loader(saved: Saved, identity: Mapping[str, Any]) -> None:
+    """Between epochs no order is at stake, so the data may have grown."""
+    changed = [key for key, value in saved.identity.items() if value != identity[key]]
+    if not identity["shuffle"] and "buffer_bytes" in changed:
+        changed.remove("buffer_bytes")  # it shapes only a shuffle
+    if not changed:
+        return
+    next_epoch = saved.position.epoch + saved.has_finished
+    before, now = saved.identity["rows"], identity["rows"]
+    if saved.is_between_epochs and now > before and set(changed) <= {"rows", "data"}:
+        warnings.warn(
+            f"the data has grown from {before:,} to {now:,} rows since the state was taken; "
+            f"epoch {next_epoch} will have them all",
+            stacklevel=4,
         )
-    return position
+        return
+    differences = [
+        _DIGESTS.get(key, f"{key} was {saved.identity[key]!r} and is {identity[key]!r}")
+        for key in changed
+    ]
+    pinning = "; Dataset(..., index=path) keeps a dataset to the files that it began with"
+    raise ValueError(
+        f"the state is from another loader: {'; '.join(differences)}. Make the loader as it "
+        f"was, or leave the state out and call set_epoch({next_epoch}) to run that epoch from its "
+        f"start{pinning if 'data' in changed else ''}"
+    )

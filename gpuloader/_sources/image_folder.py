@@ -98,7 +98,7 @@ class ImageSource(SeekableSource):
 
     def _bytes(self, path: str) -> bytes:
         size = self._version(path)["size"]
-        return self._store.read(path, 0, size, size) if size else b""
+        return self._store.read(path, 0, size, size).data if size else b""
 
 
 def is_mostly_images(search: list[Found]) -> bool:

@@ -26,7 +26,7 @@ class KeptFile(ParquetFile):
             if bytes(memoryview(kept)[stop - start :]) == checksum(data).encode():
                 return data
         data = self._remote.read(start, stop)
-        self._remote.require_unchanged()
+        self._remote.require_reads_current()
         self._kept.put(name, data + checksum(data).encode())
         return data
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
@@ -12,7 +13,7 @@ import numpy as np
 
 from gpuloader._base.workers import Background
 from gpuloader._dataset.cache.shelf import Shelf
-from gpuloader._dataset.readers import Reader
+from gpuloader._dataset.readers import Demand, Reader, Reading
 from gpuloader._dataset.readers.base import cuts_of, digest
 from gpuloader._plan import Slice
 from gpuloader._table import Array, Schema, TensorTable
@@ -38,6 +39,7 @@ class Cached(Reader):
         super().__init__(shelf.manifest.schema)
         self.shelf, self.is_seekable = shelf, is_whole
         self.device = shelf.store.device
+        self._source = shelf.parent  # for rows that do not fit
         self.is_stored = self.device is None
         self.is_in_memory = is_whole
         self.fills_blocks = self.is_stored and is_whole
@@ -103,6 +105,17 @@ class Cached(Reader):
         reader._set_partitions(np.diff(borders), np.diff(self.bytes_before(borders)))
         return reader
 
+    def most_lanes(self, demand: Demand) -> float:
+        if self.is_seekable or self._source is None:
+            return math.inf
+        return self._source.most_lanes(demand)
+
+    def for_pass(self, reading: Reading) -> Reader:
+        reader = copy.copy(self)
+        if reading.demand and self._source and not self.is_seekable:
+            reader._source = self._source.for_pass(reading._replace(cudf_piece_bytes=None))
+        return reader
+
     def project(self, names: Collection[str]) -> Reader:
         reader = copy.copy(self)
         reader.schema = Schema(self.schema[name] for name in names)
@@ -138,7 +151,7 @@ class Cached(Reader):
     def _from_source(
         self, slice_: Slice, piece_rows: int, background: Background
     ) -> Iterator[TensorTable]:
-        parent = self.shelf.parent
+        parent = self._source
         assert parent
         if self.is_seekable:  # the estimate was too low
             first = self.first_rows[slice_.partition]

@@ -22,14 +22,35 @@ from gpuloader._table.rows import concat, no_rows, slice_rows, take
 PIECE_BYTES = 32 << 20
 # Without seeking, each partition of a `Virtual` reader decodes some rows only to pass them over.
 _UNSEEKABLE_GRAIN = 16
+# So many threads may be in different partitions of it at once.
+_VIRTUAL_LANES = 8
+
+
+class Demand(NamedTuple):
+    """A pass reads on from `lanes` places in turn, and takes a `share` of all rows each time round.
+
+    It allows `keep_bytes` for what is kept of a partition between its slices.
+    """
+
+    lanes: int
+    share: float
+    keep_bytes: int
 
 
 class Reading(NamedTuple):
-    """What is particular to a pass. With `cudf_piece_bytes`, files are decoded on the GPU."""
+    """What is particular to a pass.
+
+    Attributes:
+        cudf_piece_bytes: If given, files are decoded on the GPU.
+        demand: Given if the pass comes back to partitions for further slices.
+        keep_bytes: For views that make such a demand of their own.
+    """
 
     seed: int
     epoch: int
     cudf_piece_bytes: int | None = None
+    demand: Demand | None = None
+    keep_bytes: int = 0
 
 
 class Unknown(NamedTuple):
@@ -48,6 +69,9 @@ class Reader(ABC):
         is_seekable: Whether any row can be had without reading those around it.
         is_in_memory: Whether its rows need only be copied.
         decoded_share: Of `partition_bytes`; below 1 where text is turned into ids as it is read.
+        held_share: Of `partition_bytes`, what a window holds. Python strings come only in blocks.
+        is_redrawn: Whether it has other rows in each epoch.
+        has_own_borders: Whether its partitions end wherever they happen to in a source's own.
         is_random: Whether a row's values depend on the pass, and on the rows read with it.
         is_stored: Whether the tables are `Stored`.
         fills_blocks: Whether it has `take_block`.
@@ -57,13 +81,16 @@ class Reader(ABC):
     first_rows: Array
     partition_bytes: Array
     is_stored = fills_blocks = is_in_memory = False
-    decoded_share = 1.0
+    decoded_share = held_share = 1.0
+    _demand: Demand | None = None
 
     def __init__(self, schema: Schema, *parents: Reader) -> None:
         self.schema, self.parents = schema, parents
         self.device: int | None = parents[0].device if parents else None
         self.is_seekable: bool = all(parent.is_seekable for parent in parents)
         self.is_random: bool = any(parent.is_random for parent in parents)
+        self.is_redrawn: bool = any(parent.is_redrawn for parent in parents)
+        self.has_own_borders: bool = any(parent.has_own_borders for parent in parents)
 
     @property
     def rows(self) -> int:
@@ -108,6 +135,14 @@ class Reader(ABC):
     @abstractmethod
     def state_fingerprint(self) -> Iterable[bytes]:
         """What tells these rows from others of the same parents. Stored states depend on it."""
+
+    def quick_fingerprint(self) -> Iterable[bytes]:
+        """As `state_fingerprint`, but at no cost for each row. States from version 2 on have it."""
+        return self.state_fingerprint()
+
+    def most_lanes(self, demand: Demand) -> float:
+        """From how many places in turn it can be read, without decoding it many times over."""
+        return min((parent.most_lanes(demand) for parent in self.parents), default=math.inf)
 
     def take(self, rows: Array) -> TensorTable:
         """Some rows, in the order given and in memory of their own."""
@@ -158,6 +193,16 @@ class Reader(ABC):
         """
         return self
 
+    def in_source_order(self) -> Reader:
+        """The same rows, with any order undone that jumps about in a source."""
+        return self
+
+    def for_epoch(self, epoch: int) -> Reader:
+        """With that epoch's rows, if it `is_redrawn`."""
+        if not self.is_redrawn:
+            return self
+        return self._rebuilt([parent.for_epoch(epoch) for parent in self.parents])
+
     def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
         """Arranged for a pass over everything."""
         return self.repartition(max(int(size / self.row_bytes), 1))
@@ -167,18 +212,19 @@ class Reader(ABC):
         return self
 
     def for_pass(self, reading: Reading) -> Reader:
-        return self._over(parent.for_pass(reading) for parent in self.parents)
+        reader = self._over(parent.for_pass(reading) for parent in self.parents)
+        reader._demand = reading.demand
+        return reader
 
     def require_fills(self) -> None:
         """Fail now on nulls that metadata shows, and not an hour into training."""
         for parent in self.parents:
             parent.require_fills()
 
-    def digest_of_data(self) -> str:
+    def digest_of_data(self, quick: bool = False) -> str:
         """The same for the same rows, wherever they are kept."""
-        return digest(
-            [*self.state_fingerprint(), *(each.digest_of_data().encode() for each in self.parents)]
-        )
+        own = self.quick_fingerprint() if quick else self.state_fingerprint()
+        return digest([*own, *(parent.digest_of_data(quick).encode() for parent in self.parents)])
 
     def digest_of_columns(self) -> str:
         inputs = [parent.digest_of_columns() for parent in self.parents]
@@ -195,6 +241,10 @@ class Reader(ABC):
         self.first_rows = np.cumsum([0, *self.partition_rows], dtype=np.int64)
         self.partition_bytes = np.ceil(weights).astype(np.int64)
 
+    def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
+        """The same view of these parents, whose partitions may differ from the old ones'."""
+        return self._over(parents)
+
     def _over(self, parents: Iterable[Reader]) -> Self:
         reader = copy.copy(self)
         reader.parents = tuple(parents)
@@ -206,6 +256,7 @@ class Virtual(Reader):
 
     def __init__(self, schema: Schema, rows: int, row_bytes: float, *parents: Reader) -> None:
         super().__init__(schema, *parents)
+        self.has_own_borders = not self.is_seekable
         self._cut(rows, max(int(PIECE_BYTES / row_bytes), 1), row_bytes)
 
     @abstractmethod
@@ -223,6 +274,20 @@ class Virtual(Reader):
         reader._cut(self.rows, grain, self.row_bytes)
         return reader
 
+    def for_pass(self, reading: Reading) -> Reader:
+        reader = self._over(
+            parent.for_pass(self._reading_of(index, reading))
+            for index, parent in enumerate(self.parents)
+        )
+        reader._demand = reading.demand
+        return reader
+
+    def most_lanes(self, demand: Demand) -> float:
+        return min(
+            parent.most_lanes(self._demand_of(index, demand))
+            for index, parent in enumerate(self.parents)
+        )
+
     def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
         return super().in_pieces(size if self.is_seekable else size // _UNSEEKABLE_GRAIN)
 
@@ -230,6 +295,17 @@ class Virtual(Reader):
         reader = self._over(parent.project(names) for parent in self.parents)
         reader.schema = reader.parents[0].schema
         return reader
+
+    def _reading_of(self, parent: int, reading: Reading) -> Reading:
+        """Even in order, each piece takes up a parent's partition where the last one left it."""
+        if self.is_seekable:
+            return reading
+        share = min(_VIRTUAL_LANES / max(_UNSEEKABLE_GRAIN * len(self.partition_rows), 1), 1)
+        demand = reading.demand or Demand(_VIRTUAL_LANES, share, reading.keep_bytes)
+        return reading._replace(demand=self._demand_of(parent, demand))
+
+    def _demand_of(self, parent: int, demand: Demand) -> Demand:
+        return demand
 
     def _cut(self, rows: int, each: int, row_bytes: float) -> None:
         sizes = np.diff([*range(0, rows, each), rows])
@@ -242,8 +318,11 @@ def cuts_of(slice_: Slice, piece_rows: int) -> Iterator[tuple[int, int]]:
 
 
 def whole_pieces(reader: Reader, slice_: Slice, piece_rows: int) -> Slice:
-    """What to read for `slice_`. Random rows repeat only if they are read in the same company."""
-    if not reader.is_random:
+    """What to read for `slice_`. Random rows repeat only if they are read in the same company.
+
+    Lanes give the same slices after any resume, so those need no widening.
+    """
+    if not reader.is_random or reader._demand:
         return slice_
     partition, start, stop = slice_
     stop = min(stop + -stop % piece_rows, reader.partition_rows[partition])

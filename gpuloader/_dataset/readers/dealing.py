@@ -33,18 +33,26 @@ def dealt(
     return hands, places
 
 
+def dealt_before(shares: Sequence[float], hand: int, places: Array) -> Array:
+    """How many of the items before each of these places go to one hand."""
+    for earlier in range(hand):
+        places = places - _count(places, shares[earlier:], 0.5)
+    return places if hand == len(shares) - 1 else _count(places, shares[hand:], 0.5)
+
+
 def hand_sizes(total: int, shares: Sequence[float]) -> list[int]:
-    sizes: list[int] = []
-    for hand in range(len(shares) - 1):
-        sizes.append(int(_count(np.array([total - sum(sizes)]), shares[hand:], 0.5)[0]))
-    return [*sizes, total - sum(sizes)]
+    return [int(dealt_before(shares, hand, np.array([total]))[0]) for hand in range(len(shares))]
 
 
 def spread(places: Array, count: Array | int, among: Array | int) -> Array:
     """How many of `count` things each of these places gets, of `among` places in a line."""
+    return spread_before(count, among, places + 1) - spread_before(count, among, places)
+
+
+def spread_before(count: Array | int, among: Array | int, places: Array) -> Array:
+    """How many of them the places before each get."""
     each, left = np.divmod(count, among)
-    borders = np.floor((places + np.array([[0], [1]])) / among * left + 0.5).astype(np.int64)
-    return each + borders[1] - borders[0]
+    return each * places + np.floor(places / among * left + 0.5).astype(np.int64)
 
 
 def random_places(rows: int, *purpose: int | str) -> Iterator[Array]:

@@ -5,15 +5,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
 
 import numpy as np
 
 from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._dataset.readers.base import Reader
-from gpuloader._dataset.readers.dealing import dealt, random_places, spread
+from gpuloader._dataset.readers.dealing import (
+    dealt,
+    dealt_before,
+    random_places,
+    spread,
+    spread_before,
+)
 from gpuloader._dataset.readers.passes import over_partitions
-from gpuloader._dataset.readers.picks import STRETCH, Picks
+from gpuloader._dataset.readers.picks import STRETCH, DrawnPicks, ListedPicks, Picks
+from gpuloader._dataset.readers.redrawn import Redrawn, purpose_in, require_fixed_rows
+from gpuloader._dataset.readers.subset import subset_of
+from gpuloader._dataset.readers.weighted import with_weights
 from gpuloader._table import Array, TensorTable
 from gpuloader._table.rows.hashing import chances, hashed
 
@@ -23,26 +31,50 @@ def split(
 ) -> list[Picks]:
     if stratify is not None and by is not None:
         raise ValueError("pass stratify or by, not both: a key's rows may be of several classes")
+    require_fixed_rows(reader, "a split")
+    if stratify is None and by is None:
+        counters = (partial(dealt_before, shares, hand) for hand in range(len(shares)))
+        return [DrawnPicks(reader.rows, before, seed, "split") for before in counters]
     parts: list[list[Array]] = [[] for _ in shares]
     for hands in _hands(reader, shares, seed, stratify, by):
         for hand, part in enumerate(parts):
             part.append(np.flatnonzero(hands == hand).astype(np.uint16))
-    return list(map(Picks, parts))
+    return list(map(ListedPicks, parts))
 
 
-def resample(
-    reader: Reader, rows: int, seed: int, weights: str | Array | None, balance: str | None
-) -> Picks:
+def resampled(
+    reader: Reader,
+    rows: int,
+    seed: int,
+    weights: str | Array | None,
+    balance: str | None,
+    weight_column: str | None,
+    each_epoch: bool,
+) -> Reader:
     if weights is not None and balance is not None:
         raise ValueError("pass weights or balance, not both")
     if rows and not reader.rows:
         raise ValueError(f"there are no rows to draw {rows} from")
+    if weights is not None or balance is not None:
+        require_fixed_rows(reader, "a draw by weights or balance")
+    draw: _Draw
     if balance is not None:
-        return _balanced(reader, balance, rows, seed)
-    if weights is not None:
-        return _weighted(reader, weights, rows, seed)
-    places = random_places(reader.rows, seed, "resample")
-    return _picks(map(spread, places, repeat(rows), repeat(reader.rows)))
+        draw = _BalancedDraw(reader, rows, seed, balance)
+    elif weights is not None:
+        # Later epochs must not see what the caller does to the array meanwhile.
+        is_kept = each_epoch and not isinstance(weights, str)
+        draw = _WeightedDraw(reader, rows, seed, np.array(weights) if is_kept else weights)
+    else:
+        draw = _Draw(reader, rows, seed)
+    first_picks = draw.picks(0)
+    if weight_column is not None:
+        reader = with_weights(reader, weight_column, draw.correcting_weights())
+    first = subset_of(reader, first_picks)
+    return Redrawn(partial(_drawn_for, reader, draw), first) if each_epoch else first
+
+
+def _drawn_for(reader: Reader, draw: _Draw, epoch: int) -> Reader:
+    return subset_of(reader.for_epoch(epoch), draw.picks(epoch))
 
 
 def _hands(
@@ -53,62 +85,101 @@ def _hands(
         borders = np.cumsum(shares)[:-1] / sum(shares)
         for keys in _keys(reader, by, "by"):
             yield np.searchsorted(borders, chances(keys, seed, "split"), "right")
-    elif stratify is None:
-        for places in random_places(reader.rows, seed, "split"):
-            yield dealt(places, shares)[0]
-    else:
-        for keys, places in _places_in_classes(reader, stratify, "stratify", seed):
+    elif stratify is not None:
+        for keys, places in _places_in_classes(reader, stratify, "stratify", seed, 0):
             # Or else classes of one row would all go the same way.
             phases = [chances(keys, seed, "phase", hand) for hand in range(len(shares) - 1)]
             yield dealt(places, shares, phases)[0]
 
 
-def _balanced(reader: Reader, column: str, rows: int, seed: int) -> Picks:
-    sizes: Counter[int] = Counter()
-    for keys in _keys(reader, column, "balance"):
-        distinct, own = np.unique(keys, return_counts=True)
-        sizes.update(dict(zip(distinct.tolist(), own.tolist(), strict=True)))
-    classes = np.array(sorted(sizes), np.uint64)
-    among = np.array([sizes[key] for key in classes.tolist()])
-    quotas = spread(np.arange(len(classes)), rows, max(len(classes), 1))
+class _Draw:
+    """Of `rows` rows, all equally likely."""
 
-    def counts() -> Iterator[Array]:
-        for keys, places in _places_in_classes(reader, column, "balance", seed):
-            index = np.searchsorted(classes, keys)
-            yield spread(places, quotas[index], among[index])
+    def __init__(self, reader: Reader, rows: int, seed: int) -> None:
+        self._reader, self._rows, self._seed = reader, rows, seed
 
-    return _picks(counts())
+    def picks(self, epoch: int) -> Picks:
+        before = partial(spread_before, self._rows, max(self._reader.rows, 1))
+        return DrawnPicks(self._reader.rows, before, *purpose_in(epoch, self._seed, "resample"))
+
+    def correcting_weights(self) -> Array:
+        """1 over the number of times that a row is expected: for each row, or one for them all."""
+        return np.array(self._reader.rows / max(self._rows, 1), np.float32)
 
 
-def _weighted(reader: Reader, weights: str | Array, rows: int, seed: int) -> Picks:
+class _BalancedDraw(_Draw):
+    def __init__(self, reader: Reader, rows: int, seed: int, column: str) -> None:
+        super().__init__(reader, rows, seed)
+        sizes: Counter[int] = Counter()
+        for keys in _keys(reader, column, "balance"):
+            distinct, own = np.unique(keys, return_counts=True)
+            sizes.update(dict(zip(distinct.tolist(), own.tolist(), strict=True)))
+        self._column, self._classes = column, np.array(sorted(sizes), np.uint64)
+        self._sizes = np.array([sizes[key] for key in self._classes.tolist()])
+        self._quotas = spread(np.arange(len(sizes)), rows, max(len(sizes), 1))
+
+    def picks(self, epoch: int) -> Picks:
+        def counts() -> Iterator[Array]:
+            stretches = _places_in_classes(self._reader, self._column, "balance", self._seed, epoch)
+            for keys, places in stretches:
+                index = np.searchsorted(self._classes, keys)
+                yield spread(places, self._quotas[index], self._sizes[index])
+
+        return _picks(counts())
+
+    def correcting_weights(self) -> Array:
+        stretches = _keys(self._reader, self._column, "balance")
+        expected = self._quotas / self._sizes
+        return _inverses(expected[np.searchsorted(self._classes, keys)] for keys in stretches)
+
+
+class _WeightedDraw(_Draw):
     """Systematic sampling: a row comes its expected number of times, rounded up or down."""
 
-    def running_totals() -> Iterator[tuple[Array, Array]]:
+    def __init__(self, reader: Reader, rows: int, seed: int, weights: str | Array) -> None:
+        super().__init__(reader, rows, seed)
+        self._weights = weights
+
+    def picks(self, epoch: int) -> Picks:
+        # The sum's rounding depends on the order, and the last row must end exactly on it.
+        whole = max((totals[-1] for _, totals in self._running_totals(epoch)), default=0)
+        if not 0 < whole < np.inf:
+            raise DataError(
+                f"weights add up to {whole}; some must be above 0, and their sum finite"
+            )
+        self._total = whole
+
+        def counts() -> Iterator[Array]:
+            for order, totals in self._running_totals(epoch):
+                own = np.empty(len(order), np.int64)
+                own[order] = np.diff(np.floor(totals / whole * self._rows + 0.5))
+                yield own
+
+        return _picks(counts())
+
+    def correcting_weights(self) -> Array:
+        """After `picks`."""
+        stretches = _weights(self._reader, self._weights)
+        return _inverses(weights / self._total * self._rows for weights in stretches)
+
+    def _running_totals(self, epoch: int) -> Iterator[tuple[Array, Array]]:
         total = 0.0
-        stretches = _weights(reader, weights)
-        for own, places in zip(
-            stretches, random_places(reader.rows, seed, "resample"), strict=True
-        ):
+        shuffled = random_places(self._reader.rows, *purpose_in(epoch, self._seed, "resample"))
+        for own, places in zip(_weights(self._reader, self._weights), shuffled, strict=True):
             order = places % STRETCH
             totals = np.cumsum(np.r_[total, own[order]])
             total = totals[-1]
             yield order, totals
 
-    whole = max((totals[-1] for _, totals in running_totals()), default=0)
-    if not 0 < whole < np.inf:
-        raise DataError(f"weights add up to {whole}; some must be above 0, and their sum finite")
 
-    def counts() -> Iterator[Array]:
-        for order, totals in running_totals():
-            own = np.empty(len(order), np.int64)
-            own[order] = np.diff(np.floor(totals / whole * rows + 0.5))
-            yield own
-
-    return _picks(counts())
+def _inverses(stretches: Iterable[Array]) -> Array:
+    with np.errstate(divide="ignore", over="ignore"):  # for rows that are never drawn
+        inverses = [(1 / numbers).astype(np.float32) for numbers in stretches]
+    return np.concatenate([np.zeros(0, np.float32), *inverses])
 
 
 def _picks(counts: Iterable[Array]) -> Picks:
-    return Picks(np.repeat(np.arange(len(each), dtype=np.uint16), each) for each in counts)
+    return ListedPicks(np.repeat(np.arange(len(each), dtype=np.uint16), each) for each in counts)
 
 
 def _weights(reader: Reader, weights: str | Array) -> Iterator[Array]:
@@ -127,11 +198,11 @@ def _weights(reader: Reader, weights: str | Array) -> Iterator[Array]:
 
 
 def _places_in_classes(
-    reader: Reader, column: str, argument: str, seed: int
+    reader: Reader, column: str, argument: str, seed: int, epoch: int
 ) -> Iterator[tuple[Array, Array]]:
     """For each stretch, its rows' classes, and their places in a shuffled line of their class."""
     seen: Counter[int] = Counter()
-    shuffled = random_places(reader.rows, seed, argument)
+    shuffled = random_places(reader.rows, *purpose_in(epoch, seed, argument))
     for keys, mixed in zip(_keys(reader, column, argument), shuffled, strict=True):
         order = mixed % STRETCH
         order = order[np.argsort(keys[order], kind="stable")]

@@ -36,6 +36,8 @@ class Mapped(Reader):
         self._fused = parent.fuse(step)
         if self._fused and step.growth <= 1:
             self.decoded_share = self._fused.decoded_share
+        if step.is_ours and step.growth <= 1:
+            self.held_share = parent.held_share
         self._set_partitions(parent.partition_rows, parent.partition_bytes * max(step.growth, 1))
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
@@ -89,8 +91,10 @@ class Mapped(Reader):
         return self._apply(self.parents[0].take(rows), position)
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
-        parent = self.parents[0].repartition(rows, any_order)
-        return self if parent is self.parents[0] else Mapped(parent, self._step)
+        return self._rebuilt([self.parents[0].repartition(rows, any_order)])
+
+    def in_source_order(self) -> Reader:
+        return self._rebuilt([self.parents[0].in_source_order()])
 
     def project(self, names: Collection[str]) -> Reader:
         if self._step.leaves_alone(names):
@@ -100,7 +104,9 @@ class Mapped(Reader):
     def for_pass(self, reading: Reading) -> Reader:
         # A transform gets rows where they are kept, so that it sees one kind of array.
         reader = self._over([self.parents[0].for_pass(reading._replace(cudf_piece_bytes=None))])
-        reader._reading = reading
+        reader._reading, reader._demand = reading, reading.demand
+        if reading.demand and self._fused:
+            reader._fused = reader.parents[0].fuse(self._step)
         return reader
 
     def state_fingerprint(self) -> Iterable[bytes]:
@@ -110,8 +116,11 @@ class Mapped(Reader):
         yield self._step.transform
         yield from self.parents[0].cache_key_parts()
 
+    def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
+        return self if parents[0] is self.parents[0] else Mapped(parents[0], self._step)
+
     def _apply(self, table: TensorTable, position: int | str) -> TensorTable:
-        seed, epoch, _ = self._reading
+        seed, epoch = self._reading.seed, self._reading.epoch
         with timing("transform"):
             table = self._step.apply(table, (seed, epoch, "map", self._depth, position))
         return table if self.device is None else table._on(self.device)

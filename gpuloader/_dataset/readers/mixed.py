@@ -4,15 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._dataset.readers.base import Reader, Virtual
-from gpuloader._dataset.readers.dealing import dealt, hand_sizes, random_places, spread
-from gpuloader._dataset.readers.picks import Picks
+from gpuloader._dataset.readers.base import Demand, Reader, Virtual
+from gpuloader._dataset.readers.dealing import dealt, hand_sizes, spread_before
+from gpuloader._dataset.readers.picks import DrawnPicks, Picks
+from gpuloader._dataset.readers.redrawn import purpose_in
+from gpuloader._dataset.readers.subset import subset_of
 from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.rows import no_rows, plain, select_columns, take_from
+
+
+class _Hand(NamedTuple):
+    """One dataset's rows in a mix: `whole_rows` from repeating a parent, and then the `extra`.
+
+    Parents go by their index. The extra rows are picked from the same one, unless it was sorted.
+    """
+
+    parent: int
+    whole_rows: int
+    extra_parent: int
+    extra: Picks
 
 
 class Mixed(Virtual):
@@ -23,38 +38,92 @@ class Mixed(Virtual):
     """
 
     def __init__(
-        self, parents: Sequence[Reader], weights: list[float], rows: int, seed: int
+        self,
+        parents: Sequence[Reader],
+        weights: list[float],
+        rows: int,
+        seed: int,
+        each_epoch: bool = False,
     ) -> None:
         if len(weights) != len(parents):
             raise ValueError(f"mix: there are {len(parents)} datasets and {len(weights)} weights")
         schema = _common_schema(parents)
-        self._weights, self._seed = weights, seed
-        sizes = hand_sizes(rows, weights)
-        self._whole, self._extra = [], []
-        for index, (parent, size) in enumerate(zip(parents, sizes, strict=True)):
-            if size and not parent.rows:
-                raise ValueError(f"mix: dataset {index} is empty, so its weight must be 0")
-            extra = size % max(parent.rows, 1)
-            stretches = random_places(parent.rows if extra else 0, seed, "mix", index)
-            self._whole.append(size - extra)
-            self._extra.append(
-                Picks(np.flatnonzero(spread(places, extra, parent.rows)) for places in stretches)
-            )
         row_bytes = np.average([parent.row_bytes for parent in parents], weights=weights)
         super().__init__(schema, rows, float(row_bytes), *parents)
+        self._weights, self._seed, self._each_epoch = weights, seed, each_epoch
+        self._hands = list(self._deal(0))
+        self.is_redrawn |= each_epoch
+        self.held_share = max(parent.held_share for parent in parents)
 
     def take(self, rows: Array) -> TensorTable:
         hands, places = dealt(rows, self._weights)
         tables, which = list[TensorTable](), np.empty(len(rows), np.uint32)
-        for hand, parent in enumerate(self.parents):
-            if not len(chosen := np.flatnonzero(hands == hand)):
-                continue
-            own = places[chosen]
-            wanted, is_extra = own % parent.rows, own >= self._whole[hand]
-            wanted[is_extra] = self._extra[hand][own[is_extra] - self._whole[hand]]
-            which[chosen], places[chosen] = len(tables), np.arange(len(chosen))
-            tables.append(plain(select_columns(parent.take(wanted), self.schema)))
+        for index, hand in enumerate(self._hands):
+            for chosen, table in self._take_from(hand, np.flatnonzero(hands == index), places):
+                which[chosen], places[chosen] = len(tables), np.arange(len(chosen))
+                tables.append(plain(select_columns(table, self.schema)))
         return take_from(tables, which, places) if tables else no_rows(self.schema)
+
+    def in_source_order(self) -> Reader:
+        parents, hands = list(self.parents), []
+        for hand in self._hands:
+            parent = self.parents[hand.parent]
+            parents[hand.parent] = parent.in_source_order()
+            if parents[hand.parent] is not parent and len(hand.extra):
+                parents.append(subset_of(parent, hand.extra).in_source_order())
+                everything = Picks.of(range(len(hand.extra)))
+                hand = hand._replace(extra_parent=len(parents) - 1, extra=everything)
+            hands.append(hand)
+        if tuple(parents) == self.parents:
+            return self
+        reader = self._over(parents)
+        reader._hands = hands
+        return reader
+
+    def for_epoch(self, epoch: int) -> Reader:
+        if not self.is_redrawn:
+            return self
+        reader = self._over(parent.for_epoch(epoch) for parent in self.parents)
+        reader._hands = list(self._deal(epoch)) if self._each_epoch else self._hands
+        return reader
+
+    def _deal(self, epoch: int) -> Iterator[_Hand]:
+        sizes = hand_sizes(self.rows, self._weights)
+        for index, (parent, size) in enumerate(zip(self.parents, sizes, strict=True)):
+            if size and not parent.rows:
+                raise ValueError(f"mix: dataset {index} is empty, so its weight must be 0")
+            among = max(parent.rows, 1)
+            before = partial(spread_before, size % among, among)
+            extra = DrawnPicks(parent.rows, before, *purpose_in(epoch, self._seed, "mix", index))
+            yield _Hand(index, size - len(extra), index, extra)
+
+    def _take_from(
+        self, hand: _Hand, members: Array, places: Array
+    ) -> Iterator[tuple[Array, TensorTable]]:
+        """Some of the `members` at a time, and the rows at their `places` in this hand."""
+        is_extra = places[members] >= hand.whole_rows
+        if len(whole := members[~is_extra]):
+            parent = self.parents[hand.parent]
+            rows = places[whole] % parent.rows
+            # Where a repeat begins, one call would read all that lies between the end and the top.
+            restarts = np.flatnonzero(rows[1:] < rows[:-1]) + 1
+            cuts = restarts if len(restarts) == 1 else restarts[:0]
+            for chosen, wanted in zip(np.split(whole, cuts), np.split(rows, cuts), strict=True):
+                yield chosen, parent.take(wanted)
+        if len(extra := members[is_extra]):
+            rows = hand.extra[places[extra] - hand.whole_rows]
+            yield extra, self.parents[hand.extra_parent].take(rows)
+
+    def _demand_of(self, parent: int, demand: Demand) -> Demand:
+        """A parent is gone through once for each repeat, and shares the memory with the others."""
+        passes = sum(
+            (hand.parent == parent) * hand.whole_rows / max(self.parents[parent].rows, 1)
+            + (hand.extra_parent == parent and len(hand.extra) > 0)
+            for hand in self._hands
+        )
+        sharers = max(sum(not each.is_seekable for each in self.parents), 1)
+        share = demand.share * passes if passes else 1
+        return Demand(demand.lanes, share, demand.keep_bytes // sharers)
 
     def project(self, names: Collection[str]) -> Reader:
         reader = self._over(parent.project(names) for parent in self.parents)
@@ -66,7 +135,9 @@ class Mixed(Virtual):
         yield from super().cache_key_parts()
 
     def state_fingerprint(self) -> Iterable[bytes]:
-        return [repr(("mixed", self._weights, self.rows, self._seed)).encode()]
+        yield repr(("mixed", self._weights, self.rows, self._seed)).encode()
+        if self._each_epoch:
+            yield b"each epoch"
 
 
 def _common_schema(parents: Sequence[Reader]) -> Schema:

@@ -11,6 +11,7 @@ import numpy as np
 from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._dataset.readers.base import Reader, Virtual
 from gpuloader._dataset.readers.passes import over_partitions
+from gpuloader._dataset.readers.redrawn import require_fixed_rows
 from gpuloader._table import Array, Field, Schema, TensorTable
 from gpuloader._table.casting import holds
 from gpuloader._table.devices import moved
@@ -23,6 +24,7 @@ class Packed(Virtual):
     def __init__(self, parent: Reader, names: list[str], length: int, end: int | None) -> None:
         if parent.is_random:
             raise ValueError("pack needs lists of fixed lengths; put random transforms after it")
+        require_fixed_rows(parent, "pack")
         if not names:
             raise ValueError("pack: name at least one column")
         fields = [_checked(parent.schema, name) for name in names]

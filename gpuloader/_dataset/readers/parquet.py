@@ -39,11 +39,7 @@ _BYTES_PER_CHUNK = 8 << 10
 _CACHED_PIECE_BYTES, _PIECE_BYTES_PER_COLUMN = 16 << 20, 1 << 18
 
 
-def reader_of(source: BaseSource, selected: list[Selected], row_index: str | None) -> SourceReader:
-    return (ParquetReader if _parquet_in(source) else SourceReader)(source, selected, row_index)
-
-
-def _parquet_in(source: BaseSource) -> ParquetSource | None:
+def parquet_in(source: BaseSource) -> ParquetSource | None:
     inner = source.unfiltered if isinstance(source, FilteredSource) else source
     return inner if isinstance(inner, ParquetSource) else None
 
@@ -68,11 +64,12 @@ class ParquetReader(SourceReader):
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans hold addresses, and a copy may get other steps."""
-        state = {name: value for name, value in vars(self).items() if name != "_layout"}
+        state = super().__getstate__()
+        state.pop("_layout", None)
         return state | {"_divisions": {}}
 
     def over(self, source: BaseSource) -> SourceReader:
-        if _parquet_in(source):
+        if parquet_in(source):
             return super().over(source)
         return SourceReader(source, self._selected, self._row_index)
 
@@ -103,13 +100,13 @@ class ParquetReader(SourceReader):
         decoded_bytes = max(int(self._decoded_bytes[partition]), 1)
         rows = max(allowed * int(self.partition_bytes[partition]) // decoded_bytes, allowed)
         # Each piece goes over all the entries of a coded column, so those want large ones.
-        if rows >= self.partition_rows[partition] or self._has_entries or not _decoder_kernels():
+        if rows >= self.partition_rows[partition] or self._has_entries or not decoder_kernels():
             return rows
         piece_bytes = max(_CACHED_PIECE_BYTES, _PIECE_BYTES_PER_COLUMN * len(self._selected))
         return min(rows, max(piece_bytes * self.partition_rows[partition] // decoded_bytes, 1))
 
     def bytes_among_many(self, slice_: Slice) -> float:
-        if not self._is_whole(slice_.partition) or not _decoder_kernels():
+        if not self._is_whole(slice_.partition) or not decoder_kernels():
             return math.inf
         return float(self._decoded_bytes[slice_.partition])
 
@@ -118,7 +115,7 @@ class ParquetReader(SourceReader):
         return self._read_many(slices, remotes, background)
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
-        kernels = _decoder_kernels(self._work_in(slice_))
+        kernels = decoder_kernels(self._work_in(slice_))
         if kernels is None:
             return self._read_with_arrow(super().read(slice_, piece_rows, background))
         if piece_rows < self._parquet.partition_rows[slice_.partition]:
@@ -129,7 +126,7 @@ class ParquetReader(SourceReader):
 
     @property
     def _parquet(self) -> ParquetSource:
-        parquet = _parquet_in(self.source)
+        parquet = parquet_in(self.source)
         assert parquet
         return parquet
 
@@ -163,19 +160,18 @@ class ParquetReader(SourceReader):
         remotes, parquet = {}, self._parquet
         for partition in partitions if parquet.is_remote else ():
             file, index = parquet.row_groups[partition]
-            names = self._columns
-            if isinstance(self.source, FilteredSource) and not self._is_whole(partition):
-                names = [*names, *self.source.inputs]
-            slots = [
-                slot
-                for listed in parquet.slots_to_read(partition, names).values()
-                for slot in listed
-            ]
-            if file.store.is_remote and slots:
+            if file.store.is_remote and (slots := self._slots_to_fetch(partition)):
                 remotes[partition] = RangeReader(
                     file, index, slots, background, streams=False, keeps=True
                 )
         return remotes
+
+    def _slots_to_fetch(self, partition: int) -> list[int]:
+        names = self._columns
+        if isinstance(self.source, FilteredSource) and not self._is_whole(partition):
+            names = [*names, *self.source.inputs]
+        by_name = self._parquet.slots_to_read(partition, names)
+        return [slot for slots in by_name.values() for slot in slots]
 
     def _read_many(
         self, slices: Sequence[Slice], remotes: dict[int, RangeReader], background: Background
@@ -366,7 +362,7 @@ class ParquetReader(SourceReader):
         )
 
 
-def _decoder_kernels(work_bytes: float = 0) -> ModuleType | None:
+def decoder_kernels(work_bytes: float = 0) -> ModuleType | None:
     return None if setting("GPULOADER_DECODER") == "arrow" else compiled_kernels(work_bytes)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -14,8 +14,17 @@ from numpy.typing import NDArray
 
 from gpuloader._base.errors import DataError, naming
 from gpuloader._base.stats import timing
-from gpuloader._base.workers import Background
-from gpuloader._dataset.readers.base import Reader, Reading, Unknown, digest, types_of
+from gpuloader._base.workers import Background, never
+from gpuloader._dataset.readers.base import (
+    Demand,
+    Reader,
+    Reading,
+    Unknown,
+    cuts_of,
+    digest,
+    types_of,
+)
+from gpuloader._dataset.readers.keeping import Keeper, OpenPartition
 from gpuloader._dataset.steps import Step
 from gpuloader._plan import Slice
 from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
@@ -27,6 +36,8 @@ from gpuloader._table.devices import moved
 from gpuloader._table.weights import require_loadable_rows, require_row_size
 
 PYTHON_OBJECT_BYTES = 64  # what a string costs in a batch, beyond its text
+_ARROW_STRING_BYTES = 16  # what it costs until then
+_OPEN_STREAMS = 4  # of partitions that are too large to keep whole
 _INNER_OFFSET_BYTES = 2  # for each value: metadata does not count inner lists, so say they hold 4
 
 
@@ -43,7 +54,17 @@ class SourceReader(Reader):
         self._steps: tuple[Step, ...] = ()  # that turn columns into ids as they are read
         self.is_in_memory = source.is_in_memory
         self.device, self.is_seekable = source.device, source.is_seekable
-        self._set_partitions(source.partition_rows, self._weigh())
+        self._keeper = Keeper(0)
+        weights, strings = self._weigh()
+        self._set_partitions(source.partition_rows, weights)
+        self._held_bytes = weights - strings * (PYTHON_OBJECT_BYTES - _ARROW_STRING_BYTES)
+        self._held_total = int(self._held_bytes.sum())
+        shares = self._held_bytes / np.maximum(weights, 1)
+        self.held_share = float(shares.max(initial=0)) or 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may get another source."""
+        return {name: value for name, value in vars(self).items() if name != "_without_demand"}
 
     def over(self, source: BaseSource) -> SourceReader:
         """The same columns of the same partitions, got in another way."""
@@ -66,7 +87,22 @@ class SourceReader(Reader):
         row_index = self._row_index if self._row_index in names else None
         return type(self)(self.source, wanted or self._selected[:1], row_index)
 
+    def most_lanes(self, demand: Demand) -> float:
+        """Each lane keeps its partition decoded. On a GPU, threads cannot share one."""
+        if self.is_seekable:
+            return math.inf
+        if self.device is not None:
+            return 0
+        if self._held_total <= demand.keep_bytes:
+            return math.inf
+        return max(demand.keep_bytes / np.average(self._held_bytes, weights=self._held_bytes), 1)
+
     def for_pass(self, reading: Reading) -> Reader:
+        if reading.demand and self.device is None and not self.is_seekable:
+            # Slices are decoded on the host, since cuDF would start each at its row group's top.
+            reader = copy.copy(self)
+            reader._demand, reader._keeper = reading.demand, Keeper(reading.demand.keep_bytes)
+            return reader
         if reading.cudf_piece_bytes is None:
             return self
         fields = {
@@ -120,6 +156,48 @@ class SourceReader(Reader):
                 raise unfilled_nulls(field)
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+        if self._is_cut(slice_):
+            return self._read_kept(slice_, piece_rows, background)
+        return self._read_afresh(slice_, piece_rows, background)
+
+    def _is_cut(self, slice_: Slice) -> bool:
+        """Whether the pass will come back for more of its partition."""
+        rows = self.partition_rows[slice_.partition]
+        return self._demand is not None and slice_.stop - slice_.start < rows
+
+    def _fits_whole(self, partition: int) -> bool:
+        assert self._demand
+        # The lanes were counted for a typical partition, and this one may be somewhat larger.
+        needed = min(self._held_bytes[partition] * self._demand.lanes / 2, self._held_total)
+        return max(needed, self._held_bytes[partition]) <= self._demand.keep_bytes
+
+    def _read_kept(
+        self, slice_: Slice, piece_rows: int, background: Background
+    ) -> Iterator[TensorTable]:
+        assert self._demand
+        partition, rows = slice_.partition, self.partition_rows[slice_.partition]
+        weight, held_rows = int(self._held_bytes[partition]), rows
+        if not self._fits_whole(partition):
+            allowed = self._demand.keep_bytes // _OPEN_STREAMS
+            # The rest of what is allowed is for the reader's own buffers.
+            held_rows = max(rows * (allowed // 4) // max(weight, 1), 1)
+            weight, background = min(weight, allowed), never
+        pieces = partial(
+            self._without_demand.read, Slice(partition, 0, rows), held_rows, background
+        )
+        key, make = (partition, *self._names), partial(OpenPartition, pieces, rows)
+        kept = self._keeper.get(key, make, weight, slice_.stop / rows)
+        return (kept.rows(*cut) for cut in cuts_of(slice_, piece_rows))
+
+    @cached_property
+    def _without_demand(self) -> SourceReader:
+        reader = copy.copy(self)
+        reader._demand, reader._keeper = None, Keeper(0)
+        return reader
+
+    def _read_afresh(
+        self, slice_: Slice, piece_rows: int, background: Background
+    ) -> Iterator[TensorTable]:
         tables = self.source.pieces(slice_.partition, self._columns, piece_rows, background)
         return self._converted(tables, slice_, piece_rows)
 
@@ -166,9 +244,10 @@ class SourceReader(Reader):
                 piece = step.apply_to_those_present(piece)
         return piece if self.device is None else piece._on(self.device)
 
-    def _weigh(self) -> NDArray[np.int64]:
-        """The decoded size of each partition, from metadata."""
+    def _weigh(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The decoded size of each partition, and its number of strings, from metadata."""
         rows = np.array(self.source.partition_rows, np.int64)
+        strings = np.zeros(len(rows))
         row_bytes, total = 0.0 if self._row_index is None else 8.0, np.zeros(len(rows))
         for column in self._selected:
             field = column.field
@@ -177,6 +256,7 @@ class SourceReader(Reader):
                 row_bytes += math.prod(field.shape) * value_bytes
                 continue
             values, text_bytes = self.source.sizes(column.path, field)
+            strings += np.array(values, float) * field.is_text
             value_bytes += PYTHON_OBJECT_BYTES * field.is_text
             value_bytes += _INNER_OFFSET_BYTES * max(field.depth - 1, 0)
             total += (
@@ -188,7 +268,7 @@ class SourceReader(Reader):
             heaviest = int((row_sizes := total / np.maximum(rows, 1)).argmax())
             with naming(self.source.describe(heaviest)):
                 require_row_size(row_sizes[heaviest])
-        return total.astype(np.int64)
+        return total.astype(np.int64), (strings * (rows > 0)).astype(np.int64)
 
     @cached_property
     def _first_unfilled(self) -> tuple[int, Field] | None:

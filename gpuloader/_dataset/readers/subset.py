@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from gpuloader._dataset.readers.base import (
     trimmed,
     whole_pieces,
 )
+from gpuloader._dataset.readers.mapped import Mapped
 from gpuloader._dataset.readers.picks import Picks
 from gpuloader._dataset.steps import Step
 from gpuloader._plan import Permutation, Slice
@@ -38,6 +40,14 @@ def subset_of(parent: Reader, rows: Picks | range | Array) -> Reader:
     return Subset(parent, rows if isinstance(rows, Picks) else Picks.of(rows))
 
 
+def _beneath_maps(parent: Reader, picks: Picks) -> Reader | None:
+    """The same subset, taken before the maps, if an order lies beneath those."""
+    if isinstance(parent, Mapped):
+        inner = _beneath_maps(parent.parents[0], picks)
+        return inner and parent._rebuilt([inner])
+    return subset_of(parent, picks) if isinstance(parent, Reordered) else None
+
+
 class Subset(Reader):
     """Rows in their parent's order. A partition is what is picked from one of the parent's.
 
@@ -49,7 +59,7 @@ class Subset(Reader):
         super().__init__(parent.schema, parent)
         self.is_stored, self._picks = parent.is_stored, picks
         self.fills_blocks, self.is_in_memory = parent.fills_blocks, parent.is_in_memory
-        self.decoded_share = parent.decoded_share
+        self.decoded_share, self.held_share = parent.decoded_share, parent.held_share
         below = picks.count_below(parent.first_rows)
         counts, sizes = np.diff(below), np.maximum(parent.partition_rows, 1)
         hands = np.maximum((counts + sizes // 2) // sizes * any_order, 1)
@@ -76,21 +86,38 @@ class Subset(Reader):
 
     def bytes_among_many(self, slice_: Slice) -> float:
         parent, partition = self.parents[0], int(self._sources[slice_.partition])
-        whole = Slice(partition, 0, parent.partition_rows[partition])
-        return parent.bytes_among_many(whole) * max(
-            self.partition_rows[slice_.partition] / whole.stop, 1
-        )
+        own_rows, rows = self.partition_rows[slice_.partition], parent.partition_rows[partition]
+        share = (slice_.stop - slice_.start) / own_rows if self._demand else 1
+        alike = Slice(partition, 0, math.ceil(share * rows))
+        return parent.bytes_among_many(alike) * max(own_rows / rows, 1)
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
-        parent, inner, wanted, rows_before = self.parents[0], [], [], 0
-        for partition, start, stop in slices:
-            source = int(self._sources[partition])
-            ranks = self._first_ranks[partition] + self._steps[partition] * np.arange(start, stop)
-            rows = self._picks[ranks] - parent.first_rows[source]
-            inner.append(Slice(source, int(rows[0]), int(rows[-1]) + 1))
-            wanted.append(rows - rows[0] + rows_before)
-            rows_before += inner[-1].stop - inner[-1].start
-        return map(take, parent.read_many(inner, background), [np.concatenate(wanted)])
+        inner = list(map(self._around, slices))
+
+        def pick(table: TensorTable) -> TensorTable:
+            wanted, rows_before = [], 0
+            for (partition, start, stop), around in zip(slices, inner, strict=True):
+                rows = self._rows_at(partition, np.arange(start, stop))
+                wanted.append(rows - around.start + rows_before)
+                rows_before += around.stop - around.start
+            return take(table, np.concatenate(wanted))
+
+        return map(pick, self.parents[0].read_many(inner, background))
+
+    def _around(self, slice_: Slice) -> Slice:
+        """A slice of the parent that has these rows."""
+        partition, start, stop = slice_
+        source = int(self._sources[partition])
+        # This runs on the training thread, which should not have to draw every row.
+        if self._picks.is_drawn and stop - start == self.partition_rows[partition]:
+            return Slice(source, 0, self.parents[0].partition_rows[source])
+        first, last = self._rows_at(partition, np.array([start, stop - 1])).tolist()
+        return Slice(source, first, last + 1)
+
+    def _rows_at(self, partition: int, places: Array) -> Array:
+        """Counted from the start of the parent's partition."""
+        ranks = self._first_ranks[partition] + self._steps[partition] * places
+        return self._picks[ranks] - self.parents[0].first_rows[self._sources[partition]]
 
     def fuse(self, step: Step) -> Reader | None:
         # A value that has no id must not be an error in a row that is left out.
@@ -115,6 +142,10 @@ class Subset(Reader):
         inner = parent.repartition(rows * max(parent.rows // max(self.rows, 1), 1))
         return Subset(inner, self._picks, any_order)
 
+    def in_source_order(self) -> Reader:
+        reader = _beneath_maps(self.parents[0], self._picks)
+        return reader.in_source_order() if reader else self
+
     def project(self, names: Collection[str]) -> Reader:
         reader = self._over([self.parents[0].project(names)])
         reader.schema = reader.parents[0].schema
@@ -122,6 +153,12 @@ class Subset(Reader):
 
     def state_fingerprint(self) -> Iterable[bytes]:
         return [b"subset", self._picks.digest]
+
+    def quick_fingerprint(self) -> Iterable[bytes]:
+        return [b"subset", self._picks.quick_digest]
+
+    def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
+        return Subset(parents[0], self._picks)
 
 
 class Reordered(Virtual):
@@ -134,8 +171,14 @@ class Reordered(Virtual):
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         if any_order:
-            return Subset(self.parents[0], Picks.of(np.sort(self.order))).repartition(rows, True)
+            return self._sorted().repartition(rows, True)
         return super().repartition(rows)
+
+    def in_source_order(self) -> Reader:
+        return self._sorted().in_source_order()
+
+    def _sorted(self) -> Reader:
+        return Subset(self.parents[0], Picks.of(np.sort(self.order)))
 
     def state_fingerprint(self) -> Iterable[bytes]:
         return [b"reordered", digest([self.order]).encode()]
@@ -155,6 +198,9 @@ class Permuted(Virtual):
         reader = self._over([self.parents[0].for_pass(reading)])
         reader._order = Permutation(self.rows, derive_keys(reading.seed, reading.epoch, "global"))
         return reader
+
+    def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
+        return Permuted(parents[0])
 
     def take(self, rows: Array) -> TensorTable:
         """Only `read` calls it, and so the rows are consecutive."""

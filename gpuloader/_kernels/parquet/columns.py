@@ -52,6 +52,7 @@ from gpuloader._kernels.parquet.records import (
 )
 from gpuloader._kernels.parquet.snappy import decompress_snappy
 from gpuloader._kernels.parquet.values import append_byte_arrays, decode_numbers
+from gpuloader._kernels.records import Matrix
 
 
 @kernel
@@ -62,6 +63,7 @@ def decode_columns(
     leaves: Leaves,
     levels: Levels,
     all_buffers: Buffers,
+    slices: Matrix,
     scratches: Scratches,
 ) -> None:
     """Decode each column whose status is `OK`, and move its chunks' cursors to their `stop_row`.
@@ -70,6 +72,9 @@ def decode_columns(
     one record of `scratches` must suit every page, and the buffers must be empty. Those of a coded
     column need room for its fill, and for an entry for each value of its pages. Outermost offsets
     need room for all the rows, and a mask for as many as what it masks.
+
+    `slices` may have starts and stops, which rise and do not overlap. Those rows are then decoded
+    instead, from pages that `open_pages` has filled in, and the cursors mean nothing.
     """
     for column in columns:
         buffers = all_buffers[column.first_buffer :]
@@ -82,7 +87,7 @@ def decode_columns(
             if column.status == OK:
                 chunk_pages = pages[chunk.first_page : chunk.stop_page]
                 column.status = _decode_chunk(
-                    chunk, chunk_pages, leaf, leaf_levels, buffers, scratches[0]
+                    chunk, chunk_pages, leaf, leaf_levels, buffers, slices, scratches[0]
                 )
         if column.status == OK:
             values = buffers[CODES if leaf.is_coded else VALUES].length
@@ -106,19 +111,15 @@ def _add_null_entry(leaf: Any, buffers: Array) -> None:
 
 @subroutine
 def _decode_chunk(
-    chunk: Any, pages: Array, leaf: Any, levels: Array, buffers: Array, scratch: Any
+    chunk: Any, pages: Array, leaf: Any, levels: Array, buffers: Array, slices: Array, scratch: Any
 ) -> int:
     chunk.open_page = -1
     dictionary = (0, 0, 0)  # as `decode_indices` takes it
     for index in range(len(pages)):
         page = pages[index]
-        at = page.body
-        size = page.uncompressed_size - page.rep_levels_size - page.def_levels_size
-        if page.codec == SNAPPY:
-            end = page.levels + page.compressed_size
-            if not decompress_snappy(at, end, scratch.page, size):
-                return DAMAGED
-            at = scratch.page
+        at, stop = page_body(page, scratch)
+        if not at:
+            return DAMAGED
         if page.type == DICTIONARY_PAGE:
             if leaf.is_coded:
                 dictionary = (buffers[ENTRIES].length, page.num_values, 0)
@@ -126,17 +127,26 @@ def _decode_chunk(
                 dictionary = (scratch.dictionary, page.num_values, leaf.target_width)
             wanted = (page.num_values, 0, page.num_values)
             status = _decode_unindexed(
-                leaf, PLAIN, at, at + size, wanted, buffers, scratch, scratch.dictionary
+                leaf, PLAIN, at, stop, wanted, buffers, scratch, scratch.dictionary
             )
             if status != OK:
                 return status
             continue
 
-        status, rows = _decode_page(
-            chunk, page, at, at + size, leaf, levels, buffers, scratch, dictionary
-        )
-        if status != OK:
-            return status
+        # One call serves both ways of decoding, since each would be compiled anew.
+        rows = 0
+        for turn in range(max(len(slices), 1)):
+            if len(slices) and not _aim_at(chunk, page, slices[turn, 0], slices[turn, 1]):
+                continue
+            status, rows = _decode_page(
+                chunk, page, at, stop, leaf, levels, buffers, scratch, dictionary
+            )
+            if status != OK:
+                return status
+            if len(slices) and rows != page.num_rows:
+                return DAMAGED
+        if len(slices):
+            continue
         chunk.position = page.next_position
         # A list may go on in the next page, until another row starts.
         if chunk.rows_before + rows > chunk.stop_row:
@@ -144,10 +154,33 @@ def _decode_chunk(
             return OK
         chunk.rows_before += rows
         chunk.values_before += page.num_values
+    if len(slices):
+        return OK
     if chunk.values_before == chunk.num_values:
         return OK if chunk.rows_before == chunk.num_rows else DAMAGED
     is_done = not leaf.max_rep_level and chunk.rows_before == chunk.stop_row
     return OK if is_done else NEEDS_MORE_PAGES
+
+
+@subroutine
+def page_body(page: Any, scratch: Any) -> tuple[int, int]:
+    """Where it starts and stops, with snappy undone. Both are 0 if that fails."""
+    size = page.uncompressed_size - page.rep_levels_size - page.def_levels_size
+    if page.codec != SNAPPY:
+        return page.body, page.body + size
+    if decompress_snappy(page.body, page.levels + page.compressed_size, scratch.page, size):
+        return scratch.page, scratch.page + size
+    return 0, 0
+
+
+@subroutine
+def _aim_at(chunk: Any, page: Any, start_row: int, stop_row: int) -> bool:
+    """Put the cursor before a listed page. Returns whether that may have some of those rows."""
+    chunk.start_row, chunk.stop_row = start_row, stop_row
+    chunk.rows_before, chunk.values_before = page.first_row, page.first_value
+    # The buffers have no room for more rows than are listed.
+    chunk.num_rows = page.first_row + page.num_rows
+    return start_row < chunk.num_rows and stop_row >= page.first_row
 
 
 @subroutine
@@ -159,7 +192,7 @@ def _bit_width(max_level: int) -> int:
 
 
 @subroutine
-def _find_levels(page: Any, leaf: Any, at: int, stop: int) -> tuple[int, int, int, int, int]:
+def find_levels(page: Any, leaf: Any, at: int, stop: int) -> tuple[int, int, int, int, int]:
     """Where the repetition and definition levels each start and stop, and the values start."""
     if page.type == DATA_PAGE_V2:
         middle = page.levels + page.rep_levels_size
@@ -175,7 +208,7 @@ def _find_levels(page: Any, leaf: Any, at: int, stop: int) -> tuple[int, int, in
 
 
 @subroutine
-def _find_rows(leaf: Any, at: int, stop: int, count: int, room: int, scratch: Any) -> int:
+def find_rows(leaf: Any, at: int, stop: int, count: int, room: int, scratch: Any) -> int:
     """Write the places at which rows start. Returns how many there are, or -1."""
     if leaf.max_rep_level == 1:
         return find_zeros(at, stop, count, room, scratch.row_starts)
@@ -204,12 +237,12 @@ def _decode_page(
 ) -> tuple[int, int]:
     """Append what a data page has of the wanted rows. Returns a status, and the page's rows."""
     count = rows = page.num_values
-    rep_start, rep_stop, def_start, def_stop, at = _find_levels(page, leaf, at, stop)
+    rep_start, rep_stop, def_start, def_stop, at = find_levels(page, leaf, at, stop)
     if at > stop:
         return DAMAGED, 0
     if leaf.max_rep_level:
         room = chunk.num_rows - chunk.rows_before
-        rows = _find_rows(leaf, rep_start, rep_stop, count, room, scratch)
+        rows = find_rows(leaf, rep_start, rep_stop, count, room, scratch)
         if rows < 0:
             return DAMAGED, 0
 

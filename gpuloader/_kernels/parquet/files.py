@@ -13,10 +13,10 @@ from gpuloader._kernels.parquet.footer import walk_footer as plain_walk_footer
 from gpuloader._kernels.parquet.records import Ranges
 
 # From the C library. An address is passed as an integer, which is the same on 64-bit systems.
-_open = types.ExternalFunction("open", types.int32(types.int64, types.int32))
-_pread = types.ExternalFunction("pread", types.int64(types.int32, *[types.int64] * 3))
-_close = types.ExternalFunction("close", types.int32(types.int32))
-_READ_ONLY = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
+open_file = types.ExternalFunction("open", types.int32(types.int64, types.int32))
+read_at = types.ExternalFunction("pread", types.int64(types.int32, *[types.int64] * 3))
+close_file = types.ExternalFunction("close", types.int32(types.int32))
+READ_ONLY = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 
 register_jitable(_nrt=False)(footer_varint)
 walk_footer = kernel(plain_walk_footer)
@@ -32,14 +32,14 @@ def read_ranges(ranges: Ranges) -> bool:
     for wanted in ranges:
         if wanted.path != path:
             if descriptor >= 0:
-                _close(descriptor)
-            descriptor, path = _open(wanted.path, _READ_ONLY), wanted.path
+                close_file(descriptor)
+            descriptor, path = open_file(wanted.path, READ_ONLY), wanted.path
         done = 0
         while is_whole and done < wanted.count:
-            count = _pread(
+            count = read_at(
                 descriptor, wanted.out + done, wanted.count - done, wanted.position + done
             )
             done, is_whole = done + count, count > 0
     if descriptor >= 0:
-        _close(descriptor)
+        close_file(descriptor)
     return is_whole

@@ -6,6 +6,7 @@ the numbers of the fields that lead to a value, five bits for each.
 
 from __future__ import annotations
 
+from gpuloader._kernels.parquet.records import PLAIN_DICTIONARY, RLE_DICTIONARY
 from gpuloader._kernels.records import Int8s, Int64s, Matrices
 
 
@@ -26,6 +27,8 @@ CHUNK_FIELDS = {
     "min_value_length": (12, 6),
     "unencoded_byte_array_data_bytes": (16, 1),
     "null_items": (16, 3),  # of the counts by definition level, the last but one
+    "pages": (13, 3),  # the sum of the counts by encoding
+    "indexed_pages": (13, 2),  # of those, the ones whose encoding uses the dictionary
 }
 CHUNK_PATHS = tuple(_path(4, 1, 3, *fields) for fields in CHUNK_FIELDS.values())
 
@@ -37,9 +40,12 @@ FILE_FIELDS = 7
 
 SOUND, ENCRYPTED, MALFORMED = range(3)
 MAX_DEPTH = 12
+_MOST_PAGES = 1 << 31
 
 _SCHEMA, _FILE_ROWS, _ROW_GROUP, _METADATA, _ENCRYPTION = map(_path, (2, 3, 4, 5, 8))
 _GROUP_ROWS, _CHUNK, _LEVEL_COUNTS = _path(4, 3), _path(4, 1), _path(4, 1, 3, 16, 3)
+_PAGE_COUNT, _PAGE_ENCODING = CHUNK_PATHS[-2:]
+_PAGES, _INDEXED_PAGES = len(CHUNK_PATHS) - 2, len(CHUNK_PATHS) - 1
 _BYTE, _DOUBLE, _BINARY, _LIST, _SET, _STRUCT = 3, 7, 8, 9, 10, 12
 
 
@@ -137,7 +143,14 @@ def walk_footer(
         elif path == _GROUP_ROWS and 0 <= group < len(rows):
             rows[group] = number
         elif path in CHUNK_PATHS and 0 <= group < len(rows) and 0 <= column < chunks.shape[2]:
-            for field in range(len(CHUNK_PATHS)):
+            if path == _PAGE_ENCODING:
+                earlier = number
+            elif path == _PAGE_COUNT:
+                number = min(max(number, 0), _MOST_PAGES)
+                chunks[_PAGES, group, column] += number
+                if earlier in (PLAIN_DICTIONARY, RLE_DICTIONARY):
+                    chunks[_INDEXED_PAGES, group, column] += number
+            for field in range(_PAGES):
                 if CHUNK_PATHS[field] == path:
                     chunks[field, group, column] = number
     file[NUM_ROW_GROUPS] = group + 1

@@ -33,11 +33,12 @@ from gpuloader._kernels.parquet.records import (
 
 _MAX_PAGE_BYTES = _MAX_PAGE_VALUES = 1 << 28
 _ABSENT = -(1 << 62)
-_MALFORMED = -1
+MALFORMED = -1
 _TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12
 
 # A header's fields by their numbers. Those of the struct for the page's type come from `_INNER` on.
 _INNER = 16
+HEADER_FIELDS = 2 * _INNER
 _TYPE, _UNCOMPRESSED_SIZE, _COMPRESSED_SIZE, _CRC = 1, 2, 3, 4
 _DATA_HEADER, _DICTIONARY_HEADER, _DATA_V2_HEADER = 5, 7, 8
 _NUM_VALUES, _ENCODING, _DEF_ENCODING, _REP_ENCODING = range(_INNER + 1, _INNER + 5)
@@ -53,7 +54,7 @@ def find_pages(chunks: Chunks, kept: Pages, leaves: Leaves, pages: Pages) -> int
     to end before `start_row`. Returns the number of pages, or -1 if they have too little room; it
     must then be called again on the original chunks.
     """
-    count, fields = 0, array_at(scratch(), 2 * _INNER, int64(0))
+    count, fields = 0, array_at(scratch(), HEADER_FIELDS, int64(0))
     for index in range(len(chunks)):
         chunk = chunks[index]
         chunk.first_page, chunk.missing_bytes = count, 0
@@ -84,12 +85,12 @@ def _list_pages(
         if is_kept:
             pages[count], is_kept = open_page[0], False
         else:
-            page.levels = _read_header(at, stop, fields)
-            if page.levels == _MALFORMED:
+            page.levels = read_header(at, stop, fields)
+            if page.levels == MALFORMED:
                 return DAMAGED, count
             if page.levels > stop:
                 break
-            status = _describe(page, fields, leaf, chunk.codec)
+            status = describe_page(page, fields, leaf, chunk.codec)
             if status != OK:
                 return status, count
             end = page.levels + page.compressed_size
@@ -117,7 +118,7 @@ def _list_pages(
                 chunk.rows_before = chunk.values_before = values
         if values > chunk.num_values:
             return DAMAGED, count
-        if is_wanted and not (page.is_kept or _is_intact(page, fields[_CRC])):
+        if is_wanted and not (page.is_kept or is_intact(page, fields)):
             return DAMAGED, count
         count += is_wanted
 
@@ -150,7 +151,7 @@ def _summarise(chunk: Any, leaf: Any, pages: Array) -> None:
 
 
 @subroutine
-def _read_header(at: int, stop: int, fields: Array) -> int:
+def read_header(at: int, stop: int, fields: Array) -> int:
     """Put its numbers in `fields`. Returns its end, which is past `stop` if it is cut off."""
     for index in range(len(fields)):
         fields[index] = _ABSENT
@@ -164,11 +165,11 @@ def _read_header(at: int, stop: int, fields: Array) -> int:
             depth, field_ids = depth - 1, field_ids >> 8
             continue
         if not step or field >= _INNER or depth > 3:
-            return _MALFORMED
+            return MALFORMED
         if kind == _BINARY:
             length, at = varint(at, stop)
             if shift_right(length, 31):
-                return _MALFORMED
+                return MALFORMED
             at += length
         elif kind == _I32 or (kind == _I64 and depth > 1):
             number, at = zigzag(at, stop)
@@ -177,7 +178,7 @@ def _read_header(at: int, stop: int, fields: Array) -> int:
         elif kind == _STRUCT:
             number = 0
         else:
-            return _MALFORMED
+            return MALFORMED
         if depth < 2:
             fields[depth * _INNER + field] = number
         if kind == _STRUCT:
@@ -186,9 +187,9 @@ def _read_header(at: int, stop: int, fields: Array) -> int:
 
 
 @subroutine
-def _describe(page: Any, fields: Array, leaf: Any, codec: int) -> int:
+def describe_page(page: Any, fields: Array, leaf: Any, codec: int) -> int:
     """Fill in a page from its header's fields. Returns a status."""
-    page.type, page.codec, page.is_kept = fields[_TYPE], codec, 0
+    page.type, page.codec, page.is_kept, page.slices = fields[_TYPE], codec, 0, 1
     page.num_values, page.encoding = fields[_NUM_VALUES], fields[_ENCODING]
     page.uncompressed_size = fields[_UNCOMPRESSED_SIZE]
     page.compressed_size = fields[_COMPRESSED_SIZE]
@@ -230,8 +231,8 @@ def _describe(page: Any, fields: Array, leaf: Any, codec: int) -> int:
 
 
 @subroutine
-def _is_intact(page: Any, crc: int) -> bool:
-    end = page.levels + page.compressed_size
+def is_intact(page: Any, fields: Array) -> bool:
+    crc, end = fields[_CRC], page.levels + page.compressed_size
     if page.codec == GZIP:
         # Arrow does not tell of gzip that comes out too short, but zlib checks this trailer.
         size = page.uncompressed_size - (page.body - page.levels)

@@ -8,6 +8,7 @@ from gpuloader._base.arrays import Array
 from gpuloader._kernels.records import record_type
 
 SLACK = 128
+MAX_HEADER_BYTES = 1 << 16  # of a page that a page table can list
 
 # The format's own numbers.
 UNCOMPRESSED, SNAPPY, GZIP, ZSTD = 0, 1, 2, 6
@@ -98,6 +99,29 @@ PAGE = record_type(
     "next_position",  # of the next page, in the file
     "levels",  # the address of all that follows the header
     "body",  # the address of what follows any version-2 levels
+    "slices",  # how many are decoded from it
+    # From a page table, if it was found through one.
+    "first_row",
+    "num_rows",
+    "first_value",
+)
+
+# A page in a page table. Its rows are those that start in it.
+PAGE_LOCATION = record_type(
+    "chunk",
+    "position",  # of its header, in the file
+    "size",  # with its header
+    "uncompressed_size",
+    "type",
+    "encoding",
+    "first_value",
+    "num_values",
+    "first_row",
+    "num_rows",
+    "continues_row",  # whether it begins with the rest of an earlier page's last list
+    # For one call.
+    "slices",
+    "address",
 )
 
 # Sizes are in the buffer's items. Offsets need room for one more than their `capacity`.
@@ -124,6 +148,7 @@ Leaves: TypeAlias = Annotated[Array, LEAF, 1]
 Levels: TypeAlias = Annotated[Array, LEVEL, 1]
 Chunks: TypeAlias = Annotated[Array, CHUNK, 1]
 Pages: TypeAlias = Annotated[Array, PAGE, 1]
+PageLocations: TypeAlias = Annotated[Array, PAGE_LOCATION, 1]
 Buffers: TypeAlias = Annotated[Array, BUFFER, 1]
 Columns: TypeAlias = Annotated[Array, COLUMN, 1]
 Scratches: TypeAlias = Annotated[Array, SCRATCH, 1]

@@ -123,7 +123,7 @@ def size_buffers(
             entry_bytes += chunk.found_bytes
             for page in pages[chunk.first_page : chunk.stop_page]:
                 found_values += 0 if page.type == DICTIONARY_PAGE else page.num_values
-                entries += page.num_values
+                entries += page.num_values * page.slices
                 _fit_scratch(scratch_sizes[0], page, leaves[chunk.leaf], chunk.num_rows)
         if leaf.is_coded and entries >= _MAX_ENTRIES:
             column.status = UNFIT_VALUE

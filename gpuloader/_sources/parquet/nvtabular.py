@@ -36,7 +36,7 @@ def read_notes(store: Store, folder: str) -> dict[str, Note]:
         if (entry := store.find(path)) is None or entry.is_folder or not entry.version:
             continue
         size = entry.version["size"]
-        data = store.read(path, 0, size, size)
+        data = store.read(path, 0, size, size).data
         try:
             text = data.decode(json.detect_encoding(data))
             schema = json.loads(text) if path.endswith(".json") else _message(_tokens(text), None)

@@ -49,8 +49,7 @@ class RangeReader:
         streams: bool,
         keeps: bool = False,
     ) -> None:
-        starts, stops = file.chunks.start[row_group, slots], file.chunks.stop[row_group, slots]
-        spans = list(zip(starts.tolist(), stops.tolist(), strict=True))
+        spans = _spans_of(file, row_group, slots)
         self._keeps = keeps
         self._file, self._background = file, background
         self._position = 0
@@ -67,7 +66,7 @@ class RangeReader:
             if not self._is_verified:
                 self._is_verified = True
                 try:
-                    self._file.require_unchanged()
+                    self._file.require_reads_current()
                 except BaseException:
                     self._is_verified = False
                     raise
@@ -136,6 +135,17 @@ class RangeReader:
                     raise
                 self._is_verified = False
             return part.data
+
+
+def requests_for(file: ParquetFile, row_group: int, slots: list[int]) -> list[tuple[int, int]]:
+    """The byte ranges in which these columns are fetched, if they are wanted whole."""
+    parts = _cut(_spans_of(file, row_group, slots), _MAX_PART_BYTES)
+    return [(part.start, part.stop) for part in parts]
+
+
+def _spans_of(file: ParquetFile, row_group: int, slots: list[int]) -> list[tuple[int, int]]:
+    starts, stops = file.chunks.start[row_group, slots], file.chunks.stop[row_group, slots]
+    return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
 def _cut(spans: list[tuple[int, int]], most: int) -> list[_Part]:

@@ -43,6 +43,7 @@ class ParquetSource(BaseSource):
         self.notes, self.optional = notes, optional
         self.is_remote = any(file.store.is_remote for file in files)
         self._shared: Mapping[int, RangeReader] = {}
+        self._copies: Mapping[int, ParquetFile] = {}
         self._needed: dict[str, set[Path]] = {}
         self._microseconds: Collection[str] = ()
 
@@ -61,7 +62,7 @@ class ParquetSource(BaseSource):
     def pieces(
         self, partition: int, columns: list[str], rows: int, background: Background
     ) -> Iterator[Any]:
-        file, index = self.row_groups[partition]
+        file, index = self.place_of(partition)
         stored = self.slots_to_read(partition, columns)
         row_group = RowGroup(file, index, stored, rows, background, self._shared.get(partition))
         return row_group.tables(columns, self._microseconds)
@@ -75,6 +76,30 @@ class ParquetSource(BaseSource):
         source = copy.copy(self)
         source._shared = readers
         return source
+
+    def with_copy(self, partition: int, file: ParquetFile) -> ParquetSource:
+        """The same data, with this partition's bytes taken from a copy of its file."""
+        source = copy.copy(self)
+        source._copies = {partition: file}
+        return source
+
+    def place_of(self, partition: int) -> tuple[ParquetFile, int]:
+        """The file to read it from, and its number there."""
+        file, index = self.row_groups[partition]
+        return self._copies.get(partition, file), index
+
+    def seek_bytes(self, paths: Sequence[Path], codecs: Collection[int]) -> Array:
+        """For each partition, about what is decompressed in vain for a slice of these leaves.
+
+        Only chunks with one of the `codecs` can be entered in the middle.
+        """
+        wasted = np.zeros(len(self.partition_rows))
+        for layout, partitions, chunks in self._stacks:
+            slots = [layout.slots[path] for path in paths if path in layout.slots]
+            is_seekable = np.isin(chunks.codec[:, slots], list(codecs))
+            sizes = np.where(is_seekable, chunks.seek_bytes[:, slots], chunks.page_bytes[:, slots])
+            wasted[partitions] = sizes.sum(axis=1, dtype=float)
+        return wasted
 
     def _to_read(self, name: str, leaves: Mapping[int, Any]) -> list[int]:
         if len(leaves) == 1 or name not in self._needed:

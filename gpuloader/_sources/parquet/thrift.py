@@ -45,6 +45,7 @@ class Chunks(NamedTuple):
     null_items: Array  # if the leaf can be null; or else something else
     text_bytes: Array
     page_bytes: Array  # uncompressed
+    seek_bytes: Array  # about how many of those are decompressed in vain for any one slice
 
 
 class Footer(NamedTuple):
@@ -105,6 +106,13 @@ def chunk_table(footers: Sequence[Footer], columns: Array) -> Array:
     typical_length = (found["min_value_length"] + found["max_value_length"]) // 2
     guess = typical_length * (found["num_values"] - found["null_count"])
     counted, page_bytes = found["unencoded_byte_array_data_bytes"], found["total_uncompressed_size"]
+
+    # Writers that do not count their pages tend to write one.
+    size = np.maximum(found["total_compressed_size"], 1)
+    dictionary_share = np.clip((page - start) / size, 0, 1)
+    pages = np.maximum(found["pages"] - (dictionary_share > 0), 1)
+    indexed_share = np.where(found["pages"], np.minimum(found["indexed_pages"] / pages, 1), 1)
+    seek_share = dictionary_share * indexed_share + (1 - dictionary_share) / pages
     return np.array(
         Chunks(
             codec=found["codec"],
@@ -115,5 +123,6 @@ def chunk_table(footers: Sequence[Footer], columns: Array) -> Array:
             null_items=found["null_items"],
             text_bytes=np.where(counted, counted, np.maximum(guess, page_bytes)),
             page_bytes=page_bytes,
+            seek_bytes=(np.clip(page_bytes, 0, 1 << 62) * seek_share).astype(np.int64),
         )
     )

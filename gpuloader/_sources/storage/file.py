@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +16,8 @@ from gpuloader._sources.storage.paths import Found
 class File:
     """`keys` are the columns that its Hive folders give it."""
 
+    _has_unchecked_reads = False
+
     def __init__(self, found: Found, keys: dict[str, pa.Scalar]) -> None:
         self.store, self.path, self.keys = found.store, found.entry.path, keys
         self.name = self.store.describe(self.path)
@@ -26,15 +29,27 @@ class File:
     def read(self, start: int, stop: int) -> bytes:
         try:
             with timing("read"):
-                return self.store.read(self.path, start, stop, self.size)
+                data, version = self.store.read(self.path, start, stop, self.size)
         except FileNotFoundError:
             raise self._removed() from None
+        self._require_version(version)
+        if start < stop and not version.keys() >= (self.version.keys() - {"size"} or {"size"}):
+            self._has_unchecked_reads = True
+        return data
+
+    def require_reads_current(self) -> None:
+        """That all bytes so far were of the version opened. It asks only if they did not tell."""
+        if self._has_unchecked_reads:
+            self.require_unchanged()
 
     def require_unchanged(self) -> None:
         try:
             now = self.store.stat(self.path).version or {}
         except FileNotFoundError:
             raise self._removed() from None
+        self._require_version(now)
+
+    def _require_version(self, now: Mapping[str, Any]) -> None:
         if any(now.get(key, value) != value for key, value in self.version.items()):
             raise DataError(f"{self.name} has changed since it was opened; make a new Dataset")
 
@@ -70,6 +85,9 @@ class Stream(io.RawIOBase):
 
 def checked_bytes(file: File, start: int, stop: int) -> bytes:
     try:
-        return file.read(start, stop)
-    finally:
+        data = file.read(start, stop)
+    except Exception:
         file.require_unchanged()  # which may be why the read failed
+        raise
+    file.require_reads_current()
+    return data

@@ -35,6 +35,13 @@ class Entry(NamedTuple):
     version: dict[str, Any] | None = None
 
 
+class Fetched(NamedTuple):
+    """Some bytes, and as much of their file's version as came with them."""
+
+    data: bytes
+    version: Mapping[str, Any] = {}
+
+
 class Store:
     """The local disk. A path that is not there raises `FileNotFoundError`."""
 
@@ -71,11 +78,11 @@ class Store:
                     entries.append(Entry(each.path, each.is_dir()))
         return entries
 
-    def read(self, path: str, start: int, stop: int, size: int) -> bytes:
+    def read(self, path: str, start: int, stop: int, size: int) -> Fetched:
         """Bytes `start` to `stop` of a file of `size` bytes."""
         with open(path, "rb") as file:
             file.seek(start)
-            return file.read(stop - start)
+            return Fetched(file.read(stop - start))
 
 
 def _leads_back(link: str) -> bool:
@@ -129,21 +136,31 @@ class RemoteStore(Store):
                 found[path, entry.is_folder] = entry._replace(path=path)
         return list(found.values())
 
-    def read(self, path: str, start: int, stop: int, size: int) -> bytes:
-        def attempt() -> bytes:
-            data = self._files().cat_file(path, start=start, end=stop)
+    def read(self, path: str, start: int, stop: int, size: int) -> Fetched:
+        def attempt() -> Fetched:
+            data, version = self._fetch(path, start, stop)
+            if version.get("size", size) != size:
+                return Fetched(data, version)  # of another file, as the caller will see
             if len(data) == size > stop - start:
                 warnings.warn(
                     "the server ignores byte ranges, so each read fetches a whole file; "
                     "download the files, or serve them otherwise",
                     stacklevel=1,
                 )
-                return data[start:stop]
+                return Fetched(data[start:stop], version)
             if len(data) != stop - start:
                 raise ConnectionError(f"got {len(data)} bytes for a range of {stop - start}")
-            return data
+            return Fetched(data, version)
 
-        return self._retrying(path, attempt) if start < stop else b""
+        return self._retrying(path, attempt) if start < stop else Fetched(b"")
+
+    def _fetch(self, path: str, start: int, stop: int) -> Fetched:
+        files = self._files()
+        if not self.is_http or "::" in self._url:
+            return Fetched(files.cat_file(path, start=start, end=stop))
+        from fsspec.asyn import sync
+
+        return sync(files.loop, _fetch_from_web, files, path, start, stop)
 
     def _files(self) -> Any:
         """This process's file system: its connections do not survive a fork."""
@@ -202,6 +219,20 @@ class RemoteStore(Store):
                 del error  # it would make a cycle with this frame
             # Ranks that failed together should not come back together.
             pause(FIRST_PAUSE_SECONDS * 2 ** (attempts - 1) * random.Random().uniform(0.75, 1.25))
+
+
+async def _fetch_from_web(files: Any, url: str, start: int, stop: int) -> Fetched:
+    """As fsspec's `cat_file`, which drops the headers that tell whether the file has changed."""
+    options = dict(files.kwargs)
+    options["headers"] = {**options.get("headers", {}), "Range": f"bytes={start}-{stop - 1}"}
+    session = await files.set_session()
+    async with session.get(files.encode_url(url), **options) as response:
+        data, headers = await response.read(), response.headers
+        response.raise_for_status()
+    version: dict[str, Any] = {key: headers[key] for key in _VERSION_KEYS if key in headers}
+    if size := re.fullmatch(r"bytes \d+-\d+/(\d+)", headers.get("Content-Range", "")):
+        version["size"] = int(size[1])
+    return Fetched(data, version)
 
 
 def _may_pass(error: BaseException, status: Any) -> bool:

@@ -51,13 +51,17 @@ _TYPICAL_PAGE_VALUES = 1 << 13
 # Each slice goes over its dictionary and its first page anew, where Arrow can pause in a page.
 _MOST_WASTE, _FREE_WASTE_BYTES = 8, 1 << 20
 
-_OUR_CODECS = frozenset({UNCOMPRESSED, SNAPPY, GZIP, ZSTD})
+OUR_CODECS = frozenset({UNCOMPRESSED, SNAPPY, GZIP, ZSTD})
 _OTHER_CODECS = {3: "LZO", 4: "Brotli", 5: "LZ4", 7: "LZ4"}
 _REASONS = {
     DAMAGED: "its pages are damaged or unusual",
     UNKNOWN_ENCODING: "its pages have an unusual encoding",
     UNFIT_VALUE: "it has a null or a value that its type may not hold",
 }
+
+
+class DamagedPagesError(Exception):
+    """The pages of some columns cannot be read or decompressed."""
 
 
 class RowGroupBytes(NamedTuple):
@@ -86,7 +90,7 @@ class ChunkDecoder:
         ]
         footers = Chunks(*np.array(tables).transpose(1, 2, 0))  # by column and row group
         self._codecs = set(footers.codec.ravel().tolist())
-        if not self._codecs <= _OUR_CODECS:
+        if not self._codecs <= OUR_CODECS:
             raise FallBackToArrow(_unknown_codecs(footers.codec))
 
         columns, numbers = len(plan.selected), dict(zip(layouts, range(len(layouts)), strict=True))
@@ -101,6 +105,7 @@ class ChunkDecoder:
         )
         chunks["spare_bytes"], chunks["margin"] = SPARE_BYTES, 1
         self._goes_on = False  # whether more slices may follow
+        self._slices = np.zeros((0, 2), np.int64)  # as `decode_columns` takes them
         self._kept_pages = np.zeros((*chunks.shape, 2), PAGE)
         self._kept_owners = np.empty((*chunks.shape, 2), object)
         self._page_bytes = np.maximum(footers.page_bytes, footers.stop - footers.start)
@@ -161,14 +166,17 @@ class ChunkDecoder:
         plan, pending = self._plan, self._order
         self._chunks["start_row"], self._chunks["stop_row"] = starts, stops
         buffers, owners = np.zeros(plan.num_buffers, BUFFER), np.empty(plan.num_buffers, object)
-        sizes = self._round_bytes @ (np.subtract(stops, starts) / self._num_rows)
+        sizes = self._round_sizes(starts, stops)
         statuses, growth = np.zeros(len(pending), np.int64), np.ones(len(pending), np.int64)
 
         clock = current_clock()
 
         def decode_round(columns: Array) -> None:
             with timing("decode", clock):
-                statuses[columns] = self._decode_round(columns, growth, buffers, owners)
+                try:
+                    statuses[columns] = self._decode_round(columns, growth, buffers, owners)
+                except DamagedPagesError:
+                    statuses[columns] = DAMAGED
 
         for _ in range(_MOST_ATTEMPTS):
             # A remote reader serves one thread at a time.
@@ -179,7 +187,13 @@ class ChunkDecoder:
             pending = pending[statuses[pending] != OK]
             growth[statuses == NEEDS_MORE_ROOM] *= 4
             self._chunks["margin"][statuses == NEEDS_MORE_PAGES] *= 2
+        self._require_decoded(statuses)
+        return buffers, owners
 
+    def _round_sizes(self, starts: Sequence[int], stops: Sequence[int]) -> Array:
+        return self._round_bytes @ (np.subtract(stops, starts) / self._num_rows)
+
+    def _require_decoded(self, statuses: Array) -> None:
         # After the reads, so that a change in the middle of them shows too.
         for _, _, remote in self._row_groups:
             if remote:
@@ -192,31 +206,48 @@ class ChunkDecoder:
             raise FallBackToArrow(
                 {index: _REASONS.get(statuses[index], _REASONS[DAMAGED]) for index in failed}
             )
-        return buffers, owners
 
     def _decode_round(self, indices: Array, growth: Array, buffers: Array, owners: Array) -> Array:
         """Decode these columns into new buffers. Returns their statuses."""
-        kernels, plan, groups = self._kernels, self._plan, len(self._row_groups)
+        groups = len(self._row_groups)
         chunks = self._chunks.take(indices, axis=0).reshape(-1)
         ranges = memory.records(len(chunks), RANGE)
-        count, size, values = kernels.plan_reads(chunks, self._paths, ranges)
-        if size >= _MAX_ROUND_BYTES:
-            return np.full(len(indices), DAMAGED)
-        data = memory.one_buffer(size)
-        if not self._read(ranges[:count], data):
-            return np.full(len(indices), DAMAGED)
+        count, size, values = self._kernels.plan_reads(chunks, self._paths, ranges)
+        data = self._buffer_for(size)
+        self._read(ranges[:count], data)
         chunks["data"] += data.address
         room = 4 * len(chunks) + values // _TYPICAL_PAGE_VALUES
         kept, kept_owners = self._kept_pages.take(indices, axis=0), self._kept_owners[indices]
         chunks, pages = self._find_pages(chunks, kept.reshape(-1), room)
-        try:
-            _bodies = self._decompress(chunks, pages, data, size)
-        except (pa.ArrowInvalid, OSError):
-            return np.full(len(indices), DAMAGED)
-
+        _bodies = self._decompress(chunks, pages, data, size)
         if self._goes_on:  # now, so that snappy is undone only once
             self._keep_pages(chunks, pages, kept, kept_owners)
 
+        statuses = self._fill_buffers(indices, growth, chunks, pages, buffers, owners)
+        is_done = statuses == OK
+        if self._goes_on:
+            self._keep_pages(chunks, pages, kept, kept_owners)
+            self._move_cursors(
+                indices[is_done], chunks[is_done], kept[is_done], kept_owners[is_done]
+            )
+        if not is_done.all():
+            is_short = statuses == NEEDS_MORE_PAGES
+            spare_bytes, short = self._chunks["spare_bytes"], indices[is_short]
+            missing_bytes = chunks["missing_bytes"].reshape(-1, groups)[is_short]
+            spare_bytes[short] += np.maximum(spare_bytes[short], missing_bytes)
+        return statuses
+
+    def _fill_buffers(
+        self,
+        indices: Array,
+        growth: Array,
+        chunks: Array,
+        pages: Array,
+        buffers: Array,
+        owners: Array,
+    ) -> Array:
+        """Allocate these columns' buffers, and decode their pages. Returns their statuses."""
+        kernels, plan, groups = self._kernels, self._plan, len(self._row_groups)
         columns = np.empty(len(indices), COLUMN)
         columns["first_buffer"], columns["growth"] = plan.first_buffers[indices], growth[indices]
         borders = np.arange(0, len(chunks) + 1, groups)
@@ -229,26 +260,21 @@ class ChunkDecoder:
                 sizes[sized], plan.arenas_of(sized)
             )
             scratch, _scratch_owners = memory.joint_buffers(scratch_sizes)
-            kernels.decode_columns(*inputs, scratch.view(SCRATCH))
-
-        is_done = columns["status"] == OK
-        if self._goes_on:
-            self._keep_pages(chunks, pages, kept, kept_owners)
-            self._move_cursors(
-                indices[is_done], chunks[is_done], kept[is_done], kept_owners[is_done]
-            )
-        if not is_done.all():
-            is_short = columns["status"] == NEEDS_MORE_PAGES
-            spare_bytes, short = self._chunks["spare_bytes"], indices[is_short]
-            missing_bytes = chunks["missing_bytes"].reshape(-1, groups)[is_short]
-            spare_bytes[short] += np.maximum(spare_bytes[short], missing_bytes)
+            kernels.decode_columns(*inputs, self._slices, scratch.view(SCRATCH))
         return columns["status"]
 
-    def _read(self, ranges: Array, data: pa.Buffer) -> bool:
+    def _buffer_for(self, size: int) -> pa.Buffer:
+        if size >= _MAX_ROUND_BYTES:
+            raise DamagedPagesError
+        return memory.one_buffer(size)
+
+    def _read(self, ranges: Array, data: pa.Buffer) -> None:
         if self._is_local:
             ranges["out"] += data.address
             with timing("read"):
-                return self._kernels.read_ranges(ranges)
+                if not self._kernels.read_ranges(ranges):
+                    raise DamagedPagesError
+            return
         target = np.frombuffer(data, np.uint8)
         for group, position, count, out in ranges.tolist():
             file, _, remote = self._row_groups[group]
@@ -256,9 +282,8 @@ class ChunkDecoder:
                 remote.seek(position)
             found = remote.read(count) if remote else file.read(position, position + count)
             if len(found) != count:
-                return False
+                raise DamagedPagesError
             target[out : out + count] = np.frombuffer(found, np.uint8)
-        return True
 
     def _find_pages(self, chunks: Array, kept: Array, room: int) -> tuple[Array, Array]:
         while True:
@@ -275,15 +300,13 @@ class ChunkDecoder:
         if GZIP in self._codecs:
             members = memory.one_buffer(size)
             sizes = kernels.join_gzip_members(chunks, pages, members.address)
-            bodies[GZIP] = memory.decompress("gzip", members, 0, *sizes)
+            bodies[GZIP] = _decompressed("gzip", members, 0, *sizes)
         if ZSTD in self._codecs:
             origin, groups = data.address, len(self._row_groups)
             start, stop, body_bytes = kernels.chain_zstd_frames(
                 chunks, groups, pages, origin + size
             )
-            bodies[ZSTD] = memory.decompress(
-                "zstd", data, start - origin, stop - origin, body_bytes
-            )
+            bodies[ZSTD] = _decompressed("zstd", data, start - origin, stop - origin, body_bytes)
         for codec, buffer in bodies.items():
             pages["body"][pages["codec"] == -codec] += buffer.address
         return list(bodies.values())
@@ -310,6 +333,13 @@ class ChunkDecoder:
         self._kept_pages[columns], self._kept_owners[columns] = kept, owners
 
 
+def _decompressed(codec: str, buffer: pa.Buffer, start: int, stop: int, size: int) -> pa.Buffer:
+    try:
+        return memory.decompress(codec, buffer, start, stop, size)
+    except (pa.ArrowInvalid, OSError):
+        raise DamagedPagesError from None
+
+
 def _in_rounds(columns: Array, sizes: Array, threads: int) -> list[Array]:
     """Runs of columns of about equal size."""
     ends = sizes[columns].cumsum()
@@ -325,5 +355,5 @@ def _unknown_codecs(codecs: Array) -> dict[int, str]:
     return {
         column: f"it is compressed with {_OTHER_CODECS.get(codec, 'an unknown codec')}"
         for column, listed in enumerate(codecs.tolist())
-        for codec in set(listed) - _OUR_CODECS
+        for codec in set(listed) - OUR_CODECS
     }

@@ -1,0 +1,118 @@
+"""What a pass keeps of a partition between one slice of it and the next."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from gpuloader._table import TensorTable
+from gpuloader._table.rows import concat, plain, slice_rows
+
+Item = TypeVar("Item")
+
+# An item is stale once each of the others could have been used this often since.
+_STALE_ROUNDS = 4
+
+
+@dataclass
+class _Entry:
+    item: Any
+    weight: float
+    progress: float = 0
+    last_use: int = 0
+
+
+class Keeper:
+    """Items that are costly to make again, up to a total weight. It always has room for one.
+
+    Lanes take turns, so dropping the least recently used item would drop the next that is needed.
+    It drops stale items first, and then the one whose partition has been read furthest.
+    """
+
+    def __init__(self, capacity: float) -> None:
+        self.capacity = capacity
+        self._reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Keeper, (self.capacity,)
+
+    def get(self, key: Hashable, make: Callable[[], Item], weight: float, progress: float) -> Item:
+        """`make` must be quick. `progress` is how far through its partition this use goes."""
+        if self._process != os.getpid():  # a lock that was held at a fork would never be released
+            self._reset()
+        with self._lock:
+            self._uses += 1
+            if key not in self._entries:
+                self._make_room(weight)
+                self._entries[key] = _Entry(make(), weight)
+            entry = self._entries[key]
+            entry.progress, entry.last_use = progress, self._uses
+            return entry.item
+
+    def _reset(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+        self._lock, self._process, self._uses = threading.RLock(), os.getpid(), 0
+
+    def _make_room(self, weight: float) -> None:
+        def uselessness(key: Hashable) -> tuple[bool, float]:
+            entry = self._entries[key]
+            return self._uses - entry.last_use > _STALE_ROUNDS * len(self._entries), entry.progress
+
+        total = weight + sum(entry.weight for entry in self._entries.values())
+        while self._entries and total > self.capacity:
+            total -= self._entries.pop(max(self._entries, key=uselessness)).weight
+
+
+class Once(Generic[Item]):
+    """A result that the first thread to need it works out, while the others wait."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._results: list[Item] = []
+
+    def get(self, make: Callable[[], Item]) -> Item:
+        with self._lock:
+            if not self._results:
+                self._results.append(make())
+            return self._results[0]
+
+
+class OpenPartition:
+    """A partition that can be decoded only from its start. It holds the piece that it has reached.
+
+    `open_pieces` gives them all, and is called again if an earlier row is asked for.
+    """
+
+    def __init__(self, open_pieces: Callable[[], Iterator[TensorTable]], num_rows: int) -> None:
+        self._open_pieces, self._num_rows = open_pieces, num_rows
+        self._lock = threading.Lock()
+        self._rewind()
+
+    def rows(self, start: int, stop: int) -> TensorTable:
+        with self._lock:
+            if start < self._start:
+                self._rewind()
+            tables = []
+            while start < stop:
+                while start >= self._stop:
+                    self._advance()
+                end = min(stop, self._stop)
+                tables.append(slice_rows(self._piece, start - self._start, end - self._start))
+                start = end
+        return concat(tables)
+
+    def _rewind(self) -> None:
+        self._pieces, self._start, self._stop = self._open_pieces(), 0, 0
+
+    def _advance(self) -> None:
+        try:
+            self._piece = plain(next(self._pieces))
+        except BaseException:
+            self._start = self._stop = self._num_rows  # so the next caller gets this error too
+            raise
+        self._start, self._stop = self._stop, self._stop + self._piece.num_rows
+        if self._stop == self._num_rows:
+            self._pieces = iter(())  # closes the file

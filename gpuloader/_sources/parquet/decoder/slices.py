@@ -1,0 +1,165 @@
+"""Decoding slices from anywhere in a local row group, by reading only the pages that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+
+from gpuloader._kernels.parquet.records import (
+    DAMAGED,
+    DICTIONARY_PAGE,
+    MAX_HEADER_BYTES,
+    PAGE,
+    PAGE_LOCATION,
+    PLAIN_DICTIONARY,
+    RANGE,
+    RLE_DICTIONARY,
+    SCRATCH,
+)
+from gpuloader._sources.parquet.decoder import memory
+from gpuloader._sources.parquet.decoder.chunks import (
+    ROUND_BYTES,
+    ChunkDecoder,
+    DamagedPagesError,
+    RowGroupBytes,
+)
+from gpuloader._sources.parquet.decoder.plan import DecodePlan
+from gpuloader._sources.parquet.footers import ParquetFile
+from gpuloader._table import Array
+from gpuloader._table.arena import ArenaTable
+
+_LIKELY_PAGES = 64  # in a chunk
+
+
+class SliceDecoder(ChunkDecoder):
+    """It keeps nothing between calls. What is worth keeping is the row group's **page table**.
+
+    That is an array of `PAGE_LOCATION`, by column and then in the order of the file.
+    """
+
+    def __init__(
+        self, kernels: ModuleType, plan: DecodePlan, file: ParquetFile, row_group: int
+    ) -> None:
+        super().__init__(kernels, plan, [RowGroupBytes(file, row_group, None)])
+        self._order = np.arange(len(plan.selected))
+
+    def page_table(self) -> Array:
+        """Headers tell the rows of most pages. Those of lists are decompressed and counted."""
+        table, chunks = self._locate_pages()
+        is_data = table["type"] != DICTIONARY_PAGE
+        values = table["num_values"] * is_data
+        table["first_value"] = _sums_before(values, table["chunk"])
+
+        sizes = self._list_sizes()[table["chunk"]]
+        is_even, sizes = sizes > 0, np.maximum(sizes, 1)
+        rows_before = -(-table["first_value"] // sizes)
+        table["num_rows"] = -(-(table["first_value"] + values) // sizes) - rows_before
+        table["continues_row"] = table["first_value"] % sizes > 0
+        self._count_rows(table, np.flatnonzero(is_data & ~is_even), chunks["status"])
+
+        table["first_row"] = _sums_before(table["num_rows"], table["chunk"])
+        rows = np.bincount(table["chunk"], table["num_rows"], len(chunks))
+        chunks["status"][rows != chunks["num_rows"]] = DAMAGED
+        chunks["status"][table["chunk"][table["continues_row"] > table["first_row"]]] = DAMAGED
+        self._require_decoded(chunks["status"])
+        return table
+
+    def decode_slices(
+        self, table: Array, starts: Sequence[int], stops: Sequence[int]
+    ) -> ArenaTable:
+        """Those rows, end to end. The slices must rise, and none may overlap another."""
+        self._slices = np.array([starts, stops], np.int64).T.copy()
+        first_rows = table["first_row"] - table["continues_row"]
+        stop_rows = table["first_row"] + table["num_rows"]
+        slices = np.searchsorted(starts, stop_rows) - np.searchsorted(stops, first_rows, "right")
+
+        # A writer gives its dictionary up once that has grown large, so many slices need none.
+        is_dictionary = table["type"] == DICTIONARY_PAGE
+        is_indexed = np.isin(table["encoding"], (RLE_DICTIONARY, PLAIN_DICTIONARY))
+        needs_dictionary = np.zeros(len(self._chunks), bool)
+        needs_dictionary[table["chunk"][is_indexed & ~is_dictionary & (slices > 0)]] = True
+        slices[is_dictionary] = needs_dictionary[table["chunk"][is_dictionary]]
+
+        self._wanted = table[slices > 0]
+        self._wanted["slices"] = slices[slices > 0]
+        return self.decode([0], [sum(stops) - sum(starts)])
+
+    def _round_sizes(self, starts: Sequence[int], stops: Sequence[int]) -> Array:
+        wanted = self._wanted
+        page_bytes = np.bincount(wanted["chunk"], wanted["uncompressed_size"], len(self._chunks))
+        return np.maximum(super()._round_sizes(starts, stops), page_bytes)
+
+    def _decode_round(self, indices: Array, growth: Array, buffers: Array, owners: Array) -> Array:
+        locations = self._wanted[np.isin(self._wanted["chunk"], indices)]
+        chunks, pages, _bytes = self._load(indices, locations)
+        return self._fill_buffers(indices, growth, chunks, pages, buffers, owners)
+
+    def _locate_pages(self) -> tuple[Array, Array]:
+        chunks, header = self._chunks[:, 0].copy(), memory.one_buffer(MAX_HEADER_BYTES)
+        inputs = chunks, self._leaves, int(self._paths[0]), header.address, np.zeros(1, PAGE)
+        room = _LIKELY_PAGES * len(chunks)
+        while True:
+            table = memory.records(room, PAGE_LOCATION)
+            if (count := self._kernels.locate_pages(*inputs, table)) >= 0:
+                self._require_decoded(chunks["status"])
+                return table[:count].copy(), chunks
+            room *= 8
+
+    def _list_sizes(self) -> Array:
+        """For each column, how many values every row has, or 0 if only its levels can tell."""
+        leaves, chunks = self._leaves, self._chunks[:, 0]
+        sizes = (leaves["max_rep_level"] == 0).astype(np.int64)
+        lists = np.flatnonzero(leaves["max_rep_level"] == 1)
+        fixed_sizes = self._levels["list_size"][leaves["first_level"][lists]]
+        # A null list has one value, so the total shows that there is none.
+        is_full = chunks["num_values"][lists] == chunks["num_rows"][lists] * fixed_sizes
+        sizes[lists] = fixed_sizes * is_full
+        return sizes
+
+    def _count_rows(self, table: Array, uncounted: Array, statuses: Array) -> None:
+        rounds = table["uncompressed_size"][uncounted].cumsum() // ROUND_BYTES
+        for members in np.split(uncounted, np.flatnonzero(np.diff(rounds)) + 1):
+            if not len(members):
+                return
+            locations = table[members]
+            indices = np.unique(locations["chunk"])
+            try:
+                chunks, pages, _bytes = self._load(indices, locations)
+            except DamagedPagesError:
+                statuses[indices] = DAMAGED
+                continue
+            sizes, values = np.zeros(1, SCRATCH), locations["num_values"].max()
+            sizes["page"], sizes["rep_levels"] = locations["uncompressed_size"].max(), values
+            sizes["row_starts"] = 8 * min(values, self._num_rows[0])
+            scratch, _scratch_owners = memory.joint_buffers(sizes.view(np.int64))
+            self._kernels.count_rows(chunks, self._leaves, pages, locations, scratch.view(SCRATCH))
+            table[members] = locations
+            statuses[indices] = np.maximum(statuses[indices], chunks["status"])
+
+    def _load(self, indices: Array, locations: Array) -> tuple[Array, Array, object]:
+        """These columns' chunks, those pages of theirs, and what keeps the pages' bytes alive."""
+        sizes, positions = locations["size"], locations["position"]
+        size = int(sizes.sum())
+        data = self._buffer_for(size)
+        offsets = sizes.cumsum() - sizes
+        firsts = np.flatnonzero(np.append(True, positions[1:] != (positions + sizes)[:-1]))
+        ranges = memory.records(len(firsts), RANGE)
+        ranges["path"], ranges["position"] = self._paths[0], positions[firsts]
+        ranges["count"], ranges["out"] = np.add.reduceat(sizes, firsts), offsets[firsts]
+        self._read(ranges, data)
+
+        chunks, pages = self._chunks[indices, 0], memory.records(len(locations), PAGE)
+        chunks["first_page"] = locations["chunk"].searchsorted(indices)
+        chunks["stop_page"] = locations["chunk"].searchsorted(indices, "right")
+        locations["address"] = data.address + offsets
+        pages["codec"] = 0  # for those that `open_pages` does not reach
+        self._kernels.open_pages(chunks, self._leaves, locations, pages)
+        return chunks, pages, (data, self._decompress(chunks, pages, data, size))
+
+
+def _sums_before(counts: Array, groups: Array) -> Array:
+    """For each count, the sum of the earlier ones in its group. The groups never fall."""
+    sums = counts.cumsum() - counts
+    return sums - sums[groups.searchsorted(groups)]
