@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from gpuloader._kernels.parquet import footer
 from gpuloader._kernels.parquet.records import SLACK
 from gpuloader._sources.parquet.decoder import chunks, memory
 from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow, IdMap
+from gpuloader._sources.parquet.decoder.slices import SliceDecoder
 from gpuloader._sources.storage.file import File
 from tests.parquet_files import random_table, write_in_any_way
 
@@ -96,7 +98,30 @@ def damaged(rng, data, start, stop):
     return bytes(data)
 
 
-def decode(rng, reader):
+def tables_of(rng, plan, file, borders, page_table):
+    """By a cursor, or through a table of pages: a new one, or one from before the damage."""
+    way = rng.integers(4)
+    if way < 2:
+        row_groups = [chunks.RowGroupBytes(file, 0, None)]
+        decoder = chunks.ChunkDecoder(compiled_kernels(), plan, row_groups)
+        for start, stop in pairwise(borders):
+            yield decoder.decode([start], [stop], goes_on=stop < borders[-1])
+        return
+    decoder = SliceDecoder(compiled_kernels(), plan, file, 0)
+    page_table = decoder.page_table() if way == 2 or page_table is None else page_table
+    ends = np.sort(rng.choice(file.rows[0] + 1, min(6, file.rows[0] + 1) // 2 * 2, replace=False))
+    yield decoder.decode_slices(page_table, ends[::2].tolist(), ends[1::2].tolist())
+
+
+def page_table_of(reader):
+    plan, file = DecodePlan(reader._selected, {}), reader.source.files[0]
+    with suppress(FallBackToArrow):
+        if not plan.leaves_in(file.layout).reasons:
+            return SliceDecoder(compiled_kernels(), plan, file, 0).page_table()
+    return None
+
+
+def decode(rng, reader, page_table=None):
     """Whole or in slices, as values or as ids. Whatever is decoded must be a sound table."""
     ids = IdMap(lambda entries: np.arange(len(entries)), may_fail=True)
     coded = [column.batch_name for column in reader._selected if column.field.dtype.kind in "biuO"]
@@ -110,13 +135,9 @@ def decode(rng, reader):
         else sorted({file.rows[0], *rng.integers(0, file.rows[0], 2).tolist()})
     )
     try:
-        decoder = chunks.ChunkDecoder(
-            compiled_kernels(), plan, [chunks.RowGroupBytes(file, 0, None)]
-        )
-        for start, stop in pairwise(borders):
-            table = decoder.decode([start], [stop], goes_on=stop < borders[-1])
+        for table in tables_of(rng, plan, file, borders, page_table):
             for column in table.values():
-                assert len(column) == stop - start
+                assert len(column) == table.num_rows
                 while hasattr(column, "offsets"):
                     offsets, column = column.offsets, column.values
                     assert (
@@ -136,14 +157,15 @@ def walk(guarded, tail):
     outcomes = []
     for is_compiled in (True, False):
         file, rows, found = (
-            guarded.records(size, np.int64) for size in (footer.FILE_FIELDS, 1, 22)
+            guarded.records(size, np.int64)
+            for size in (footer.FILE_FIELDS, 1, 2 * len(footer.CHUNK_FIELDS))
         )
         stack = [guarded.records(footer.MAX_DEPTH, np.int64) for _ in range(3)]
         for array in (file, rows, found, *stack):
             array[:] = 0
         data = guarded.records(len(tail), np.int8)
         data[:] = np.frombuffer(tail, np.int8)
-        outputs = file, rows, found.reshape(11, 1, 2)
+        outputs = file, rows, found.reshape(-1, 1, 2)
         if is_compiled:
             outcome = compiled_kernels().walk_footer(data, *stack, *outputs)
         else:
@@ -173,12 +195,13 @@ def run(cases, seed, folder):
             Dataset(path, **options)._reader,
             int(rng.choice([16, 1 << 16])),
         )
+        page_table = page_table_of(reader)
         with open(path, "r+b", 0) as file:
             for case in range(CASES_FOR_A_FILE):
                 guarded.reset()
                 if case % 10:
                     os.pwrite(file.fileno(), damaged(rng, sound, 4, footer_start), 0)
-                    counts[f"pages {decode(rng, reader)}"] += 1
+                    counts[f"pages {decode(rng, reader, page_table)}"] += 1
                     continue
                 os.pwrite(
                     file.fileno(), data := damaged(rng, sound, footer_start, len(sound) - 8), 0

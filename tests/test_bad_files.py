@@ -5,7 +5,6 @@ import os
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
@@ -144,16 +143,3 @@ def test_one_such_row_among_many_is_refused_when_read(tmp_path, monkeypatch, hug
     path = write(tmp_path / "x.parquet", {"id": range(900), "x": [huge[:0]] * 899 + [huge]})
     with pytest.raises(DataError, match=r"x.parquet: a row takes 1,608 bytes, .* column 'x'"):
         list(Loader(path, 10))
-
-
-def test_row_groups_too_large_to_mix_are_warned_of(tmp_path, recwarn):
-    small = write(tmp_path / "small.parquet", {"id": range(9000)}, row_group_size=100)
-    large = write(tmp_path / "large.parquet", {"id": range(9000)})
-    Loader(small, 10, shuffle=True, buffer_bytes=30_000)
-    Loader(large, 10, shuffle=True)
-    Loader(large, 10, shuffle="local", buffer_bytes=30_000)
-    Loader(pq.read_table(large), 10, shuffle=True, buffer_bytes=30_000)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="mix is weak.*buffer_bytes"):
-        ids = column_of(Loader(large, 10, shuffle=True, buffer_bytes=30_000))
-    assert sorted(ids[:900]) == list(range(900)) != ids[:900]

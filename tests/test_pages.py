@@ -16,8 +16,9 @@ import pytest
 
 from gpuloader import DataError, Dataset, Loader
 from gpuloader._base.workers import never
+from gpuloader._dataset.readers import Demand, Reading
 from gpuloader._plan import Slice
-from gpuloader._sources.parquet.decoder import chunks
+from gpuloader._sources.parquet.decoder import chunks, slices
 from gpuloader._sources.parquet.row_group import RowGroup
 from gpuloader._table.rows import with_python_text
 from tests.helpers import NUMBERS, column_of, run_python, run_script, write
@@ -27,6 +28,12 @@ from tests.parquet_files import NESTINGS, random_table, write_in_any_way
 
 def read(dataset, start, stop, piece_rows):
     pieces = dataset._reader.read(Slice(0, start, stop), piece_rows, never)
+    return loaded_columns(with_python_text(piece, dataset.schema) for piece in pieces)
+
+
+def read_by_pages(dataset, ends):
+    reader = dataset._reader.for_pass(Reading(0, 0, demand=Demand(1, 0, 0)))
+    pieces = reader.read_many([Slice(0, start, stop) for start, stop in ends], never)
     return loaded_columns(with_python_text(piece, dataset.schema) for piece in pieces)
 
 
@@ -48,6 +55,23 @@ def test_it_reads_any_slice_of_what_was_written(tmp_path, monkeypatch, without_a
         assert_same(
             read(dataset, start, stop, piece_rows),
             {name: values[start:stop] for name, values in expected.items()},
+        )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_slices_from_anywhere_come_from_their_own_pages(tmp_path, monkeypatch, without_arrow, seed):
+    monkeypatch.setattr(chunks, "ROUND_BYTES", 20_000)
+    monkeypatch.setattr(slices, "ROUND_BYTES", 3000)
+    rng = np.random.default_rng(seed)
+    table = random_table(rng, rows := int(rng.choice([9, 700, 2000])))
+    dataset = Dataset(write_in_any_way(rng, table, tmp_path / "x.parquet"), fill_null=FILL)
+    expected = expected_columns(table)
+    for count in (1, 4):
+        ends = np.sort(rng.choice(rows, 2 * count, replace=False)).reshape(-1, 2).tolist()
+        wanted = [row for start, stop in ends for row in range(start, stop)]
+        assert_same(
+            read_by_pages(dataset, ends),
+            {name: [values[row] for row in wanted] for name, values in expected.items()},
         )
 
 

@@ -201,14 +201,17 @@ def test_other_rows_of_the_same_number_are_refused(folder):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"version": 2}, "upgrade gpuloader"),
+        ({"version": 3}, "upgrade gpuloader"),
         ({"epoch": -1}, "damaged"),
         ({"legs": [[1, 7]]}, "damaged"),
         ({"legs": [[1, 7, 16]]}, "damaged .16 steps"),
         ({"legs": [[1, 7, -1]]}, "damaged"),
         ({"legs": [[1, 7.5, 3]]}, "damaged"),
         ({"cut": None}, "damaged"),
-        ({"cut": [0, 16]}, "damaged"),
+        ({"cut": [0, 16, 0]}, "damaged"),
+        ({"cut": [1, 16]}, "damaged"),
+        ({"cut": [1, 16, 10**9]}, "damaged"),
+        ({"rows": None}, "damaged"),
     ],
 )
 def test_bad_states(change, complaint):
@@ -284,3 +287,31 @@ def test_a_new_leg_does_not_repeat_the_draws_of_the_last():
     taken, state = state_after(Loader(IDS, 7, transforms=noisy), 3)
     draws = column_of([*taken, *resumed(state, IDS, 5, transforms=noisy)], "noise")
     assert len(set(draws)) == 100
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_state_from_between_epochs_is_accepted_on_grown_data(tmp_path, shuffle, drop_last):
+    settings = {"shuffle": shuffle, "drop_last": drop_last}
+    write(tmp_path / "day-1.parquet", {"id": range(95)})
+    (loader := Loader(tmp_path, 10, **settings)).set_epoch(3)
+    states = [loader.state_dict() for _ in loader]
+    after_the_loop = loader.state_dict()
+    write(tmp_path / "day-2.parquet", {"id": range(95, 200)})
+    (unbroken := Loader(tmp_path, 10, **settings)).set_epoch(4)
+    expected = column_of(unbroken)
+
+    for state, passes in [(after_the_loop, [expected]), (states[-1], [[], expected])]:
+        loader = Loader(tmp_path, 10, **settings)
+        with pytest.warns(UserWarning, match="grown from 95 to 200 rows.*epoch 4"):
+            loader.load_state_dict(state)
+        loader.load_state_dict(loader.state_dict())
+        assert [column_of(loader) for _ in passes] == passes
+
+    with pytest.raises(ValueError, match=r"set_epoch\(3\).*index="):
+        loader.load_state_dict(states[4])
+    for state in (after_the_loop, states[-1]):
+        with pytest.raises(ValueError, match=r"seed was 0 and is 1.*set_epoch\(4\)"):
+            Loader(tmp_path, 10, seed=1, **settings).load_state_dict(state)
+    with pytest.raises(ValueError, match="rows was 200 and is 95"):
+        Loader(tmp_path / "day-1.parquet", 10, **settings).load_state_dict(loader.state_dict())

@@ -13,7 +13,7 @@ from gpuloader._base.cores import own_cores
 from gpuloader._base.memory import release_unused
 from gpuloader._base.stats import Stats
 from gpuloader._dataset.dataset import Dataset, as_dataset
-from gpuloader._dataset.readers import Reading
+from gpuloader._dataset.readers import Demand, Reader, Reading
 from gpuloader._devices import open_device
 from gpuloader._kernels import expect_job
 from gpuloader._loader.block import Block
@@ -266,8 +266,14 @@ class BaseLoader(Generic[Batch]):
         if plan.lanes:
             demand = demand_of(reader, budget, plan.legs[0].world_size, plan.lanes)
         reading = Reading(plan.seed, plan.epoch, cudf_bytes, demand, budget.keep_bytes)
-        reader = reader.for_pass(reading)
-        reader, transforms = self._transforms.arranged(reader, device, self._consumer.why_32_bits())
+        frugal = Reading(plan.seed, plan.epoch, demand=Demand(1, 0, 0))
+        base, planned_transforms = reader, self._transforms
+        why_32_bits = self._consumer.why_32_bits()
+
+        def arranged(reading: Reading) -> tuple[Reader, Transforms]:
+            return planned_transforms.arranged(base.for_pass(reading), device, why_32_bits)
+
+        reader, transforms = arranged(reading)
         advice = self._consumer.memory_advice
         opened = open_device(
             device, reader.schema, self._dataset.targets, self._planner.buffer_bytes, advice
@@ -275,7 +281,7 @@ class BaseLoader(Generic[Batch]):
         builder = BlockBuilder(plan, opened, self._layout, transforms, self._planner.bucketing)
         needs_threads = not self._planner.is_tiny or device is not None or transforms.steps
         threads = (self._threads or own_cores()) if needs_threads else 0
-        run = Scheduler(plan, reader, budget, builder, threads)
+        run = Scheduler(plan, reader, budget, builder, threads, lambda: arranged(frugal)[0])
         self._cursor.runs.add(run)
         return run
 

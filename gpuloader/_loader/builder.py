@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +47,8 @@ class BlockBuilder:
         self._plan = plan
         self._layout = layout
         self._transforms = transforms
-        self._bucketing = bucketing
+        self.bucketing = bucketing
+        self.may_cut_blocks = not any(step.is_random for step in transforms.steps)
 
     def read(self, tables: Iterator[TensorTable], *_previous: object) -> TensorTable:
         """The next piece, on the device."""
@@ -57,7 +59,7 @@ class BlockBuilder:
         """The next piece, on the device and ready for a shuffle."""
         with self._timing(self._uploading), self.device.reading():
             table = self._decode(tables)
-            lengths = self._bucketing.lengths(table) if self._bucketing else None
+            lengths = self.bucketing.lengths(table) if self.bucketing else None
             table = self.device.upload(table)
             with self._timing("gather"):
                 return StagedPiece(self._backend.stage(table), lengths)
@@ -73,9 +75,9 @@ class BlockBuilder:
         with self._timing("gather"), self.device.filling():
             staged, lengths = zip(*pieces, strict=True)
             rows = self._backend.join(staged, skip)
-            if self._bucketing:
+            if self.bucketing:
                 return JoinedWindow(
-                    rows, self._bucketing.order(np.concatenate(lengths)[skip:], order, sizes)
+                    rows, self.bucketing.order(np.concatenate(lengths)[skip:], order, sizes)
                 )
             return JoinedWindow(rows, order)
 
@@ -95,6 +97,17 @@ class BlockBuilder:
         """If it `takes_tables`: a block of rows that a reader has gathered itself."""
         with self._timing("gather"):
             return self._finish(take(), batches)
+
+    def of_table(self, table: TensorTable, batches: Batches) -> Block:
+        """A block of rows that are in their order already, on the host."""
+        return self.copy(
+            batches._replace(start=0, rows=table.num_rows), 0, self.read(iter([table]))
+        )
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        with self.device.reading(), self._timing("decode"):
+            yield
 
     def _decode(self, tables: Iterator[TensorTable]) -> TensorTable:
         with self._timing("decode"):

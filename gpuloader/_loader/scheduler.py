@@ -8,24 +8,30 @@ from __future__ import annotations
 
 import math
 import sys
+import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from gpuloader._base.allowance import Allowance, TooHeavyError
+from gpuloader._base.memory import release_unused
 from gpuloader._base.workers import FETCH_THREADS, Task, Workers
 from gpuloader._dataset.readers import Permuted, Reader
 from gpuloader._dataset.readers.base import cuts_of
 from gpuloader._loader.block import Block
 from gpuloader._loader.builder import BlockBuilder
+from gpuloader._loader.heavy import HeavyWindows
 from gpuloader._plan import Plan, Slice, Window
 from gpuloader._plan.budget import Budget
 from gpuloader._plan.legs import Line
+from gpuloader._table import TensorTable
 
 # Tasks grow from this, so that the first batch does not wait for hundreds of files.
 _FIRST_TASK_BYTES = 1 << 20
+_PASSES_TO_WARN_OF = 4
 
 
 class _Piece(NamedTuple):
@@ -38,8 +44,15 @@ class _Piece(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, plan: Plan, reader: Reader, budget: Budget, builder: BlockBuilder, threads: int
+        self,
+        plan: Plan,
+        reader: Reader,
+        budget: Budget,
+        builder: BlockBuilder,
+        threads: int,
+        frugal_reader: Callable[[], Reader],
     ) -> None:
+        """`frugal_reader` makes one of the same rows that keeps nothing between slices."""
         self.stats, self.device = builder.clock.stats, builder.device
         self._plan = plan
         self._reader = reader
@@ -49,24 +62,85 @@ class Scheduler:
         self._workers = Workers(threads)
         self._fetchers = Workers(FETCH_THREADS)  # none starts unless a source is remote
         self._fragments: list[Task] = []
+        self._frugal_reader = frugal_reader
+        self._heavy: HeavyWindows | None = None
+        self._allowance = self._new_allowance()
+        self._has_warned = self._is_closed = False
 
-    def blocks(self) -> Iterator[Block]:
-        tasks = self._block_tasks(read_ahead=True)
+    def blocks(self, read_ahead: bool = True) -> Iterator[Block]:
+        """Where rows are too heavy for the usual way, it goes on as if resumed there."""
+        plan, steps = self._plan, 0
+        while steps < plan.steps_left:
+            try:
+                for block in self._usual_blocks(read_ahead):
+                    steps += len(block.sizes)
+                    yield block
+                return
+            except TooHeavyError:
+                pass
+            self._drop_tasks()
+            for block in self._heavy_blocks(plan.after(steps)):
+                steps += len(block.sizes)
+                self._count(block)
+                yield block
+            self._plan = plan.after(steps)
+
+    def _count(self, block: Block) -> int:
+        """Returns its bytes."""
+        nbytes = block.nbytes
+        self.stats.rows += sum(block.sizes)
+        self.stats.bytes += nbytes
+        return nbytes
+
+    def _usual_blocks(self, read_ahead: bool) -> Iterator[Block]:
+        tasks = self._block_tasks(read_ahead)
         # Only two at first: with padding, a block's size is not known until one has been filled.
-        waiting = deque(islice(tasks, 2))
+        waiting = deque(islice(tasks, 1 + read_ahead))
         while waiting:
             block = self._wait_for(waiting.popleft())
-            nbytes = block.nbytes
-            self.stats.rows += sum(block.sizes)
-            self.stats.bytes += nbytes
-            room = min(self._budget.blocks_ahead(nbytes), self._threads + 1)
-            waiting.extend(islice(tasks, max(room - len(waiting), 0)))
+            room = min(self._budget.blocks_ahead(self._count(block)), self._threads + 1)
+            waiting.extend(islice(tasks, max(room - len(waiting), 0) * read_ahead))
             yield block
 
+    def _heavy_blocks(self, plan: Plan) -> Iterator[Block]:
+        self._heavy = self._heavy or HeavyWindows(
+            self._frugal_reader(), self._budget, self._builder
+        )
+        next_block = partial(next, self._heavy.blocks(plan), None)
+        while block := self._wait_for(self._workers.submit(next_block)):
+            if plan.shuffle and self._heavy.passes > _PASSES_TO_WARN_OF and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    "some lists or text take far more memory than the files' metadata says, so a "
+                    f"window is decoded {self._heavy.passes} times to stay within buffer_bytes; "
+                    "for speed, rewrite the files with `gpuloader convert`, or call cache(path)",
+                    stacklevel=1,
+                )
+            yield block
+
+    def _drop_tasks(self) -> None:
+        """With them go all pieces that have been read ahead."""
+        self._workers.stop()
+        self._workers.close()
+        self._workers, self._fragments = Workers(self._threads), []
+        self._allowance = self._new_allowance()
+        if self._is_closed:
+            self._workers.stop()
+        release_unused()
+
+    def _new_allowance(self) -> Allowance | None:
+        """Rows in memory need none, and random ones must be read in their usual company."""
+        reader = self._reader
+        if reader.is_in_memory or reader.is_stored or reader.is_random:
+            return None
+        has_uneven_rows = any(field.is_list or field.is_text for field in reader.schema.values())
+        return Allowance(self._budget.excess_bytes) if has_uneven_rows else None
+
     def first_block(self) -> Block:
-        return self._wait_for(next(self._block_tasks(read_ahead=False)))
+        return next(self.blocks(read_ahead=False))
 
     def close(self) -> None:
+        self._is_closed = True
         self._workers.stop()
         if all([self._fetchers.close(), self._workers.close()]) and not sys.is_finalizing():
             self.device.close()
@@ -93,7 +167,9 @@ class Scheduler:
         unread, pieces, read_to = self._pieces(), deque[_Piece](), 0
         for window in self._plan.windows():
             while pieces and pieces[0].stop <= window.start:
-                pieces.popleft()
+                passed = pieces.popleft().start
+                if self._allowance:
+                    self._allowance.release(passed)
             while read_to < window.stop:
                 pieces.append(next(unread))
                 read_to = pieces[-1].stop
@@ -136,8 +212,12 @@ class Scheduler:
             earlier = ends.get((slices[0].partition, slices[0].start))
             previous = [earlier] if earlier else []
             del earlier
+            row_bytes = sum(self._budget.expected_bytes(at, b - a) for at, a, b in slices) / sum(
+                sizes
+            )
             for rows in sizes:
-                previous = [self._workers.submit(partial(read, tables), previous)]
+                piece = _weighed(tables, self._allowance, position, rows * row_bytes)
+                previous = [self._workers.submit(partial(read, piece), previous)]
                 yield _Piece(position, position + rows, previous[0])
                 position += rows
             if self._plan.lanes:
@@ -184,3 +264,17 @@ class Scheduler:
                     continue
                 inputs, self._fragments = [joined, *self._fragments], []
                 yield submit(partial(self._builder.gather, batches), inputs)
+
+
+def _weighed(
+    tables: Iterator[TensorTable], allowance: Allowance | None, position: int, expected_bytes: float
+) -> Iterator[TensorTable]:
+    """For one piece, which goes by its position."""
+
+    def weigh(allowance: Allowance) -> TensorTable:
+        with allowance.decoding(position):
+            table = next(tables)
+        allowance.claim(position, table.nbytes - expected_bytes)
+        return table
+
+    return tables if allowance is None else map(weigh, [allowance])

@@ -38,7 +38,9 @@ _TASKS_PER_THREAD = 4
 _PARTITIONS_PER_WINDOW = 64
 _MIN_PARTITION_ROWS = 16
 _SLICES_TASK_BYTES = 32 << 20
-_MIN_KEEP_BYTES = 64 << 20
+_MIN_KEEP_BYTES = 4 << 20
+# Rows may always weigh this much more than expected. The bound's constant has room for it.
+_FREE_EXCESS_BYTES = 32 << 20
 
 
 class Budget:
@@ -68,6 +70,11 @@ class Budget:
         self.piece_bytes = min(max(buffer_bytes // 16, 1), _MAX_PIECE_BYTES)
         self.slices_task_bytes = min(_SLICES_TASK_BYTES, self.piece_bytes)
         self.keep_bytes = max(buffer_bytes // 4, _MIN_KEEP_BYTES)
+        self.excess_bytes = buffer_bytes // 4 + _FREE_EXCESS_BYTES
+        # For windows that go beyond that, and are then read with nothing else in memory.
+        self.heavy_run_bytes = buffer_bytes // 2 + _FREE_EXCESS_BYTES
+        self.heavy_piece_bytes = self.piece_bytes // 2 + _FREE_EXCESS_BYTES // 4
+        self.heavy_block_bytes = buffer_bytes // 64
         window_bytes = int(buffer_bytes // 4 / held_share)
         self.window_steps = self._steps(min(self._rows_in(window_bytes), Permutation.MAX_SIZE))
         self.window_rows = self.window_steps * batch_size
@@ -92,6 +99,9 @@ class Budget:
         """The most to decode in one task of several partitions. No order depends on it."""
         share = int(self._bytes_so_far[-1]) // (_TASKS_PER_THREAD * max(threads, 1))
         return min(_MAX_TASK_BYTES, self.piece_bytes // 2, max(share, _MIN_TASK_BYTES))
+
+    def expected_bytes(self, partition: int, rows: int) -> float:
+        return float(self._row_bytes[partition]) * rows
 
     def piece_rows(self, partition: int) -> int:
         """The most rows of a partition to decode at once."""

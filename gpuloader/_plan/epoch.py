@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain, groupby, pairwise
 from typing import Literal, NamedTuple, TypeAlias
@@ -92,6 +92,11 @@ class Plan:
     @property
     def steps_left(self) -> int:
         return self.share.steps - self.legs[-1].steps
+
+    def after(self, steps: int) -> Plan:
+        """What is left once so many more steps have been taken."""
+        last = self.legs[-1]
+        return replace(self, legs=(*self.legs[:-1], last._replace(steps=last.steps + steps)))
 
     def slices(self) -> Iterator[Slice]:
         if not self.lanes:

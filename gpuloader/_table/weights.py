@@ -1,4 +1,4 @@
-"""The limit on the size of one row."""
+"""What single rows weigh, and the limit on that."""
 
 from __future__ import annotations
 
@@ -12,13 +12,18 @@ from gpuloader._table.ragged import Array, Column, unnested
 from gpuloader._table.tensor_table import TensorTable
 
 
-def require_row_size(row_bytes: float, column: str | None = None) -> None:
-    if row_bytes > limits.MAX_ROW_BYTES:
+def require_row_size(nbytes: float, column: str | None = None) -> None:
+    if nbytes > limits.MAX_ROW_BYTES:
         where = f", most of them in column {column!r}" if column else ""
         raise DataError(
-            f"a row takes {row_bytes:,.0f} bytes{where}, over the limit of "
+            f"a row takes {nbytes:,.0f} bytes{where}, over the limit of "
             f"{limits.MAX_ROW_BYTES:,}; split such rows, or leave columns out with columns="
         )
+
+
+def row_bytes(table: TensorTable) -> Array:
+    """What each row weighs."""
+    return sum(map(_row_bytes, table.values()), np.zeros(table.num_rows))
 
 
 def require_loadable_rows(piece: TensorTable) -> None:

@@ -24,6 +24,11 @@ class _Entry:
     progress: float = 0
     last_use: int = 0
 
+    @property
+    def real_weight(self) -> float:
+        """Metadata may have promised less than a partition turns out to hold."""
+        return max(self.weight, self.item.nbytes if isinstance(self.item, OpenPartition) else 0)
+
 
 class Keeper:
     """Items that are costly to make again, up to a total weight. It always has room for one.
@@ -61,9 +66,9 @@ class Keeper:
             entry = self._entries[key]
             return self._uses - entry.last_use > _STALE_ROUNDS * len(self._entries), entry.progress
 
-        total = weight + sum(entry.weight for entry in self._entries.values())
+        total = weight + sum(entry.real_weight for entry in self._entries.values())
         while self._entries and total > self.capacity:
-            total -= self._entries.pop(max(self._entries, key=uselessness)).weight
+            total -= self._entries.pop(max(self._entries, key=uselessness)).real_weight
 
 
 class Once(Generic[Item]):
@@ -88,6 +93,7 @@ class OpenPartition:
 
     def __init__(self, open_pieces: Callable[[], Iterator[TensorTable]], num_rows: int) -> None:
         self._open_pieces, self._num_rows = open_pieces, num_rows
+        self.nbytes = 0
         self._lock = threading.Lock()
         self._rewind()
 
@@ -113,6 +119,7 @@ class OpenPartition:
         except BaseException:
             self._start = self._stop = self._num_rows  # so the next caller gets this error too
             raise
+        self.nbytes = self._piece.nbytes
         self._start, self._stop = self._stop, self._stop + self._piece.num_rows
         if self._stop == self._num_rows:
             self._pieces = iter(())  # closes the file

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from types import ModuleType
 
 import numpy as np
@@ -28,6 +29,7 @@ from gpuloader._table.rows import concat
 
 # For each byte that slices give, at most this many are decompressed in vain.
 _MOST_WASTE = 4
+_FREE_WASTE_BYTES = 2 << 20  # of a slice; Python's own work on one takes about as long
 _SPARE_COPIES = 4  # beyond one for each lane, since lanes pass from one row group to the next
 _FILTER_ROWS = 1 << 16
 
@@ -48,7 +50,8 @@ class SlicingParquetReader(ParquetReader):
     def most_lanes(self, demand: Demand) -> float:
         rows = np.array(self.partition_rows)
         seek_bytes = np.average(self._seek_bytes, weights=rows) if self.rows else 0
-        affordable = _MOST_WASTE * demand.share * self._held_bytes.sum() / max(seek_bytes, 1)
+        window_bytes = demand.share * self._held_total
+        affordable = _MOST_WASTE * window_bytes / max(seek_bytes - _FREE_WASTE_BYTES, 1e-9)
         return max(super().most_lanes(demand), affordable)
 
     def for_pass(self, reading: Reading) -> Reader:
@@ -126,8 +129,8 @@ class SlicingParquetReader(ParquetReader):
         if division.arrow:
             arrow = division.arrow.over(source)
             arrow._demand, arrow._keeper = self._demand, self._keeper
-            pieces = [next(arrow._read_kept(slice_, slice_.stop, never)) for slice_ in slices]
-            tables.append(concat(pieces))
+            streams = (arrow._read_kept(each, each.stop - each.start, never) for each in slices)
+            tables.append(concat(list(chain.from_iterable(streams))))
         return self._finish(tables, division, partition)
 
     def _source_with(self, partition: int, copy: LocalCopy | None) -> BaseSource:

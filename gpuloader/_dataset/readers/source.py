@@ -175,6 +175,8 @@ class SourceReader(Reader):
         self, slice_: Slice, piece_rows: int, background: Background
     ) -> Iterator[TensorTable]:
         assert self._demand
+        if not self._demand.keep_bytes:
+            return self._without_demand.read(slice_, piece_rows, background)
         partition, rows = slice_.partition, self.partition_rows[slice_.partition]
         weight, held_rows = int(self._held_bytes[partition]), rows
         if not self._fits_whole(partition):

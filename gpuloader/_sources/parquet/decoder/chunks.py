@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from gpuloader._base.allowance import current_claim
 from gpuloader._base.memory import address_of
 from gpuloader._base.stats import current_clock, timing
 from gpuloader._base.workers import idle_workers, share_out
@@ -111,6 +112,7 @@ class ChunkDecoder:
         self._page_bytes = np.maximum(footers.page_bytes, footers.stop - footers.start)
         value_bytes = footers.values * self._leaves["target_width"][:columns, None]
         self._round_bytes = np.maximum(self._page_bytes, value_bytes // 3)
+        self._text_bytes = footers.text_bytes
         # In the file's order, neighbouring chunks are read together.
         self._order = footers.start[:, 0].argsort()
 
@@ -128,13 +130,14 @@ class ChunkDecoder:
         Another slice may follow only if it `goes_on`.
         """
         plan, self._goes_on = self._plan, goes_on
+        self._shares = np.subtract(stops, starts) / self._num_rows
         buffers, owners = self._decode_buffers(starts, stops)
         if len(self._shared_offsets):
             unequal = self._kernels.find_unequal_offsets(self._shared_offsets, buffers)
             if unequal >= 0:
                 raise FallBackToArrow(dict.fromkeys(plan.siblings_of(unequal), _REASONS[DAMAGED]))
         if plan.coded:
-            finish_coded_columns(self._kernels, plan, buffers, owners)
+            finish_coded_columns(self._kernels, plan, buffers, owners, self._expect_text)
         arrays = buffers.take(plan.buffer_of_array)
         lengths = arrays["length"] // plan.values_per_item + plan.layout.is_offsets
         rows = sum(stops) - sum(starts)
@@ -170,6 +173,7 @@ class ChunkDecoder:
         statuses, growth = np.zeros(len(pending), np.int64), np.ones(len(pending), np.int64)
 
         clock = current_clock()
+        self._claim, self._excess = current_claim(), np.zeros(len(pending))
 
         def decode_round(columns: Array) -> None:
             with timing("decode", clock):
@@ -189,6 +193,14 @@ class ChunkDecoder:
             self._chunks["margin"][statuses == NEEDS_MORE_PAGES] *= 2
         self._require_decoded(statuses)
         return buffers, owners
+
+    def _expect(self, columns: Array, excess_bytes: Array | float) -> None:
+        """Before allocating that much more for these columns than their footers led to expect."""
+        self._excess[columns] = np.maximum(self._excess[columns], excess_bytes)
+        self._claim(float(self._excess.sum()))
+
+    def _expect_text(self, columns: Array, text_bytes: Array) -> None:
+        self._expect(columns, text_bytes - self._text_bytes[columns] @ self._shares)
 
     def _round_sizes(self, starts: Sequence[int], stops: Sequence[int]) -> Array:
         return self._round_bytes @ (np.subtract(stops, starts) / self._num_rows)
@@ -213,12 +225,16 @@ class ChunkDecoder:
         chunks = self._chunks.take(indices, axis=0).reshape(-1)
         ranges = memory.records(len(chunks), RANGE)
         count, size, values = self._kernels.plan_reads(chunks, self._paths, ranges)
+        if (chunks["margin"] > 1).any():
+            self._expect(indices, size / len(indices))
         data = self._buffer_for(size)
         self._read(ranges[:count], data)
         chunks["data"] += data.address
         room = 4 * len(chunks) + values // _TYPICAL_PAGE_VALUES
         kept, kept_owners = self._kept_pages.take(indices, axis=0), self._kept_owners[indices]
         chunks, pages = self._find_pages(chunks, kept.reshape(-1), room)
+        if (chunks["margin"] > 1).any():
+            self._expect(indices, chunks["found_bytes"].sum() / len(indices))
         _bodies = self._decompress(chunks, pages, data, size)
         if self._goes_on:  # now, so that snappy is undone only once
             self._keep_pages(chunks, pages, kept, kept_owners)
@@ -255,6 +271,9 @@ class ChunkDecoder:
         inputs = columns, chunks, pages, self._leaves, self._levels, buffers
         sizes, scratch_sizes = np.full(len(buffers), -1), np.zeros(1, SCRATCH).view(np.int64)
         kernels.size_buffers(*inputs, sizes, scratch_sizes.view(SCRATCH))
+        if (growth[indices] > 1).any():
+            by_column = np.add.reduceat(np.maximum(sizes, 0), plan.first_buffers)[indices]
+            self._expect(indices, by_column * (1 - 1 / growth[indices]))
         if len(sized := (sizes >= 0).nonzero()[0]):
             buffers["address"][sized], owners[sized] = memory.many_buffers(
                 sizes[sized], plan.arenas_of(sized)

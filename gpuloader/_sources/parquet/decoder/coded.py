@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
@@ -23,9 +24,16 @@ from gpuloader._table import Array
 
 
 def finish_coded_columns(
-    kernels: ModuleType, plan: DecodePlan, buffers: Array, owners: Array
+    kernels: ModuleType,
+    plan: DecodePlan,
+    buffers: Array,
+    owners: Array,
+    expect_text: Callable[[Array, Array], None],
 ) -> None:
-    """Give them the buffers that their arrays are made of."""
+    """Give them the buffers that their arrays are made of.
+
+    `expect_text` is told the columns and their bytes of text, before there is room made for those.
+    """
 
     def reserve(indices: Array, lengths: Array, sizes: Array) -> None:
         buffers["length"][indices] = lengths
@@ -44,6 +52,7 @@ def finish_coded_columns(
             reserve(firsts + TEXT_NULLS, counts, counts)
             kernels.measure_text(firsts, buffers, coded.keeps_nulls)
             text_bytes = buffers["length"][firsts + VALUES]
+            expect_text(coded.columns, text_bytes)
             reserve(firsts + VALUES, text_bytes, text_bytes)
             kernels.expand_text(firsts, buffers)
             continue

@@ -84,7 +84,15 @@ class SliceDecoder(ChunkDecoder):
 
         self._wanted = table[slices > 0]
         self._wanted["slices"] = slices[slices > 0]
-        return self.decode([0], [sum(stops) - sum(starts)])
+        rows = sum(stops) - sum(starts)
+
+        # Only pages that are wanted whole count, since no smaller slice would spare the others.
+        holder = np.maximum(np.searchsorted(starts, first_rows, "right") - 1, 0)
+        is_inside = (self._slices[holder, 0] <= first_rows) & (stop_rows <= self._slices[holder, 1])
+        inside = table["uncompressed_size"] * (is_inside & ~is_dictionary)
+        expected = self._page_bytes[:, 0] * (rows / self._num_rows[0])
+        self._excess_pages = np.bincount(table["chunk"], inside, len(expected)) - expected
+        return self.decode([0], [rows])
 
     def _round_sizes(self, starts: Sequence[int], stops: Sequence[int]) -> Array:
         wanted = self._wanted
@@ -93,6 +101,7 @@ class SliceDecoder(ChunkDecoder):
 
     def _decode_round(self, indices: Array, growth: Array, buffers: Array, owners: Array) -> Array:
         locations = self._wanted[np.isin(self._wanted["chunk"], indices)]
+        self._expect(indices, self._excess_pages[indices])
         chunks, pages, _bytes = self._load(indices, locations)
         return self._fill_buffers(indices, growth, chunks, pages, buffers, owners)
 
