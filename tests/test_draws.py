@@ -46,7 +46,7 @@ DRAWS = {
 def test_each_epoch_has_other_rows(data, draw):
     fixed, fresh = Loader(draw(data), 32), Loader(draw(data, each_epoch=True), 32)
     first, epochs = column_of(fixed), [column_of(fresh) for _ in range(3)]
-    assert column_of(fixed) == first == epochs[0] == fresh.dataset.column("id").tolist()
+    assert column_of(fixed) == first and epochs[0] == fresh.dataset.column("id").tolist()
     assert {len(ids) for ids in epochs} == {len(first)} and len(fresh) == len(fixed)
     for earlier, later in itertools.combinations(epochs, 2):
         assert len(set(later) - set(earlier)) > 50

@@ -25,7 +25,7 @@ def skewed_lists(rows, long_rows, length):
 def write_repeated_text(path, rows, length):
     """DuckDB stores each text once, and does not count how large the column is."""
     duckdb = pytest.importorskip("duckdb")
-    text = f"CASE WHEN range % 50 = 0 THEN 'a' WHEN range % 50 = 1 THEN 'z' ELSE repeat('m', {length}) END"
+    text = f"CASE range % 50 WHEN 0 THEN 'a' WHEN 1 THEN 'z' ELSE repeat('m', {length}) END"
     duckdb.sql(f"COPY (SELECT range AS id, {text} AS x FROM range({rows})) TO '{path}'")
     return path
 
@@ -41,7 +41,7 @@ def heavy_windows(monkeypatch):
 
 
 def jitter(table, rng):
-    return {**table, "id": table["id"] + rng.random(table.num_rows)}
+    return {**table, "noise": rng.random(table.num_rows)}
 
 
 @pytest.mark.parametrize("kind", ["lists", "text"])
@@ -59,7 +59,7 @@ def jitter(table, rng):
 )
 def test_the_batches_are_the_same(tmp_path, device, monkeypatch, heavy_windows, kind, settings):
     if kind == "text":
-        path = write_repeated_text(tmp_path / "x.parquet", 3000, 900)
+        path = write_repeated_text(tmp_path / "x.parquet", 600, 4000)
     else:
         path = write(tmp_path / "x.parquet", skewed_lists(3000, 40, 1500), data_page_size=2000)
 
@@ -109,7 +109,8 @@ def test_the_memory_bound_holds(tmp_path, kind, shuffle):
 
         load_all_kernels()
         before, shuffle = mib("VmRSS"), sys.argv[2] == "True"
-        loader = gpuloader.Loader(sys.argv[1], 64, shuffle=shuffle, buffer_bytes=32 << 20, threads=2)
+        settings = {"shuffle": shuffle, "buffer_bytes": 32 << 20, "threads": 2}
+        loader = gpuloader.Loader(sys.argv[1], 64, **settings)
         print(sum(int(batch["id"].sum()) for batch in loader), mib("VmHWM") - before)
     """
     result = run_script(script, path, shuffle)

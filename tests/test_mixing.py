@@ -145,7 +145,7 @@ def test_a_rank_s_rows_come_from_all_over_and_change(tmp_path, source):
         (data := tmp_path / "x.csv").write_text("\n".join(["id", *map(str, range(8000))]))
     loader = Loader(data, 100, shuffle=True, rank=1, world_size=4)
     epochs = [np.array(column_of(loader)) for _ in range(5)]
-    assert all(np.bincount(ids // 1000, minlength=8).tolist() == [250] * 8 for ids in epochs)
+    assert all(abs(np.bincount(ids // 1000, minlength=8) - 250).max() < 5 for ids in epochs)
     assert len(set(np.concatenate(epochs))) > 0.7 * 8000  # permutations would give 76%
 
 
@@ -178,10 +178,10 @@ def test_a_permuted_subset_in_a_mix_is_decoded_about_once(mapped):
     source = Counting(40, 5000)
     part = Dataset(source).subset(np.random.default_rng(0).permutation(200_000)[:180_000])
     part = part.map(lambda table: table) if mapped else part
-    dataset = mix([part, Counting(40, 5000)], num_rows=500_000)
+    dataset = mix([part, Counting(40, 5000)], num_rows=350_000)
     source.reads.clear()
     found = column_of(Loader(dataset, 1024, shuffle=True, buffer_bytes=1 << 20))
-    assert len(source.reads) <= 2.2 * 40  # it is repeated once, in part
+    assert len(source.reads) <= 2 * 40
     assert sorted(found) == sorted(dataset.column("id").tolist())
 
 

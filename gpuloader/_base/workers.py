@@ -35,17 +35,7 @@ def never(_: Callable[[], Any]) -> None:
 class Task:
     """A call and its outcome. Its result lives as long as the task or a waiting dependent."""
 
-    __slots__ = (
-        "__weakref__",
-        "dependents",
-        "done",
-        "error",
-        "function",
-        "inputs",
-        "priority",
-        "result",
-        "unmet",
-    )
+    __slots__ = ("dependents", "done", "error", "function", "inputs", "priority", "result", "unmet")
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Task], priority: Any) -> None:
         self.function: Callable[..., Any] | None = function

@@ -14,12 +14,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from gpuloader._base.allowance import Allowance, TooHeavyError
 from gpuloader._base.memory import release_unused
 from gpuloader._base.workers import FETCH_THREADS, Task, Workers
-from gpuloader._dataset.readers import Permuted, Reader
+from gpuloader._dataset.readers import Demand, Permuted, Reader
 from gpuloader._dataset.readers.base import cuts_of
 from gpuloader._loader.block import Block
 from gpuloader._loader.builder import BlockBuilder
@@ -195,8 +194,8 @@ class Scheduler:
         """The slices' pieces in order. Asking for one starts its decoding."""
         read = self._builder.stage if self._plan.shuffle else self._builder.read
         position = 0
-        # By partition and row, the pieces that a lane may go on from.
-        ends: WeakValueDictionary[tuple[int, int], Task] = WeakValueDictionary()
+        previous: list[Task] = []
+        is_one_stream = self._is_one_stream()
         for slices in self._slices_by_task():
             if len(slices) > 1:
                 tables = self._reader.read_many(slices, self._fetchers.submit)
@@ -209,9 +208,7 @@ class Scheduler:
                 tables = self._reader.read(slices[0], piece_rows, self._fetchers.submit)
                 sizes = [stop - start for start, stop in cuts_of(slices[0], piece_rows)]
             # A reader goes on from where its last piece ended, so each waits for the one before.
-            earlier = ends.get((slices[0].partition, slices[0].start))
-            previous = [earlier] if earlier else []
-            del earlier
+            previous = previous if is_one_stream else []
             row_bytes = sum(self._budget.expected_bytes(at, b - a) for at, a, b in slices) / sum(
                 sizes
             )
@@ -220,8 +217,13 @@ class Scheduler:
                 previous = [self._workers.submit(partial(read, piece), previous)]
                 yield _Piece(position, position + rows, previous[0])
                 position += rows
-            if self._plan.lanes:
-                ends[slices[-1].partition, slices[-1].stop] = previous[0]
+
+    def _is_one_stream(self) -> bool:
+        """Whether each slice goes on in a source where the last one ended, and so must wait."""
+        if self._plan.lanes:
+            return self._plan.lanes == 1
+        demand = Demand(1, 1, self._budget.keep_bytes)
+        return self._reader.has_own_borders and self._reader.most_lanes(demand) < 2
 
     def _slices_by_task(self) -> Iterator[list[Slice]]:
         """Small neighbours together, so that the fixed cost of a task is shared."""

@@ -46,14 +46,17 @@ class Lanes:
             self._lines.append(Line([*line.cut(skipped, len(line)), *line.cut(0, skipped)]))
 
     def slices(self, window: range) -> list[Slice]:
-        """What fills these positions of the epoch, in the order of the data."""
+        """What fills these positions of the epoch. Slices of one partition come together."""
         stretches: list[range] = []
         for lane, line in enumerate(self._lines):
             start, stop = (self._rows_dealt(lane, end) for end in (window.start, window.stop))
             stretches += line.cut(start, stop)
 
+        if self._count > 1:  # a single lane may be a stream, which is best read in its own order
+            stretches.sort(key=lambda stretch: stretch.start)
+
         slices: list[Slice] = []
-        for rows in sorted(stretches, key=lambda stretch: stretch.start):
+        for rows in stretches:
             partition = bisect_right(self._first_rows, rows.start) - 1
             start = rows.start - self._first_rows[partition]
             stop = start + len(rows)

@@ -22,6 +22,7 @@ from gpuloader._dataset.readers.picks import STRETCH, DrawnPicks, ListedPicks, P
 from gpuloader._dataset.readers.redrawn import Redrawn, purpose_in, require_fixed_rows
 from gpuloader._dataset.readers.subset import subset_of
 from gpuloader._dataset.readers.weighted import with_weights
+from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, TensorTable
 from gpuloader._table.rows.hashing import chances, hashed
 
@@ -63,7 +64,8 @@ def resampled(
     elif weights is not None:
         # Later epochs must not see what the caller does to the array meanwhile.
         is_kept = each_epoch and not isinstance(weights, str)
-        draw = _WeightedDraw(reader, rows, seed, np.array(weights) if is_kept else weights)
+        weights = np.array(weights) if is_kept else weights
+        draw = _WeightedDraw(reader, rows, seed, weights, each_epoch)
     else:
         draw = _Draw(reader, rows, seed)
     first_picks = draw.picks(0)
@@ -136,9 +138,9 @@ class _BalancedDraw(_Draw):
 class _WeightedDraw(_Draw):
     """Systematic sampling: a row comes its expected number of times, rounded up or down."""
 
-    def __init__(self, reader: Reader, rows: int, seed: int, weights: str | Array) -> None:
+    def __init__(self, reader: Reader, rows: int, seed: int, weights: str | Array, each_epoch: bool) -> None:
         super().__init__(reader, rows, seed)
-        self._weights = weights
+        self._weights, self._each_epoch = weights, each_epoch
 
     def picks(self, epoch: int) -> Picks:
         # The sum's rounding depends on the order, and the last row must end exactly on it.
@@ -148,11 +150,15 @@ class _WeightedDraw(_Draw):
                 f"weights add up to {whole}; some must be above 0, and their sum finite"
             )
         self._total = whole
+        # Round weights often add up to exactly one half, where a float's error can move a pick to
+        # the next row. A fixed draw keeps that phase, since its seed has always picked those rows.
+        chance = (derive_keys(self._seed, epoch, "phase")[0] >> 12) + 0.5
+        phase = chance / (1 << 20) if self._each_epoch else 0.5
 
         def counts() -> Iterator[Array]:
             for order, totals in self._running_totals(epoch):
                 own = np.empty(len(order), np.int64)
-                own[order] = np.diff(np.floor(totals / whole * self._rows + 0.5))
+                own[order] = np.diff(np.floor(totals / whole * self._rows + phase))
                 yield own
 
         return _picks(counts())

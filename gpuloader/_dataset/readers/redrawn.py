@@ -54,5 +54,5 @@ def require_fixed_rows(reader: Reader, doing: str) -> None:
 
 
 def purpose_in(epoch: int, *purpose: int | str) -> tuple[int | str, ...]:
-    """What a draw's randomness comes from. Epoch 0 has the draw that is otherwise fixed."""
+    """What a draw's randomness comes from. A draw that is fixed has that of epoch 0."""
     return (*purpose, "epoch", epoch) if epoch else purpose
