@@ -124,19 +124,6 @@ def test_many_files_open_with_a_bar_and_few_descriptors(tmp_path):
     assert "/1200" in result.stderr
 
 
-def test_footers_that_are_not_kept_are_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuloader._sources.parquet.opening._KEPT_CHUNKS", 3)
-    for index in range(3):
-        write(tmp_path / f"{index}.parquet", {"id": [2 * index, 2 * index + 1]}, row_group_size=1)
-    dataset = Dataset(tmp_path)
-    assert [file.kept_footer is None for file in dataset._reader.source.files] == [
-        False,
-        True,
-        True,
-    ]
-    assert column_of(Loader(dataset, 4)) == list(range(6))
-
-
 PBTXT = r"""
 # a comment with "quotes" and a {
 feature {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 
 from gpuloader._base.errors import DataError, UnreadableError, naming, one_line
 from gpuloader._kernels.parquet import footer as walk
+from gpuloader._sources.parquet.kept_footers import KEPT_FOOTERS
 from gpuloader._sources.parquet.thrift import Chunks, Footer, chunk_table
 from gpuloader._sources.storage.file import File
 from gpuloader._table import Array, Leaf, Path, leaves_of
@@ -91,7 +93,6 @@ class ParquetFile(File):
     chunk_table: Array  # the fields of `chunks`, stacked
     digest: bytes  # of the footer, which has the sizes and the extremes of all the columns
     verdicts: Sequence[bool | None] = ()
-    kept_footer: bytes | pq.FileMetaData | None = None  # it is parsed once Arrow needs it
 
     @cached_property
     def chunks(self) -> Chunks:
@@ -135,13 +136,19 @@ class ParquetFile(File):
             raise self.unreadable(ENCRYPTED if footer.outcome == walk.ENCRYPTED else CONTRADICTORY)
 
     def footer(self) -> pq.FileMetaData:
-        if (kept := self.kept_footer) is None:
+        return KEPT_FOOTERS.parsed(
+            self.digest, self.tail_again, lambda tail: self.parse(tail).metadata
+        )
+
+    def tail_again(self) -> bytes:
+        """The one that the file was opened with."""
+        try:
             tail = self.tail()
-            self.require_unchanged()
-            return self.parse(tail or b"").metadata
-        if isinstance(kept, bytes):
-            self.kept_footer = kept = self.parse(kept).metadata
-        return kept
+        finally:
+            self.require_unchanged()  # which may be why the read failed
+        if tail is None or hashlib.sha256(tail).digest() != self.digest:
+            raise self.changed()
+        return tail
 
     @contextmanager
     def parsing(self) -> Iterator[None]:

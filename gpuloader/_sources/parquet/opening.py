@@ -14,6 +14,7 @@ from typing import Any
 from gpuloader._base.progress import on_threads, with_progress
 from gpuloader._kernels import compiled_kernels
 from gpuloader._sources.parquet.footers import CONTRADICTORY, FileSchema, ParquetFile, summarise
+from gpuloader._sources.parquet.kept_footers import KEPT_FOOTERS
 from gpuloader._sources.parquet.nvtabular import read_notes
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._sources.parquet.thrift import FOOTER_WEIGHT, Footer, FooterWalker
@@ -21,10 +22,8 @@ from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.hive import HiveKeys, keys_of, with_keys
 from gpuloader._sources.storage.paths import Found
 
-# A parsed footer takes about 1 kB for each column of each row group. Beyond this many of those, a
-# footer is read anew for each row group, unless the file has so many that this would dominate.
-_KEPT_CHUNKS = 1 << 16
-_MOST_REREADS = 16
+# Our own decoder needs no footer, so opening keeps only the first few in case Arrow does.
+_KEPT_AT_OPENING_BYTES = 8 << 20
 _LOCAL_FILES_IN_A_TASK = 64
 
 
@@ -70,7 +69,7 @@ class _Opener:
     ) -> None:
         self._found, self._keys, self._is_wanted, self._filter = found, keys, is_wanted, row_filter
         self._files: dict[int, ParquetFile | None] = {}
-        self._chunks = 0
+        self._footer_bytes = 0
         self._walkers: dict[int, FooterWalker] = {}
         self._layouts_by_footer: dict[bytes, FileSchema] = {}
         self.layouts: dict[Any, FileSchema] = {}
@@ -125,9 +124,9 @@ class _Opener:
                 self._layout_of(file, footer, tail),
                 hashlib.sha256(tail).digest(),
             )
-            self._chunks += footer.chunks[0].size
-            if self._chunks <= _KEPT_CHUNKS or len(footer.rows) > _MOST_REREADS:
-                file.kept_footer = tail
+            self._footer_bytes += len(tail)
+            if self._footer_bytes <= _KEPT_AT_OPENING_BYTES:
+                KEPT_FOOTERS.keep(file.digest, tail)
             by_layout[file.layout][file], tails[file] = footer, tail
             files.append(file)
         for footers in by_layout.values():

@@ -36,7 +36,10 @@ class File:
         except FileNotFoundError:
             raise self._removed() from None
         if any(now.get(key, value) != value for key, value in self.version.items()):
-            raise DataError(f"{self.name} has changed since it was opened; make a new Dataset")
+            raise self.changed()
+
+    def changed(self) -> DataError:
+        return DataError(f"{self.name} has changed since it was opened; make a new Dataset")
 
     def _removed(self) -> DataError:
         return RemovedError(

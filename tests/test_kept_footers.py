@@ -1,0 +1,63 @@
+"""The footers that are kept for Arrow have one bound, and are not read for each row group."""
+
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from gpuloader import DataError, Dataset, Loader
+from gpuloader._sources.parquet import kept_footers
+from gpuloader._sources.parquet.footers import ParquetFile
+from tests.helpers import column_of, run_script, write
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    monkeypatch.setenv("GPULOADER_DECODER", "arrow")
+    monkeypatch.setattr(kept_footers, "MAX_BYTES", 1)
+    kept_footers.KEPT_FOOTERS.clear()
+
+
+def test_a_footer_beyond_the_bound_is_read_once_for_its_file(tmp_path, no_room, monkeypatch):
+    for number in range(3):
+        write(tmp_path / f"{number}.parquet", {"id": np.arange(40) + 40 * number}, row_group_size=1)
+    dataset, reads, tail = Dataset(tmp_path), Counter(), ParquetFile.tail
+    monkeypatch.setattr(ParquetFile, "tail", lambda file: reads.update([file.name]) or tail(file))
+    assert dataset.column("id").tolist() == list(range(120))
+    assert list(reads.values()) == [1, 1, 1]
+    assert sorted(column_of(Loader(dataset, 7, shuffle=True, threads=4))) == list(range(120))
+
+
+def test_a_footer_that_is_read_again_must_be_the_same(tmp_path, no_room):
+    path = write(tmp_path / "a.parquet", {"id": [1, 2]}, compression="none")
+    dataset, before = Dataset(path), path.stat()
+    write(path, {"id": [3, 4]}, compression="none")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    with pytest.raises(DataError, match=r"a\.parquet has changed"):
+        dataset.column("id")
+
+
+def test_memory_does_not_grow_with_the_footers(tmp_path):
+    """Parsed, these 200 footers would take about 300 MiB."""
+    columns = {f"c{number}": np.arange(17) for number in range(100)}
+    path = write(tmp_path / "0.parquet", columns, row_group_size=1)
+    content = path.read_bytes()
+    assert content.count(b"parquet-cpp-arrow") == 1
+    for number in range(200):  # another writer's name makes each footer distinct
+        distinct = content.replace(b"parquet-cpp-arrow", b"writer-%010d" % number)
+        (tmp_path / f"{number}.parquet").write_bytes(distinct)
+    script = """
+        import sys, psutil, gpuloader
+        from gpuloader._sources.parquet import kept_footers
+        kept_footers.MAX_BYTES = 16 << 20
+        data = gpuloader.Dataset(sys.argv[1], columns="c0")
+        data[0]
+        before = psutil.Process().memory_info().rss
+        total = sum(data[row]["c0"] for row in range(16, len(data), 17))
+        print(total, (psutil.Process().memory_info().rss - before) >> 20)
+    """
+    result = run_script(script, tmp_path, GPULOADER_DECODER="arrow")
+    total, mebibytes = map(int, result.stdout.split())
+    assert total == 200 * 16 and mebibytes < 64
