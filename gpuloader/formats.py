@@ -12,7 +12,7 @@ from typing import Any
 from gpuloader._sources.arrow_ipc import ArrowIpcSource
 from gpuloader._sources.base import Format
 from gpuloader._sources.image_folder import ImageSource
-from gpuloader._sources.storage.paths import Paths, find_files
+from gpuloader._sources.storage.paths import Paths
 from gpuloader._sources.text.csv import CsvSource
 from gpuloader._sources.text.json_lines import JsonLinesSource
 from gpuloader._sources.text.lines import LinesSource
@@ -32,6 +32,7 @@ class Csv(Format):
         quoting: False if double quotes are text like any other.
         encoding: Of files that have no byte order mark.
         storage_options: For the fsspec file system of a URL.
+        index: As for `Dataset`. Passed here, it also spares this class its search for files.
 
     >>> _ = Path("rents.csv").write_bytes(b"Rents\nzip;rent\n01067;8,5\n")
     >>> Dataset(Csv("rents.csv", skip_rows=1, decimal=","))
@@ -49,8 +50,9 @@ class Csv(Format):
         quoting: bool = True,
         encoding: str = "utf-8",
         storage_options: Mapping[str, Any] | None = None,
+        index: str | os.PathLike[str] | None = None,
     ) -> None:
-        searches = find_files(paths, storage_options)
+        searches = self._search(paths, storage_options, index)
         self._source = CsvSource(searches, delimiter, names, skip_rows, decimal, quoting, encoding)
 
 
@@ -61,6 +63,7 @@ class JsonLines(Format):
         paths: A file, folder, glob or URL, or a list of them.
         encoding: Of files that have no byte order mark.
         storage_options: For the fsspec file system of a URL.
+        index: As for `Dataset`. Passed here, it also spares this class its search for files.
 
     >>> _ = Path("log.json").write_bytes(b'{"x": 1}\n{"x": 2.5, "a": {"b": [1]}}\n')
     >>> Dataset(JsonLines("log.json"))
@@ -73,8 +76,9 @@ class JsonLines(Format):
         *,
         encoding: str = "utf-8",
         storage_options: Mapping[str, Any] | None = None,
+        index: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._source = JsonLinesSource(find_files(paths, storage_options), encoding)
+        self._source = JsonLinesSource(self._search(paths, storage_options, index), encoding)
 
 
 class TextLines(Format):
@@ -84,6 +88,7 @@ class TextLines(Format):
         paths: A file, folder, glob or URL, or a list of them.
         encoding: Of files that have no byte order mark.
         storage_options: For the fsspec file system of a URL.
+        index: As for `Dataset`. Passed here, it also spares this class its search for files.
 
     >>> _ = Path("notes.log").write_bytes(b"caf\xe9\r\ntea")
     >>> Dataset(TextLines("notes.log", encoding="latin-1")).column("text").tolist()
@@ -96,8 +101,9 @@ class TextLines(Format):
         *,
         encoding: str = "utf-8",
         storage_options: Mapping[str, Any] | None = None,
+        index: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._source = LinesSource(find_files(paths, storage_options), encoding)
+        self._source = LinesSource(self._search(paths, storage_options, index), encoding)
 
 
 class ArrowIpc(Format):
@@ -106,6 +112,7 @@ class ArrowIpc(Format):
     Args:
         paths: A file, folder, glob or URL, or a list of them.
         storage_options: For the fsspec file system of a URL.
+        index: As for `Dataset`. Passed here, it also spares this class its search for files.
 
     >>> import pyarrow.feather
     >>> pyarrow.feather.write_feather(pa.table({"items": [[1, 2], [3]]}), "table.bin")
@@ -113,8 +120,14 @@ class ArrowIpc(Format):
     Dataset(2 rows, items: list<int64>)
     """
 
-    def __init__(self, paths: Paths, *, storage_options: Mapping[str, Any] | None = None) -> None:
-        self._source = ArrowIpcSource(find_files(paths, storage_options))
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        index: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._source = ArrowIpcSource(self._search(paths, storage_options, index))
 
 
 class ImageFolder(Format):
@@ -145,7 +158,7 @@ class ImageFolder(Format):
         classes: Iterable[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        (found,) = find_files([path], storage_options)
+        (found,) = self._search([path], storage_options, None)
         self._source = ImageSource(found, classes)
 
     @property

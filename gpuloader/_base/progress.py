@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from gpuloader._base.workers import Workers
 
@@ -17,6 +17,8 @@ _QUIET_ITEMS = 1000
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# Takes a job, its items and a label for the bar. It runs them on a cluster, and keeps their order.
+RunJobs: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], str], Iterator[Any]]
 
 
 def map_with_progress(

@@ -13,13 +13,14 @@ from gpuloader._cli.cache import cache
 from gpuloader._cli.compile import compile_kernels
 from gpuloader._cli.convert import convert
 from gpuloader._cli.doctor import doctor
+from gpuloader._cli.index import index
 from gpuloader._cli.inspect import inspect
 from gpuloader._cli.profile import profile
 from gpuloader._cli.shared import printable
 
 
 @click.group(
-    commands=[cache, compile_kernels, convert, doctor, inspect, profile],
+    commands=[cache, compile_kernels, convert, doctor, index, inspect, profile],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gpuloader")

@@ -42,7 +42,7 @@ def cached(
 def _of_generator(recipe: Recipe, store: _cache.DiskStore, version: str | None) -> Opened:
     """With a version and a finished cache, the generator is not run at all."""
     store.root.mkdir(parents=True, exist_ok=True)
-    options = [getattr(recipe, each.name) for each in fields(recipe)[1:]]
+    options = [getattr(recipe, each.name) for each in fields(recipe)[1:] if each.name != "index"]
     options = [str(each) if each is recipe.filter else each for each in options]
     makings = recipe.opened(store.root).reader.cache_key_parts() if version is None else [options]
     folder = _cache.folder_of(key := _cache.key_of(makings, version))

@@ -49,6 +49,9 @@ class Dataset:
             means the new name and the rest the old.
         row_index: The name of an added int64 column that numbers the source's rows.
         storage_options: For the fsspec file system of a URL.
+        index: A file that keeps the list of files, their schema and their row counts, so that
+            opening reads nothing else. It is built if absent. Files added later are left out, and
+            one that has changed is an error when it is read.
 
     >>> Dataset({"x": [1, None], "y": [0, 1]}, targets="y", fill_null=0, dtypes={"y": "float32"})
     Dataset(2 rows, x: int64, y: float32, targets=['y'])
@@ -67,11 +70,12 @@ class Dataset:
         rename: Mapping[str, str] | None = None,
         row_index: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        index: str | PathLike[str] | None = None,
     ) -> None:
         if isinstance(source, list | tuple) and source and isinstance(source[0], Dataset | Format):
             raise TypeError("a list holds paths or rows; to combine datasets, use gpuloader.mix")
         source = source._origin.opened() if isinstance(source, Dataset) else source
-        options = filter, dtypes, fill_null, null_masks, rename, row_index, storage_options
+        options = filter, dtypes, fill_null, null_masks, rename, row_index, storage_options, index
         self._origin: Opened | Recipe = Recipe(source, columns, targets, *options).opened_if_cheap()
 
     @property

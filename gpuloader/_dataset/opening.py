@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -13,9 +14,17 @@ from gpuloader._dataset import cache as _cache
 from gpuloader._dataset.readers import Reader
 from gpuloader._dataset.readers.mapped import with_only
 from gpuloader._dataset.readers.parquet import reader_of
-from gpuloader._sources import FilteredSource, RowFilter, is_stream, open_source
+from gpuloader._sources import (
+    BaseSource,
+    FilteredSource,
+    RowFilter,
+    column_names,
+    is_stream,
+    open_source,
+)
 from gpuloader._sources.base import Format
 from gpuloader._sources.columns.selection import Selection
+from gpuloader._sources.filtered import Kept
 
 
 class Opened(NamedTuple):
@@ -40,6 +49,7 @@ class Recipe:
     rename: Mapping[str, str] | None
     row_index: str | None
     storage_options: Mapping[str, Any] | None
+    index: str | os.PathLike[str] | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.storage_options, Mapping | None):
@@ -47,11 +57,17 @@ class Recipe:
             raise TypeError(f"storage_options must be a dict, not a {kind}")
         if self.storage_options and isinstance(self.source, Format):
             raise ValueError(f"storage_options: pass them to {type(self.source).__name__} itself")
+        if not isinstance(self.index, str | os.PathLike | None):
+            raise TypeError(f"index must be the path of a file, not {self.index!r}")
+        if isinstance(self.source, Format) and self.source._index is not None:
+            if self.index is not None:
+                raise ValueError(f"index: {type(self.source).__name__} has one; pass it only once")
+            self.index = self.source._index
         self._selection = Selection(self.columns, self.targets, self.rename, self.row_index)
         self._outcome: Opened | BaseException | None = None
 
     def opened_if_cheap(self) -> Opened | Recipe:
-        return self if is_stream(self.source) else self.opened()
+        return self if is_stream(self.source) and self.index is None else self.opened()
 
     def opened(self, scratch: Path | None = None) -> Opened:
         if self._outcome is None:
@@ -69,28 +85,49 @@ class Recipe:
         selection, row_filter = self._selection, None
         if self.filter is not None:
             row_filter = RowFilter(self.filter)
-        source, names = open_source(
-            self.source,
-            selection.may_need,
-            row_filter,
-            self.storage_options or {},
-            self.row_index is not None,
-            selection.casts(self.dtypes),
-            scratch,
-        )
+        if self.index is None:
+            kept = None
+            source, names = open_source(
+                self.source,
+                selection.may_need,
+                row_filter,
+                self.storage_options or {},
+                self.row_index is not None,
+                selection.casts(self.dtypes),
+                scratch,
+            )
+        else:
+            source, kept = self._through_index(row_filter)
+            names = column_names(source)
         selected, targets = selection.resolve(
             source, names, self.dtypes, self.fill_null, self.null_masks
         )
         coarse = {each.path[0] for each in selected if each.field.unit not in (None, "ns")}
         if row_filter:
-            source = FilteredSource(source, row_filter)
+            source = FilteredSource(source, row_filter, kept)
         source.narrow([each.path for each in selected], coarse)
         return Opened(reader_of(source, selected, self.row_index), targets)
+
+    def _through_index(self, row_filter: RowFilter | None) -> tuple[BaseSource, Kept | None]:
+        from gpuloader._sources.index.opening import indexable, open_index
+        from gpuloader._sources.index.request import Request
+
+        request = Request(
+            *indexable(self.source, self.storage_options or {}),
+            may_need=self._selection.may_need,
+            casts=self._selection.casts(self.dtypes),
+            row_filter=row_filter,
+            counts_every_row=self.row_index is not None,
+            tries_all_columns=self.columns is not None,
+        )
+        return open_index(self.index, request)
 
     def _from_settled(self) -> Opened | None:
         """Of another dataset or a cache, only the columns and the targets can be chosen."""
         if isinstance(self.source, Opened):
             (reader, targets), place = self.source, "the dataset"
+        elif self.index is not None and os.path.lexists(os.path.expanduser(self.index)):
+            return None  # looking for a cache would list the folder
         elif folder := _cache.only_cache_in(self.source):
             reader = cache = _cache.opened(folder)
             targets, place = cache.shelf.manifest.targets, f"the cache {folder}"

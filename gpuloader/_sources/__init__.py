@@ -27,6 +27,7 @@ __all__ = [
     "Note",
     "RowFilter",
     "Source",
+    "column_names",
     "is_stream",
     "open_source",
 ]
@@ -90,4 +91,8 @@ def open_source(
             "a pyarrow, pandas, polars, cuDF or dask table, a dict of arrays, a Source, "
             "a container of rows or a generator"
         )
-    return data, list({name: None for schema in data.schemas().values() for name in schema.names})
+    return data, column_names(data)
+
+
+def column_names(source: BaseSource) -> list[str]:
+    return list({name: None for schema in source.schemas().values() for name in schema.names})

@@ -14,14 +14,14 @@ import pyarrow as pa
 from gpuloader._base.cores import own_cores
 from gpuloader._base.errors import DataError, UnreadableError, naming, one_line
 from gpuloader._base.progress import map_with_progress
-from gpuloader._sources.indexed import (
-    FileSource,
-    Index,
-    IsWanted,
+from gpuloader._sources.indexed import FileSource, IsWanted
+from gpuloader._sources.scan import (
+    FileSurvey,
     Partition,
     Stretch,
-    all_names,
     counts_of,
+    schema_from_text,
+    schema_to_text,
 )
 from gpuloader._sources.storage.file import Stream
 from gpuloader._table import Item
@@ -34,18 +34,20 @@ _BUFFER_BYTES = 1 << 18
 class ArrowIpcSource(FileSource):
     suffixes = ("arrow", "arrows", "feather", "ipc")
 
-    def _scan(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Index:
-        survey, files = partial(self._survey, is_wanted), range(len(self._files))
-        surveys = map_with_progress(survey, files, own_cores(), "Indexing")
-        self._stored = [schema.names for schema, _ in surveys]
-        return Index(
-            all_names(self._files, self._stored),
-            [pa.schema(f for f in schema if is_wanted(f.name)) for schema, _ in surveys],
-            [partition for _, partitions in surveys for partition in partitions],
-        )
+    def _survey_files(self, is_wanted: IsWanted) -> list[FileSurvey]:
+        survey, files = partial(self._survey, is_wanted), range(len(self.files))
+        return map_with_progress(survey, files, own_cores(), "Indexing")
 
-    def _survey(self, is_wanted: IsWanted, file: int) -> tuple[pa.Schema, list[Partition]]:
-        partitions, held = list[Partition](), 0
+    def _settle(
+        self, is_wanted: IsWanted, casts: Mapping[str, Item]
+    ) -> tuple[list[str], list[pa.Schema]]:
+        schemas = [schema_from_text(layout["schema"]) for layout in self._scan.layouts]
+        self._stored = [schema.names for schema in schemas]
+        wanted = [pa.schema(f for f in schema if is_wanted(f.name)) for schema in schemas]
+        return self._all_names(self._stored), wanted
+
+    def _survey(self, is_wanted: IsWanted, file: int) -> FileSurvey:
+        partitions, held = list[Any](), 0
         with self._reader(file, []) as reader:
             require_unique(wanted := list(filter(is_wanted, reader.schema.names)))
             is_seekable = isinstance(reader, pa.ipc.RecordBatchFileReader)
@@ -57,19 +59,18 @@ class ArrowIpcSource(FileSource):
                 if not batch.num_rows:
                     continue
                 if not partitions or (is_seekable and held >= _PARTITION_BYTES):
-                    partitions.append(Partition(file, []))
+                    partitions.append([])
                     held = 0
                 counts = counts_of(pa.table(batch).select(wanted))
                 data = batch.serialize()
-                partitions[-1].stretches.append(
-                    Stretch(number, number + 1, batch.num_rows, counts, zlib.crc32(data))
-                )
+                stretch = Stretch(number, number + 1, batch.num_rows, zlib.crc32(data))
+                partitions[-1].append((stretch, counts))
                 held += data.size
-            return reader.schema, partitions
+            return FileSurvey({"schema": schema_to_text(reader.schema)}, partitions)
 
     def _tables(self, partition: Partition, columns: list[str]) -> Iterator[pa.Table]:
-        wanted = set(columns)
-        fields = [i for i, name in enumerate(self._stored[partition.file]) if name in wanted]
+        wanted, stored = set(columns), self._stored[self._scan.layout_of_file[partition.file]]
+        fields = [i for i, name in enumerate(stored) if name in wanted]
         with self._reader(partition.file, fields or [0]) as reader:
             batches: Iterable[pa.RecordBatch]
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
@@ -80,8 +81,8 @@ class ArrowIpcSource(FileSource):
 
     @contextmanager
     def _reader(self, file: int, fields: list[int]) -> Iterator[Any]:
-        name = self._files[file].name
-        stream = io.BufferedReader(Stream(self._files[file]), _BUFFER_BYTES)
+        name = self.files[file].name
+        stream = io.BufferedReader(Stream(self.files[file]), _BUFFER_BYTES)
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         try:
             head = stream.peek(6)

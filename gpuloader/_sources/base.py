@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from gpuloader._base.workers import Background
 from gpuloader._sources.interface import ASSUMED_LENGTH, Source
+from gpuloader._sources.storage.paths import Found, Paths, Places, find_files, places_of
 from gpuloader._table import Array, Field, Path
 
 
@@ -135,6 +136,15 @@ class Format:
     """What the classes of `gpuloader.formats` are: a source that shows none of its members."""
 
     _source: BaseSource
+    _places: Places
+    _index: Any = None  # with one, `_source` has no files
+
+    def _search(
+        self, paths: Paths, options: Mapping[str, Any] | None, index: Any
+    ) -> list[list[Found]]:
+        self._places, self._index = places_of(paths, options), index
+        return find_files(self._places) if index is None else []
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._source.describe()!r})"
+        name = self._source.describe() if self._index is None else self._places.names[0]
+        return f"{type(self).__name__}({name!r})"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from gpuloader._sources.parquet.footers import PARQUET_NAME
 from gpuloader._sources.parquet.opening import open_parquet
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import Found, Paths, find_files, is_data, name_of
+from gpuloader._sources.storage.paths import Found, Paths, find_files, is_data, name_of, places_of
 
 
 def open_files(
@@ -24,10 +23,21 @@ def open_files(
     row_filter: RowFilter | None,
     counts_every_row: bool,
 ) -> BaseSource:
-    is_one_path = isinstance(paths, str | os.PathLike)
-    searches = find_files(paths, options)
-    if is_one_path and not _names_parquet(searches[0]) and is_mostly_images(searches[0]):
+    places = places_of(paths, options)
+    searches, is_one_path = find_files(places), places.is_one_path
+    if is_image_folder(searches, is_one_path):
         return ImageSource(searches[0])
+    if source_class := format_of(searches):
+        return source_class(searches)
+    return open_parquet(searches, is_one_path, is_wanted, row_filter, counts_every_row)
+
+
+def is_image_folder(searches: list[list[Found]], is_one_path: bool) -> bool:
+    return is_one_path and not _names_parquet(searches[0]) and is_mostly_images(searches[0])
+
+
+def format_of(searches: list[list[Found]]) -> type[FileSource] | None:
+    """None is Parquet."""
     examples: dict[Any, Found] = {}
     for search in searches:
         examples |= _formats_in(search)
@@ -37,22 +47,23 @@ def open_files(
             f"{first} and {second} are in different formats; choose one with a glob such as "
             "'*.csv', or load them separately"
         )
-    if source_class := next(iter(examples)):
-        return source_class(searches)
-    return open_parquet(searches, is_one_path, is_wanted, row_filter, counts_every_row)
+    return next(iter(examples))
+
+
+def file_formats() -> list[type[FileSource]]:
+    from gpuloader._sources.arrow_ipc import ArrowIpcSource  # these are slow to import
+    from gpuloader._sources.text.csv import CsvSource
+    from gpuloader._sources.text.json_lines import JsonLinesSource
+    from gpuloader._sources.text.lines import LinesSource
+
+    return [CsvSource, JsonLinesSource, LinesSource, ArrowIpcSource]
 
 
 def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
     """A file of each. None is Parquet, beside which other files are taken for notes."""
     formats: dict[type[FileSource] | None, Found] = {}
     if not _names_parquet(search):
-        from gpuloader._sources.arrow_ipc import ArrowIpcSource  # these are slow to import
-        from gpuloader._sources.text.csv import CsvSource
-        from gpuloader._sources.text.json_lines import JsonLinesSource
-        from gpuloader._sources.text.lines import LinesSource
-
-        classes: list[type[FileSource]] = [CsvSource, JsonLinesSource, LinesSource, ArrowIpcSource]
-        unclaimed = []
+        classes, unclaimed = file_formats(), []
         for file in filter(is_data, search):
             if source_class := next((each for each in classes if each.claims(file)), None):
                 formats.setdefault(source_class, file)

@@ -7,14 +7,14 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from itertools import accumulate, chain, count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.cores import own_cores
 from gpuloader._base.errors import DataError, naming, one_line
-from gpuloader._base.progress import map_with_progress
+from gpuloader._base.progress import RunJobs, map_with_progress
 from gpuloader._base.workers import FETCH_THREADS, Background, Workers, never
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import in_pieces, taken
@@ -25,6 +25,14 @@ from gpuloader._table.device_table import with_columns
 # Can be asked for like a column: each row's number in the source, before the filter.
 ROW_NUMBER = "\0row"
 _COUNTING_ROWS = 1 << 16
+_PARTITIONS_IN_A_JOB = 16
+
+
+class Kept(NamedTuple):
+    """For each partition: how many rows the filter keeps, and if only some, a checksum of which."""
+
+    rows: list[int]
+    checksums: dict[int, int]
 
 
 class FilteredSource(BaseSource):
@@ -33,31 +41,51 @@ class FilteredSource(BaseSource):
     Only those counts are stored. Each pass applies the filter anew, so memory stays flat.
     """
 
-    def __init__(self, source: BaseSource, row_filter: RowFilter) -> None:
+    def __init__(self, source: BaseSource, row_filter: RowFilter, kept: Kept | None = None) -> None:
         if source.device is not None:
             raise ValueError("filter: Arrow cannot filter data on a GPU; filter it there first")
         self._source, self._unfiltered, self._filter = source, source, row_filter
         self.schema = source.schema
         common, self._casts = _common_types(source, row_filter)
         self._inputs = row_filter.columns_in(common, source.describe())
-        self._checksums: dict[int, int] = {}  # of the rows kept, where those are only some
         self._first_rows = list(accumulate(source.partition_rows, initial=0))
+        self._kept = kept
 
     @cached_property
     def partition_rows(self) -> list[int]:  # type: ignore[override]
+        return self.kept().rows
+
+    def kept(self, run_jobs: RunJobs | None = None) -> Kept:
+        if self._kept is None:
+            self._kept = self._count_all(run_jobs)
+        return self._kept
+
+    def _count_all(self, run_jobs: RunJobs | None) -> Kept:
         rows, verdicts = list(self._source.partition_rows), self._source.verdicts()
         unknown = [
             index for index, verdict in enumerate(verdicts) if verdict is None and rows[index]
         ]
+        if run_jobs:
+            step = _PARTITIONS_IN_A_JOB
+            jobs = [unknown[at : at + step] for at in range(0, len(unknown), step)]
+            counts = list(chain.from_iterable(run_jobs(self._count_some, jobs, "Filtering")))
+        else:
+            counts = self._count_some(unknown, "Filtering")
+        kept = Kept([size if verdicts[index] else 0 for index, size in enumerate(rows)], {})
+        for index, (found, checksum) in zip(unknown, counts, strict=True):
+            kept.rows[index] = found
+            if 0 < found < rows[index]:
+                kept.checksums[index] = checksum
+        return kept
+
+    def _count_some(self, partitions: list[int], doing: str | None = None) -> list[tuple[int, int]]:
         threads = FETCH_THREADS if self._source.is_remote else own_cores()
         fetchers = Workers(FETCH_THREADS)
         try:
             counting = partial(self._count, fetchers.submit)
-            counts = map_with_progress(counting, unknown, threads, "Filtering")
+            return map_with_progress(counting, partitions, threads, doing)
         finally:
             fetchers.close()
-        counted = dict(zip(unknown, counts, strict=True))
-        return [counted.get(i, n if verdicts[i] else 0) for i, n in enumerate(rows)]
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
         return next(self.pieces(partition, columns, self._source.partition_rows[partition], never))
@@ -102,19 +130,17 @@ class FilteredSource(BaseSource):
         """Within each `rows` rows of the unfiltered partition."""
         return map(self._rows_kept, self._source.pieces(partition, self._inputs, rows, background))
 
-    def _count(self, background: Background, partition: int) -> int:
+    def _count(self, background: Background, partition: int) -> tuple[int, int]:
+        """The number of rows kept, and a checksum of their positions."""
         if not self._inputs:  # a constant
-            return self._source.partition_rows[partition] * len(
-                self._rows_kept(pa.table({"": [0]}))
-            )
+            keeps_all = len(self._rows_kept(pa.table({"": [0]})))
+            return self._source.partition_rows[partition] * keeps_all, 0
         with naming(self.describe(partition)):
             tables = self._source.pieces(partition, self._inputs, _COUNTING_ROWS, background)
             kept = checksum = 0
             for positions in map(self._rows_kept, tables):
                 kept, checksum = kept + len(positions), zlib.crc32(positions.tobytes(), checksum)
-        if 0 < kept < self._source.partition_rows[partition]:
-            self._checksums[partition] = checksum
-        return kept
+        return kept, checksum
 
     def _rows_kept(self, table: pa.Table) -> Any:
         inputs = table.select(self._inputs or table.column_names[:1])
@@ -132,7 +158,8 @@ class FilteredSource(BaseSource):
         return self.partition_rows[partition] == self._source.partition_rows[partition]
 
     def state_fingerprint(self) -> Iterable[bytes]:
-        return [*self._source.state_fingerprint(), repr(sorted(self._checksums.items())).encode()]
+        checksums = sorted(self.kept().checksums.items())
+        return [*self._source.state_fingerprint(), repr(checksums).encode()]
 
     def fingerprint(self) -> Iterable[Any] | None:
         exact = self._source.fingerprint()

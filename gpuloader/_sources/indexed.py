@@ -6,63 +6,56 @@ import copy
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from functools import partial
+from typing import Any, Self, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
+from gpuloader._base.progress import RunJobs
 from gpuloader._sources.base import BaseSource, Sizes
-from gpuloader._sources.pieces import in_pieces, measure
-from gpuloader._sources.storage.file import File
+from gpuloader._sources.pieces import in_pieces
+from gpuloader._sources.scan import FileSurvey, Partition, Scan, Stretch, Totals, scan_of
+from gpuloader._sources.storage.file import File, is_index
 from gpuloader._sources.storage.hive import keys_of, with_keys
 from gpuloader._sources.storage.paths import Found, is_data, name_of
-from gpuloader._table import Field, Item, Path, leaves_of
-from gpuloader._table.nesting import descend
+from gpuloader._table import Field, Item, Path
 
 IsWanted: TypeAlias = Callable[[str], bool]
-
-
-class Count(NamedTuple):
-    values: int
-    text_bytes: int
-    has_nulls: bool
-
-
-class Stretch(NamedTuple):
-    """Rows that are decoded at once. `start` and `stop` count whatever the format seeks by."""
-
-    start: int
-    stop: int
-    rows: int
-    counts: dict[Path, Count]
-    checksum: int
-
-
-class Partition(NamedTuple):
-    file: int
-    stretches: list[Stretch]
-
-
-class Index(NamedTuple):
-    """`schemas` has one for each file, of the wanted columns. `names` has the others too."""
-
-    names: list[str]
-    schemas: list[pa.Schema]
-    partitions: list[Partition]
+_FILES_IN_A_JOB, _BYTES_IN_A_JOB = 256, 256 << 20
 
 
 class FileSource(BaseSource):
     """It has no rows until it is `opened`, when a dataset says which columns it wants, as what."""
 
     suffixes: tuple[str, ...]
-    _index: Index
+    _scan: Scan
+    names: list[str]  # of all columns
+    _schemas: list[pa.Schema]  # of the wanted columns, for each of the scan's layouts
 
     def __init__(self, searches: list[list[Found]]) -> None:
         found = [file for search in searches for file in self._among(search)]
         keys = keys_of(found)
-        self._files = [File(file, keys.of(index)) for index, file in enumerate(found)]
-        self._outer = keys.outer if len(searches) == 1 else set()
+        self.files = [File(file, keys.of(index)) for index, file in enumerate(found)]
+        self.outer = keys.outer if len(searches) == 1 else set()
         self.is_remote = any(file.store.is_remote for file in found)
+
+    def over(self, files: list[File], outer: set[str]) -> Self:
+        """The same format and options, for other files."""
+        source = copy.copy(self)
+        source.files, source.outer = files, outer
+        source.is_remote = any(file.store.is_remote for file in files)
+        return source
+
+    def over_searches(self, searches: list[list[Found]]) -> Self:
+        source = copy.copy(self)
+        FileSource.__init__(source, searches)
+        return source
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that make another source parse as this one does."""
+        return {}
 
     @classmethod
     def claims(cls, file: Found) -> bool:
@@ -71,10 +64,23 @@ class FileSource(BaseSource):
         return is_data(file) and bool(re.search(pattern, name_of(file), re.IGNORECASE))
 
     def _among(self, search: list[Found]) -> list[Found]:
-        return list(filter(self.claims, search)) or list(filter(is_data, search)) or search
+        if claimed := list(filter(self.claims, search)):
+            return claimed
+        files = [file for file in search if file.was_named or not is_index(file)]
+        return list(filter(is_data, files)) or files or search
 
     @abstractmethod
-    def _scan(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Index: ...
+    def _survey_files(self, is_wanted: IsWanted) -> list[FileSurvey]: ...
+
+    def _merge_types(self, surveys: list[FileSurvey]) -> Any:
+        """All that `_settle` needs of the files' evidence, in JSON's types."""
+        return None
+
+    @abstractmethod
+    def _settle(
+        self, is_wanted: IsWanted, casts: Mapping[str, Item]
+    ) -> tuple[list[str], list[pa.Schema]]:
+        """Get ready to read what `_scan` describes. Returns `names` and `_schemas`."""
 
     @abstractmethod
     def _tables(self, partition: Partition, columns: list[str]) -> Iterator[pa.Table]:
@@ -85,23 +91,61 @@ class FileSource(BaseSource):
         return self.suffixes[0].encode()
 
     def opened(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Self:
+        return self.settled(self.scan(is_wanted), is_wanted, casts)
+
+    def scan(self, is_wanted: IsWanted, run_jobs: RunJobs | None = None) -> Scan:
+        """Read every file."""
+        if run_jobs is None:
+            surveys = copy.copy(self)._survey_files(is_wanted)
+        else:
+            job = partial(self._survey_some, is_wanted)
+            results = run_jobs(job, _jobs_of(self.files), "Indexing")
+            surveys = [survey for result in results for survey in result]
+        return scan_of(surveys, self._merge_types(surveys))
+
+    def _survey_some(self, is_wanted: IsWanted, some: slice) -> list[FileSurvey]:
+        return self.over(self.files[some], self.outer)._survey_files(is_wanted)
+
+    def with_checks_done(self, scan: Scan) -> Scan:
+        """The scan, with the results of any further pass that `settled` might have to make."""
+        return scan
+
+    def settled(self, scan: Scan, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Self:
+        """With rows and types. The scan must have wanted at least these columns."""
         source = copy.copy(self)
-        source._index = source._scan(is_wanted, casts)
-        if not source._index.names:
+        source._scan = scan
+        source.names, source._schemas = source._settle(is_wanted, casts)
+        if not source.names:
             raise DataError(
                 f"{self.describe()} is empty, with not even a column's name; restore it"
             )
-        source.optional = self._outer - set(source._index.names)
+        source.optional = self.outer - set(source.names)
         source.schema = next(iter(source.schemas().values()))
-        source.partition_rows = [sum(s.rows for s in p.stretches) for p in source._index.partitions]
+        source.partition_rows = [sum(s.rows for s in p.stretches) for p in scan.partitions]
         return source
+
+    def parsed_as(self, is_asked: IsWanted) -> dict[str, str]:
+        """For these columns, all of their values that depends on the casts."""
+        return {f.name: str(f.type) for schema in self._schemas for f in schema if is_asked(f.name)}
+
+    def _all_names(self, by_layout: Sequence[Sequence[str]]) -> list[str]:
+        """The columns of all files. One that shares none is other data, or lacks a header."""
+        _, first_files = np.unique(self._scan.layout_of_file, return_index=True)
+        seen: dict[str, File] = {}
+        for index, own in zip(first_files.tolist(), by_layout, strict=True):
+            file = self.files[index]
+            if seen and own and seen.keys().isdisjoint(own):
+                first = next(iter(seen.values())).name
+                raise DataError(f"{file.name} shares no column with {first}; load them separately")
+            seen = dict.fromkeys([*seen, *own], file) | seen
+        return list(seen)
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
         return pa.concat_tables(self.stream(partition, columns, self.partition_rows[partition]))
 
     def stream(self, partition: int, columns: list[str], rows: int) -> Iterator[pa.Table]:
-        part = self._index.partitions[partition]
-        keys, nothing = self._files[part.file].keys, pa.scalar(None)
+        part = self._scan.partitions[partition]
+        keys, nothing = self.files[part.file].keys, pa.scalar(None)
 
         def completed(table: pa.Table, stretch: Stretch) -> pa.Table:
             own = dict(zip(table.column_names, table.columns, strict=True))
@@ -113,68 +157,62 @@ class FileSource(BaseSource):
         return in_pieces(map(completed, self._tables(part, columns), part.stretches), rows)
 
     def count_files(self) -> int:
-        return len(self._files)
+        return len(self.files)
 
     def describe(self, partition: int | None = None) -> str:
-        return self._files[0 if partition is None else self._index.partitions[partition].file].name
+        return self.files[0 if partition is None else self._scan.partitions[partition].file].name
 
     def schemas(self) -> Mapping[str, pa.Schema]:
+        by_layout: dict[int, int] = {}
+        for index in [each.file for each in self._scan.partitions] or range(len(self.files)):
+            by_layout.setdefault(self._scan.layout_of_file[index], index)
         firsts: dict[pa.Schema, File] = {}
-        for file in [each.file for each in self._index.partitions] or range(len(self._files)):
-            firsts.setdefault(self._index.schemas[file].remove_metadata(), self._files[file])
+        for layout, index in by_layout.items():
+            firsts.setdefault(self._schemas[layout].remove_metadata(), self.files[index])
         schemas = {file.name: with_keys(schema, file.keys) for schema, file in firsts.items()}
         # Unwanted columns are listed too, so that an error can suggest their names.
         first, schema = next(iter(schemas.items()))
         known = {name for each in schemas.values() for name in each.names}
-        unwanted = [(name, pa.null()) for name in self._index.names if name not in known]
+        unwanted = [(name, pa.null()) for name in self.names if name not in known]
         return schemas | {first: pa.schema([*schema, *unwanted])}
 
     def sizes(self, path: Path, field: Field) -> Sizes:
-        def total(part: Partition) -> tuple[int, int]:
-            counts = [
-                stretch.counts.get(path, Count(stretch.rows, 0, True)) for stretch in part.stretches
-            ]
-            return sum(each.values for each in counts), sum(each.text_bytes for each in counts)
-
-        totals = list(map(total, self._index.partitions))
-        return Sizes([values for values, _ in totals], [text_bytes for _, text_bytes in totals])
+        totals = self._totals(path)
+        rows_absent = np.array(self.partition_rows, np.int64) - totals.rows_present
+        return Sizes(totals.values + rows_absent, totals.text_bytes)
 
     def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        for index, (file, stretches) in enumerate(() if field.is_list else self._index.partitions):
-            key = self._files[file].keys.get(path[0])
-            absent = Count(0, 0, key is None or not key.is_valid)
-            if any(stretch.counts.get(path, absent).has_nulls for stretch in stretches):
+        if field.is_list:
+            return
+        totals = self._totals(path)
+        is_absent = totals.rows_present < np.array(self.partition_rows, np.int64)
+        for index in np.flatnonzero((totals.has_nulls > 0) | is_absent).tolist():
+            key = self.files[self._scan.partitions[index].file].keys.get(path[0])
+            if totals.has_nulls[index] or key is None or not key.is_valid:
                 yield index
+
+    def _totals(self, path: Path) -> Totals:
+        nothing = np.zeros(len(self.partition_rows), np.int64)
+        return self._scan.totals.get(path, Totals(nothing, nothing, nothing, nothing))
 
     def state_fingerprint(self) -> Iterable[bytes]:
         yield self._settings()
-        for file, stretches in self._index.partitions:
-            keys = self._files[file].keys.items()
-            inner = [(name, key.as_py()) for name, key in keys if name not in self._outer]
+        for file, stretches in self._scan.partitions:
+            keys = self.files[file].keys.items()
+            inner = [(name, key.as_py()) for name, key in keys if name not in self.outer]
             yield repr((inner, [stretch.checksum for stretch in stretches])).encode()
 
     def fingerprint(self) -> Iterable[bytes] | None:
-        versions = [repr((file.name, sorted(file.version.items()))) for file in self._files]
+        versions = [repr((file.name, sorted(file.version.items()))) for file in self.files]
         types = [repr(list(schema)) for schema in self.schemas().values()]
         return [*self.state_fingerprint(), *map(str.encode, versions + types)]
 
 
-def all_names(files: Iterable[File], names: Iterable[Sequence[str]]) -> list[str]:
-    """The columns of all files. One that shares none is other data, or lacks a header."""
-    seen: dict[str, File] = {}
-    for file, own in zip(files, names, strict=True):
-        if seen and own and seen.keys().isdisjoint(own):
-            first = next(iter(seen.values())).name
-            raise DataError(f"{file.name} shares no column with {first}; load them separately")
-        seen = dict.fromkeys([*seen, *own], file) | seen
-    return list(seen)
-
-
-def counts_of(table: pa.Table) -> dict[Path, Count]:
-    counts = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        for leaf in leaves_of(name, column.type):
-            chunks = (descend(chunk, leaf.path[1:])[0] for chunk in column.chunks)
-            has_nulls = any(chunk.null_count for chunk in chunks)
-            counts[leaf.path] = Count(*measure(column, leaf.path), has_nulls)
-    return counts
+def _jobs_of(files: list[File]) -> list[slice]:
+    jobs, first, size = [], 0, 0
+    for stop, file in enumerate(files, 1):
+        size += file.size
+        if size >= _BYTES_IN_A_JOB or stop - first == _FILES_IN_A_JOB or stop == len(files):
+            jobs.append(slice(first, stop))
+            first, size = stop, 0
+    return jobs

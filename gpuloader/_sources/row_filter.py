@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,13 @@ class RowFilter:
 
     def __str__(self) -> str:
         return self._text
+
+    def digest_of_constants(self) -> str:
+        """Its text does not tell it from every other filter: a long list is cut short there."""
+        _, (serialised,) = self._expression.__reduce__()
+        constants = pa.ipc.open_file(serialised).get_batch(0)
+        types = repr(constants.schema.types).encode()
+        return hashlib.sha256(types + constants.serialize().to_pybytes()).hexdigest()
 
     def may_need(self, name: str) -> bool:
         # An expression does not list its columns.

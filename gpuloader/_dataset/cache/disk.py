@@ -6,7 +6,7 @@ import errno
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import pyarrow as pa
 from gpuloader._base.memory import with_huge_pages
 from gpuloader._dataset.cache.part import encode
 from gpuloader._dataset.cache.stores import PartStore
+from gpuloader._sources.storage.writing import locked
 from gpuloader._table import TensorTable
 
 _RUNS_AT_ONCE = 1024  # the most that `writev` takes
@@ -44,7 +45,7 @@ class DiskStore(PartStore):
     def claim(self, name: str, wait: bool) -> Iterator[bool]:
         """Whether no other thread or process is making `name`. A claim ends with its process."""
         path = self._beside(name, "lock")
-        with _locked(path, wait) as descriptor:
+        with locked(path, wait) as descriptor:
             try:
                 yield descriptor is not None
             finally:
@@ -63,7 +64,7 @@ class DiskStore(PartStore):
 
     def _write(self, name: str, runs: Sequence[Any]) -> None:
         unfinished = self._beside(name, "unfinished")
-        with _locked(unfinished, wait=True) as descriptor:
+        with locked(unfinished, wait=True) as descriptor:
             assert descriptor is not None
             try:
                 os.ftruncate(descriptor, 0)
@@ -94,28 +95,3 @@ def _write_all(descriptor: int, runs: Sequence[Any]) -> None:
             written -= len(left.popleft())
         if written:
             left[0] = left[0][written:]
-
-
-@contextmanager
-def _locked(path: Path, wait: bool) -> Iterator[int | None]:
-    """A descriptor of `path`, or None if it is taken. Its holder may rename or remove the file."""
-    import fcntl
-
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except BlockingIOError:
-                yield None
-                return
-            is_still_there = False
-            with suppress(FileNotFoundError):
-                is_still_there = os.path.samestat(os.fstat(descriptor), path.stat())
-            if is_still_there:
-                yield descriptor
-                return
-        finally:
-            # Closing alone would leave the lock with any child that was forked meanwhile.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)

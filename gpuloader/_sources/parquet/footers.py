@@ -49,7 +49,7 @@ class FileSchema:
 
     def __init__(self, schema: pa.Schema, footer: Any, is_wanted: Callable[[str], bool]) -> None:
         require_unique(filter(is_wanted, schema.names))
-        self.schema = schema
+        self.schema, self.identity = schema, self.key(schema, footer)
         self.leaves: dict[str, dict[int, Leaf]] = {}
         self.slots: dict[Path, int] = {}
         self.int96: set[str] = set()
@@ -164,6 +164,17 @@ class ParquetFile(File):
         return UnreadableError(f"{self.name} is not a readable Parquet file: {cause}")
 
 
+def are_sound(layout: FileSchema, chunks: Chunks, rows: Array, file_sizes: Array) -> Array:
+    """For each row group, whether its chunks have its rows and lie within its file."""
+    rows, sizes = rows[:, None], file_sizes[:, None]
+    # Arrow would believe the count of rows, and leave the rest unread.
+    fits = np.where(layout.is_flat, chunks.values == rows, chunks.values >= rows)
+    fits &= (rows == 0) | (
+        (chunks.start >= 0) & (chunks.start < chunks.stop) & (chunks.stop < sizes)
+    )
+    return fits.all(axis=1) & (rows[:, 0] >= 0)
+
+
 def summarise(files: Sequence[ParquetFile], footers: Sequence[Footer]) -> None:
     """Give files of one layout their rows and chunks, and refuse the first that makes no sense."""
     layout = files[0].layout
@@ -171,14 +182,9 @@ def summarise(files: Sequence[ParquetFile], footers: Sequence[Footer]) -> None:
         if len(footer.rows) and footer.chunks.shape[2] != layout.num_columns:
             raise file.unreadable(CONTRADICTORY)
     table, counts = chunk_table(footers, layout.indices), [len(footer.rows) for footer in footers]
-    chunks, rows = Chunks(*table), np.concatenate([footer.rows for footer in footers])[:, None]
-    sizes = np.repeat([file.size for file in files], counts)[:, None]
-    # Arrow would believe the count of rows, and leave the rest unread.
-    fits = np.where(layout.is_flat, chunks.values == rows, chunks.values >= rows)
-    fits &= (rows == 0) | (
-        (chunks.start >= 0) & (chunks.start < chunks.stop) & (chunks.stop < sizes)
-    )
-    is_sound, has_flat_leaf = (fits.all(axis=1) & (rows[:, 0] >= 0)).tolist(), layout.is_flat.any()
+    chunks, rows = Chunks(*table), np.concatenate([footer.rows for footer in footers])
+    sizes = np.repeat([file.size for file in files], counts)
+    is_sound, has_flat_leaf = are_sound(layout, chunks, rows, sizes).tolist(), layout.is_flat.any()
 
     first = 0
     for file, footer, count in zip(files, footers, counts, strict=True):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import accumulate
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpuloader._base.progress import on_threads, with_progress
+from gpuloader._base.progress import RunJobs, on_threads, with_progress
 from gpuloader._kernels import compiled_kernels
+from gpuloader._sources.base import Note
 from gpuloader._sources.parquet.footers import CONTRADICTORY, FileSchema, ParquetFile, summarise
 from gpuloader._sources.parquet.kept_footers import KEPT_FOOTERS
 from gpuloader._sources.parquet.nvtabular import read_notes
@@ -25,6 +26,21 @@ from gpuloader._sources.storage.paths import Found
 # Our own decoder needs no footer, so opening keeps only the first few in case Arrow does.
 _KEPT_AT_OPENING_BYTES = 8 << 20
 _LOCAL_FILES_IN_A_TASK = 64
+_FILES_IN_A_JOB = 512
+
+
+class Footers(NamedTuple):
+    """The files that were opened, in order.
+
+    `ruled_out` are those of them that only a count of every row needs, and `skipped` is how many
+    such files were not opened. `outer` names the Hive keys from above the search's root.
+    """
+
+    files: list[ParquetFile]
+    notes: dict[str, Note]
+    outer: set[str]
+    ruled_out: set[ParquetFile]
+    skipped: int
 
 
 def open_parquet(
@@ -34,27 +50,51 @@ def open_parquet(
     row_filter: RowFilter | None,
     counts_every_row: bool,
 ) -> ParquetSource:
+    footers = read_footers(searches, is_wanted, row_filter, counts_every_row)
+    optional = optional_columns(footers.outer, is_one_path, (f.layout for f in footers.files))
+    return ParquetSource(footers.files, footers.notes, optional)
+
+
+def read_footers(
+    searches: list[list[Found]],
+    is_wanted: Callable[[str], bool],
+    row_filter: RowFilter | None,
+    counts_every_row: bool,
+    run_jobs: RunJobs | None = None,
+    marks_ruled_out: bool = False,
+) -> Footers:
     """Unless it `counts_every_row`, files in folders that the filter rules out are not opened."""
     found = [file for files in searches for file in files]
     store, keys = found[0].store, keys_of(found)
     # The URL of one file on the web implies no folder to look in.
     notes = {} if store.is_http and found[0].was_named else read_notes(store, found[0].root)
-    targets = {name for name, note in notes.items() if "target" in note.tags}
-    opener = _Opener(found, keys, lambda name: name in targets or is_wanted(name), row_filter)
+    opener = _Opener(found, keys, with_targets(is_wanted, notes), row_filter)
 
-    spared = set() if counts_every_row else opener.ruled_out()
-    files = opener.open_all([index for index in range(len(found)) if index not in spared])
+    ruled_out = opener.ruled_out() if marks_ruled_out or not counts_every_row else set()
+    spared = set() if counts_every_row else ruled_out
+    files = opener.open_all([index for index in range(len(found)) if index not in spared], run_jobs)
     for search, stop in zip(searches, accumulate(map(len, searches)), strict=True):
         if not any(files.get(index, True) for index in range(stop - len(search), stop)):
             raise FileNotFoundError(
                 f"{search[0].store.describe(search[0].root)}: no data files found"
             )
 
+    opened = [file for _, file in sorted(files.items()) if file]
+    needless = {file for index in ruled_out if (file := files.get(index))}
+    return Footers(opened, notes, keys.outer, needless, len(spared))
+
+
+def with_targets(is_wanted: Callable[[str], bool], notes: dict[str, Note]) -> Callable[[str], bool]:
+    targets = {name for name, note in notes.items() if "target" in note.tags}
+    return lambda name: name in targets or is_wanted(name)
+
+
+def optional_columns(outer: set[str], is_one_path: bool, layouts: Iterable[FileSchema]) -> set[str]:
     # Whoever lists `day=1` and `day=2` wants to be told the day; whoever passes `day=1` knows it.
-    optional = keys.outer if is_one_path else set()
-    for layout in opener.layouts.values():
+    optional = outer if is_one_path else set()
+    for layout in dict.fromkeys(layouts):
         optional = (optional - set(layout.schema.names)) | _unnamed_index(layout.schema)
-    return ParquetSource([file for _, file in sorted(files.items()) if file], notes, optional)
+    return optional
 
 
 class _Opener:
@@ -81,15 +121,37 @@ class _Opener:
                 if file := self.open_all([index])[index]:
                     schema, keys = file.layout.schema, self._keys.columns
                     own = {name: keys[name] for name in keys if name not in schema.names}
-                    return self._filter.files_ruled_out(with_keys(schema, file.keys), own)
+                    ruled_out = self._filter.files_ruled_out(with_keys(schema, file.keys), own)
+                    return ruled_out - self._files.keys()
         return set()
 
-    def open_all(self, indices: list[int]) -> dict[int, ParquetFile | None]:
+    def open_all(
+        self, indices: list[int], run_jobs: RunJobs | None = None
+    ) -> dict[int, ParquetFile | None]:
         """All that have been opened so far."""
         indices = [index for index in indices if index not in self._files]
-        files = with_progress(self._open_in_tasks(indices), len(indices), "Reading footers")
+        if run_jobs:
+            files = self._open_on_cluster(indices, run_jobs)
+        else:
+            files = with_progress(self._open_in_tasks(indices), len(indices), "Reading footers")
         self._files.update(zip(indices, files, strict=True))
         return self._files
+
+    def _open_on_cluster(
+        self, indices: list[int], run_jobs: RunJobs
+    ) -> Iterator[ParquetFile | None]:
+        jobs = [
+            indices[at : at + _FILES_IN_A_JOB] for at in range(0, len(indices), _FILES_IN_A_JOB)
+        ]
+        for job, files in zip(jobs, run_jobs(self._open_job, jobs, "Reading footers"), strict=True):
+            for index, file in zip(job, files, strict=True):
+                if file:  # it has come back with copies of what files share
+                    file.store = self._found[index].store
+                    file.layout = self.layouts.setdefault(file.layout.identity, file.layout)
+                yield file
+
+    def _open_job(self, indices: list[int]) -> list[ParquetFile | None]:
+        return list(self._open_in_tasks(indices))
 
     def _open_in_tasks(self, indices: list[int]) -> Iterator[ParquetFile | None]:
         """Threads hide a store's latency. Where there is none, they only contend for the GIL."""

@@ -22,7 +22,7 @@ from gpuloader._sources.storage.hive import with_keys
 from gpuloader._table import Array, Field, Path
 
 
-class _Stack(NamedTuple):
+class Stack(NamedTuple):
     """The row groups of all the files that have one layout."""
 
     layout: FileSchema
@@ -32,12 +32,16 @@ class _Stack(NamedTuple):
 
 class ParquetSource(BaseSource):
     def __init__(
-        self, files: list[ParquetFile], notes: Mapping[str, Note], optional: set[str]
+        self,
+        files: list[ParquetFile],
+        notes: Mapping[str, Note],
+        optional: set[str],
+        stacks: list[Stack] | None = None,
     ) -> None:
         self.files = files
         self.row_groups = _row_groups(files)
         self.partition_rows = [file.rows[index] for file, index in self.row_groups]
-        self._stacks = _stacks_by_layout(files)
+        self._stacks = stacks_by_layout(files) if stacks is None else stacks
         self._distinct = _distinct_schemas(files, self._stacks)
         self.schema = next(iter(self._distinct.values()))
         self.notes, self.optional = notes, optional
@@ -138,7 +142,7 @@ class ParquetSource(BaseSource):
         return source if self.is_remote else None
 
     def verdicts(self) -> Sequence[bool | None]:
-        return [verdict for file in self.files for verdict in file.verdicts]
+        return [each for file in self.files for each in file.verdicts or [None] * len(file.rows)]
 
     def decoding_with_cudf(self, fields: Mapping[str, Field], piece_bytes: int) -> BaseSource:
         from gpuloader._sources.parquet.cudf import CudfParquetSource
@@ -155,7 +159,7 @@ def _row_groups(files: list[ParquetFile]) -> list[tuple[ParquetFile, int]]:
     return [(file, index) for file in files for index in range(len(file.rows))]
 
 
-def _stacks_by_layout(files: list[ParquetFile]) -> list[_Stack]:
+def stacks_by_layout(files: list[ParquetFile]) -> list[Stack]:
     members, first = defaultdict(list), 0
     for file in files:
         members[file.layout].append((file, range(first, first + len(file.rows))))
@@ -166,11 +170,11 @@ def _stacks_by_layout(files: list[ParquetFile]) -> list[_Stack]:
         for file, partitions in listed:  # so that the numbers are held once
             file.chunk_table, done = table[:, done : done + len(partitions)], done + len(partitions)
         indices = np.array([index for _, partitions in listed for index in partitions], np.int64)
-        stacks.append(_Stack(layout, indices, Chunks(*table)))
+        stacks.append(Stack(layout, indices, Chunks(*table)))
     return stacks
 
 
-def _distinct_schemas(files: list[ParquetFile], stacks: list[_Stack]) -> dict[str, pa.Schema]:
+def _distinct_schemas(files: list[ParquetFile], stacks: list[Stack]) -> dict[str, pa.Schema]:
     """Writers guess the type of what holds no value, so that counts only if there is no other."""
     firsts: dict[Any, tuple[ParquetFile, frozenset[str]]] = {}
     with_vacancies = {

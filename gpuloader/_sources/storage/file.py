@@ -11,9 +11,14 @@ from gpuloader._base.errors import DataError, RemovedError, UnreadableError
 from gpuloader._base.stats import timing
 from gpuloader._sources.storage.paths import Found
 
+INDEX_MANIFEST = "gpuloader-index.json"
+INDEX_HEAD_BYTES = 30 + len(INDEX_MANIFEST)  # ZIP names its first member after 30 bytes
+
 
 class File:
     """`keys` are the columns that its Hive folders give it."""
+
+    index: str | None = None  # the index that listed it, if one did
 
     def __init__(self, found: Found, keys: dict[str, pa.Scalar]) -> None:
         self.store, self.path, self.keys = found.store, found.entry.path, keys
@@ -39,12 +44,31 @@ class File:
             raise self.changed()
 
     def changed(self) -> DataError:
+        if self.index:
+            return DataError(f"{self.name} has changed {self._since_indexed()}")
         return DataError(f"{self.name} has changed since it was opened; make a new Dataset")
 
     def _removed(self) -> DataError:
+        if self.index:
+            return RemovedError(f"{self.name} was removed {self._since_indexed()}")
         return RemovedError(
             f"{self.name} was removed after it was opened; restore it or make a new Dataset"
         )
+
+    def _since_indexed(self) -> str:
+        return (
+            f"since the index {self.index} was built; restore the file, or delete the index to "
+            "take the files as they are now"
+        )
+
+
+def begins_as_index(head: bytes) -> bool:
+    return head.startswith(b"PK") and head[30:INDEX_HEAD_BYTES] == INDEX_MANIFEST.encode()
+
+
+def is_index(found: Found) -> bool:
+    file = File(found, {})
+    return begins_as_index(file.read(0, min(file.size, INDEX_HEAD_BYTES)))
 
 
 class Stream(io.RawIOBase):

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from gpuloader._base.errors import DataError
 from gpuloader._base.progress import map_with_progress
-from gpuloader._sources.storage.stores import Entry, Store, open_stores
+from gpuloader._sources.storage.stores import Entry, Store, open_stores, public_url
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _Pattern: TypeAlias = tuple[str, ...]
@@ -29,12 +30,32 @@ class Found(NamedTuple):
     was_named: bool
 
 
-def find_files(paths: Paths, options: Mapping[str, Any] | None) -> list[list[Found]]:
-    """For each path, its files in order."""
-    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if not paths:
+class Places(NamedTuple):
+    """The paths that a user passed. `names` are absolute, and have no secrets."""
+
+    stores_and_paths: list[tuple[Store, str]]
+    names: list[str]
+    is_one_path: bool
+    options: Mapping[str, Any]
+
+
+def places_of(paths: Paths, options: Mapping[str, Any] | None) -> Places:
+    """No file is touched."""
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not listed:
         raise ValueError("the list of paths is empty; pass at least one file, folder or glob")
-    places = open_stores([os.fspath(path) for path in paths], options or {})
+    urls = [os.fspath(path) for path in listed]
+    opened = open_stores(urls, options or {})
+    names = [
+        public_url(url) if store.is_remote else path
+        for url, (store, path) in zip(urls, opened, strict=True)
+    ]
+    return Places(opened, names, listed is not paths, options or {})
+
+
+def find_files(given: Places) -> list[list[Found]]:
+    """For each path, its files in order."""
+    places = given.stores_and_paths
     threads = max(store.threads if store.is_remote else 1 for store, _ in places)
     starts = map_with_progress(lambda place: _start(*place), places, threads, "Finding files")
     found = []
@@ -48,6 +69,18 @@ def find_files(paths: Paths, options: Mapping[str, Any] | None) -> list[list[Fou
             raise FileNotFoundError(f"{store.describe(path)}: no data files found")
         found.append([Found(store, entry, root, False) for entry in entries])
     return found
+
+
+def would_find(source: str, path: str) -> bool:
+    """Whether a search of the local `source` would find a file at `path`, if there were one."""
+    start, pattern = _start(Store(), source)
+    if not start.is_folder or not Path(path).is_relative_to(start.path):
+        return False
+    patterns = {pattern}
+    *folders, name = Path(path).relative_to(start.path).parts
+    for folder in folders:
+        patterns = {rest or _EVERYTHING for each in patterns for rest in _after(each, folder)}
+    return any(() in _after(each, name) for each in patterns)
 
 
 def _start(store: Store, path: str) -> tuple[Entry, _Pattern]:

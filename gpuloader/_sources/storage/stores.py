@@ -216,6 +216,17 @@ def _without_secrets(text: str) -> str:
     return re.sub(r"(?<=://)[^/@\s]*@|\?[^\s'\"]*", "", text)
 
 
+def public_url(url: str) -> str:
+    """Enough to tell it from another. Off the web, a `?` is mostly a wildcard, and stays."""
+    links = [
+        _without_secrets(link)
+        if link.startswith(("http://", "https://"))
+        else re.sub(r"(?<=://)[^/@:]*:[^/]*@|\?[\w.-]+=.*", "", link)
+        for link in url.split("::")
+    ]
+    return "::".join(link.rstrip("/") for link in links)
+
+
 def open_stores(urls: list[str], options: Mapping[str, Any]) -> list[tuple[Store, str]]:
     """Each URL's store, and its path there. URLs on one host share their connections."""
     local, remote, opened = Store(), dict[Any, Store](), []

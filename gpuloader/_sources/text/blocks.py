@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from gpuloader._base.errors import DataError, UnreadableError, one_line
-from gpuloader._sources.indexed import Stretch
+from gpuloader._sources.scan import Stretch
 from gpuloader._sources.storage.file import File, Stream, checked_bytes
 
 BLOCK_BYTES = 4 << 20  # decides the partitions, and so the order of a shuffle
@@ -54,9 +54,9 @@ class TextBlock(NamedTuple):
 
 
 class TextFile:
-    def __init__(self, file: File, encoding: str) -> None:
+    def __init__(self, file: File, encoding: str, is_seekable: bool = False) -> None:
         self._file, self._encoding = file, encoding
-        self.is_seekable = False  # known once it has been read
+        self.is_seekable = is_seekable  # known once it has been read
         self.bytes_read = 0
 
     def blocks(self, border: Callable[[TextBlock], int]) -> Iterator[TextBlock]:

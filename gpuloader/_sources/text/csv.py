@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +16,8 @@ import pyarrow.csv as arrow_csv
 
 from gpuloader._base.arguments import one_of, whole_number
 from gpuloader._base.errors import one_line
-from gpuloader._sources.indexed import Count, Index, IsWanted, all_names
+from gpuloader._sources.indexed import IsWanted
+from gpuloader._sources.scan import Count, FileSurvey
 from gpuloader._sources.storage.paths import Found
 from gpuloader._sources.text.base import Survey, TextSource
 from gpuloader._sources.text.blocks import TextBlock, last_line_end
@@ -27,7 +28,13 @@ from gpuloader._sources.text.csv_layout import (
     header_names,
     record_end,
 )
-from gpuloader._sources.text.csv_types import cleaned, converted, evidence_of, settled_type
+from gpuloader._sources.text.csv_types import (
+    cleaned,
+    converted,
+    evidence_of,
+    merged_evidence,
+    settled_type,
+)
 from gpuloader._table import Item, Path
 
 
@@ -40,6 +47,14 @@ class _Layout:
     unnamed: frozenset[str] = frozenset()
     header: bytes = b""
     is_spaced: bool = False  # whether a space follows each delimiter of the header
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"unnamed": sorted(self.unnamed), "header": self.header.decode()}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> _Layout:
+        unnamed, header = frozenset(stored["unnamed"]), stored["header"].encode()
+        return cls(stored["delimiter"], stored["names"], unnamed, header, stored["is_spaced"])
 
 
 class CsvSource(TextSource):
@@ -67,18 +82,34 @@ class CsvSource(TextSource):
         self._to_cast: list[str] = []  # text that a dataset will read as numbers
         super().__init__(searches, encoding)
 
+    def options(self) -> dict[str, Any]:
+        return super().options() | {
+            "delimiter": self._delimiter,
+            "names": self._names or None,
+            "skip_rows": self._skip_rows,
+            "decimal": self._decimal,
+            "quoting": self._quoting,
+        }
+
+    def parsed_as(self, is_asked: IsWanted) -> dict[str, str]:
+        cleaned_text = dict.fromkeys(filter(is_asked, self._to_cast), "string, to be cast")
+        return super().parsed_as(is_asked) | cleaned_text
+
     def _settings(self) -> bytes:
         options = self._delimiter, self._names, self._skip_rows, self._decimal, self._quoting
         headers = [layout.header for layout in self._layouts]
         return super()._settings() + repr((options, headers, self._to_cast)).encode()
 
-    def _scan(self, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Index:
-        self._layouts = [_Layout() for _ in self._files]
-        return super()._scan(is_wanted, casts)
+    def _survey_files(self, is_wanted: IsWanted) -> list[FileSurvey]:
+        self._layouts = [_Layout() for _ in self.files]
+        return super()._survey_files(is_wanted)
+
+    def _layout_of(self, file: int, types: list[Any]) -> dict[str, Any]:
+        return super()._layout_of(file, types) | self._layouts[file].to_json()
 
     def _blocks(self, file: int) -> Iterator[TextBlock]:
         layout = self._layouts[file]
-        usual = "\t" if re.search(r"\.tsv(\.gz)?$", self._files[file].name.lower()) else ","
+        usual = "\t" if re.search(r"\.tsv(\.gz)?$", self.files[file].name.lower()) else ","
 
         def border(block: TextBlock) -> int:
             """Up to the header, a block is one line, or a run of empty ones."""
@@ -190,14 +221,20 @@ class CsvSource(TextSource):
             evidence[name] = evidence_of(table[name], clean)
         return Survey(table.num_rows, counts, evidence)
 
-    def _settle(
-        self, types: list[list[Any]], is_wanted: IsWanted, casts: Mapping[str, Item]
-    ) -> tuple[list[str], pa.Schema]:
-        names = all_names(self._files, [layout.names for layout in self._layouts])
+    def _merge_types(self, surveys: list[FileSurvey]) -> Any:
         found = defaultdict(list)
-        for file, surveys in zip(self._files, types, strict=True):
-            for name, evidence in (pair for survey in surveys for pair in survey.items()):
+        for file, survey in zip(self.files, surveys, strict=True):
+            for name, evidence in (pair for block in survey.types for pair in block.items()):
                 found[name].append((file.name, evidence))
+        return {name: merged_evidence(blocks) for name, blocks in found.items()}
+
+    def _settle_types(
+        self, is_wanted: IsWanted, casts: Mapping[str, Item]
+    ) -> tuple[list[str], pa.Schema]:
+        layouts = list(map(_Layout.from_json, self._scan.layouts))
+        self._layouts = [layouts[layout] for layout in self._scan.layout_of_file]
+        names = self._all_names([layout.names for layout in layouts])
+        found = defaultdict(partial(merged_evidence, []), self._scan.types)
         texts = {name for name, cast in casts.items() if cast.dtype.hasobject}
         kinds = {
             name: pa.string() if name in texts else settled_type(name, found[name], name in casts)
@@ -205,7 +242,7 @@ class CsvSource(TextSource):
         }
         self._to_cast = sorted(n for n in casts.keys() - texts if kinds.get(n) == pa.string())
         # A delimiter at the end of each line makes no column.
-        for name in {name for layout in self._layouts for name in layout.unnamed}:
+        for name in {name for layout in layouts for name in layout.unnamed}:
             if kinds.get(name) == pa.null():
                 names.remove(name)
                 del kinds[name]
@@ -213,12 +250,12 @@ class CsvSource(TextSource):
 
     def _parse(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
         own = set(self._layouts[file].names)
-        block = TextBlock(data, 0, 1, self._files[file].name)
+        block = TextBlock(data, 0, 1, self.files[file].name)
         table = self._fields(file, block, [name for name in schema.names if name in own])
 
         def column(name: str, kind: pa.DataType) -> Any:
             if name not in own:
-                key = self._files[file].keys.get(name, pa.scalar(None))
+                key = self.files[file].keys.get(name, pa.scalar(None))
                 return pa.repeat(key.cast(kind), table.num_rows)
             if kind == pa.string() and name not in self._to_cast:
                 is_spaced = self._layouts[file].is_spaced

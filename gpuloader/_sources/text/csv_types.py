@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -66,21 +66,34 @@ def evidence_of(texts: pa.ChunkedArray, clean: pa.ChunkedArray) -> Evidence:
     return Evidence(frozenset(fits), len(values), numbers, local, other)
 
 
-def settled_type(name: str, found: list[tuple[str, Evidence]], is_cast: bool) -> pa.DataType:
-    """`found` has each block's file and evidence. What may be numbers is not quietly text."""
-    fits = frozenset(_TYPES).intersection(*(each.fits for _, each in found))
-    values = sum(each.values for _, each in found)
+def merged_evidence(found: list[tuple[str, Evidence]]) -> dict[str, Any]:
+    """Of a whole column, in JSON's types. `found` has each block's file and evidence."""
+    fits = frozenset(_TYPES).intersection(*{each.fits for _, each in found})
+    return {
+        "fits": [str(kind) for kind in _TYPES if kind in fits],
+        "values": sum(each.values for _, each in found),
+        "numbers": sum(each.numbers for _, each in found),
+        "local": next(([file, each.local] for file, each in found if each.local), None),
+        "other": next(([file, each.other] for file, each in found if each.other), None),
+    }
+
+
+def settled_type(name: str, merged: dict[str, Any], is_cast: bool) -> pa.DataType:
+    """What may be numbers is not quietly text."""
+    fits, values = [kind for kind in _TYPES if str(kind) in merged["fits"]], merged["values"]
     if fits and (values or pa.null() in fits):
-        return next(kind for kind in _TYPES if kind in fits)
+        return fits[0]
     as_text = f"keep it as text with dtypes={{{name!r}: str}}"
-    local = next((f"{file}: column {name!r} has {e.local!r}" for file, e in found if e.local), None)
-    other = next((f"{file}: column {name!r} has {e.other!r}" for file, e in found if e.other), None)
+    local, other = (
+        example and f"{example[0]}: column {name!r} has {example[1]!r}"
+        for example in (merged["local"], merged["other"])
+    )
     if local and not other:
         raise DataError(
             f"{local}, with a decimal comma or a separator of thousands; name the decimal mark "
             f"with gpuloader.formats.Csv(..., decimal=), remove the separators, or {as_text}"
         )
-    if other and not is_cast and 2 * sum(each.numbers for _, each in found) >= values:
+    if other and not is_cast and 2 * merged["numbers"] >= values:
         warnings.warn(
             f"{other} among its numbers, so all of it is text; correct that, or {as_text}",
             stacklevel=1,

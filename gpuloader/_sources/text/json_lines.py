@@ -6,6 +6,7 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -13,7 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.json as arrow_json
 
 from gpuloader._base.errors import DataError, one_line
-from gpuloader._sources.indexed import IsWanted, all_names, counts_of
+from gpuloader._sources.indexed import IsWanted
+from gpuloader._sources.scan import FileSurvey, Scan, counts_of, schema_from_text, schema_to_text
 from gpuloader._sources.text.base import Survey, TextSource
 from gpuloader._sources.text.blocks import TextBlock
 from gpuloader._table import Item, Path, leaves_of
@@ -52,19 +54,39 @@ class JsonLinesSource(TextSource):
         place = f"{block.file} from line {block.line}"
         return Survey(rows, counts_of(table), _Evidence(place, names, schema, _long(table, block)))
 
-    def _settle(
-        self, types: list[list[Any]], is_wanted: IsWanted, casts: Mapping[str, Item]
+    def _layout_of(self, file: int, types: list[Any]) -> dict[str, Any]:
+        names = dict.fromkeys(name for evidence in types for name in evidence.names)
+        return super()._layout_of(file, types) | {"names": list(names)}
+
+    def _merge_types(self, surveys: list[FileSurvey]) -> Any:
+        first_places, long = dict[str, str](), set[Path]()
+        for evidence in (evidence for survey in surveys for evidence in survey.types):
+            first_places.setdefault(schema_to_text(evidence.schema), evidence.place)
+            long |= evidence.long
+        schemas = [{"schema": text, "place": place} for text, place in first_places.items()]
+        return {"schemas": schemas, "long": sorted(long), "checked": []}
+
+    def with_checks_done(self, scan: Scan) -> Scan:
+        checked = []
+        for name in sorted({path[0] for path in scan.types["long"]}):
+            with suppress(DataError):  # it comes again if a dataset wants that column
+                checked.append(str(self.settled(scan, name.__eq__, {})._schemas[0].field(name)))
+        return scan._replace(types=scan.types | {"checked": checked})
+
+    def _settle_types(
+        self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], pa.Schema]:
-        names = all_names(self._files, [[n for e in own for n in e.names] for own in types])
-        schema, long = pa.schema([]), set[Path]()
-        for each in (each for own in types for each in own):
+        names = self._all_names([layout["names"] for layout in self._scan.layouts])
+        types = self._scan.types
+        schema, long = pa.schema([]), set(map(tuple, types["long"]))
+        for found in types["schemas"]:
+            own = pa.schema(f for f in schema_from_text(found["schema"]) if is_wanted(f.name))
             try:
-                schema = pa.unify_schemas([schema, each.schema], promote_options="permissive")
+                schema = pa.unify_schemas([schema, own], promote_options="permissive")
             except pa.ArrowException as error:
                 raise DataError(
-                    f"{each.place}: a column changes its type ({one_line(error)}); {_ONE_TYPE}"
+                    f"{found['place']}: a column changes its type ({one_line(error)}); {_ONE_TYPE}"
                 ) from None
-            long |= each.long
 
         def exact(path: Path, kind: pa.DataType) -> pa.DataType:
             cast = casts.get(".".join(path), casts.get(path[0]))
@@ -73,12 +95,13 @@ class JsonLinesSource(TextSource):
 
         wide = _retyped(schema, exact)
         for field in (field for field in wide if field != schema.field(field.name)):
-            self._require_fit(field)
+            if str(field) not in types["checked"]:
+                self._require_fit(field)
         return names, wide
 
     def _require_fit(self, field: pa.Field) -> None:
         """One more pass, for the rare column that only uint64 might hold."""
-        for block in (block for file in range(len(self._files)) for block in self._blocks(file)):
+        for block in (block for file in range(len(self.files)) for block in self._blocks(file)):
             try:
                 _read(block.data, pa.schema([field]))
             except pa.ArrowInvalid as error:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuloader._sources.indexed import IsWanted, counts_of
+from gpuloader._sources.indexed import IsWanted
+from gpuloader._sources.scan import counts_of
 from gpuloader._sources.text.base import Survey, TextSource
 from gpuloader._sources.text.blocks import TextBlock
 from gpuloader._table import Item
@@ -21,8 +21,8 @@ class LinesSource(TextSource):
         table = _lines(block.data)
         return Survey(table.num_rows, counts_of(table))
 
-    def _settle(
-        self, types: list[list[Any]], is_wanted: IsWanted, casts: Mapping[str, Item]
+    def _settle_types(
+        self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], pa.Schema]:
         return ["text"], pa.schema({"text": pa.string()})
 

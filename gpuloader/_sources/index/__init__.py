@@ -1,0 +1,1 @@
+"""What opening finds out about files, kept in one file. `docs/formats.md` describes it."""
