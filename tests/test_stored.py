@@ -111,6 +111,21 @@ def test_raw_bytes_of_format_1_are_used(tmp_path):
         list(Loader(dataset, 7))
 
 
+@pytest.mark.parametrize("name", ["parquet", "filtered", "csv", "jsonl"])
+def test_an_index_of_format_1_opens(name, tmp_path):
+    """The folder has gained a file since, which only the index keeps out."""
+    suffix = "parquet" if name == "filtered" else name
+    url, row_filter = f"memory://indexed/{suffix}", pc.field("word") != "b"
+    for day in (1, 2):
+        with fsspec.open(f"{url}/day={day}/rows.{suffix}", "wb") as file:
+            file.write((STORED / f"rows.{suffix}").read_bytes())
+    index = shutil.copy(STORED / "index-1" / f"{name}.index", tmp_path)
+    dataset = Dataset(url, filter=row_filter if name == "filtered" else None, index=index)
+    table = pq.read_table(ROWS, filters=row_filter if name == "filtered" else None)
+    assert column_of(Loader(dataset, 7)) == table["id"].to_pylist()
+    assert set(dataset.column("day").tolist()) == {1}
+
+
 def test_a_cache_of_format_1_opens(tmp_path):
     folder = shutil.copytree(STORED / "cache-1", tmp_path / "cache")
     dataset = Dataset(folder)

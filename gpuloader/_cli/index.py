@@ -61,9 +61,8 @@ def index(
             row_filter=row_filter,
             counts_every_row=row_index,
             tries_all_columns=False,
-            run_jobs=on_cluster,
         )
-        source, kept = open_index(to, request)
+        source, kept = open_index(to, request, on_cluster)
     names = column_names(source)
     for argument, listed in (("--columns", wanted), ("--text", texts)):
         for name in set(listed).difference(names):

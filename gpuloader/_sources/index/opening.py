@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from gpuloader._base.progress import RunJobs
 from gpuloader._sources.base import BaseSource, Format
 from gpuloader._sources.dispatch import file_formats, format_of, is_image_folder
 from gpuloader._sources.filtered import Kept
@@ -33,11 +34,13 @@ def indexable(data: Any, options: Mapping[str, Any]) -> tuple[Places, FileSource
     raise _no_index_for(f"a {type(data).__name__}")
 
 
-def open_index(index: Any, request: Request) -> tuple[BaseSource, Kept | None]:
+def open_index(
+    index: Any, request: Request, run_jobs: RunJobs | None = None
+) -> tuple[BaseSource, Kept | None]:
     """The source, not yet filtered, and the rows that the request's filter keeps of it."""
     store, path = _place_of(index, request.places)
     if not store.is_remote and not os.path.lexists(path):
-        _build_once(Path(path), request)
+        _build_once(Path(path), request, run_jobs)
     # The builder reads it too: another may have been faster, and seen other files.
     with _opened(store, path) as file:
         archive = Archive(file, store.describe(path))
@@ -76,7 +79,7 @@ def _opened(store: Store, path: str) -> Iterator[BinaryIO]:
             yield file
 
 
-def _build_once(path: Path, request: Request) -> None:
+def _build_once(path: Path, request: Request, run_jobs: RunJobs | None) -> None:
     """Builders take turns, to spare the store. Without locks, the first to finish wins."""
     lock = path.with_name(f".{path.name}.lock")
     with suppress(OSError):
@@ -91,27 +94,26 @@ def _build_once(path: Path, request: Request) -> None:
             stack.enter_context(locked(lock, wait=True))
         stack.callback(lock.unlink, missing_ok=True)
         if not os.path.lexists(path):
-            draft = _built(path, request)
+            draft = _built(path, request, run_jobs)
             with whole_or_nothing(path, replaces=False) as file:
                 draft.write(file)
 
 
-def _built(path: Path, request: Request) -> Draft:
+def _built(path: Path, request: Request, run_jobs: RunJobs | None) -> Draft:
     _require_not_data(path, request.places)
     draft, source = Draft(), request.chosen
     draft.manifest |= request.to_json()
-    if source and source.files:  # its class has searched already
-        scans.build(draft, request, source)
-        return draft
-    searches = find_files(request.places)
-    if source:
-        scans.build(draft, request, source.over_searches(searches))
-    elif is_image_folder(searches, request.places.is_one_path):
-        raise _no_index_for(f"the folder of images {request.places.names[0]}")
-    elif source_class := format_of(searches):
-        scans.build(draft, request, source_class(searches))
-    else:
-        parquet.build(draft, request, searches)
+    if source is None:
+        searches = find_files(request.places)
+        if is_image_folder(searches, request.places.is_one_path):
+            raise _no_index_for(f"the folder of images {request.places.names[0]}")
+        if (source_class := format_of(searches)) is None:
+            parquet.build(draft, request, searches, run_jobs)
+            return draft
+        source = source_class(searches)
+    elif not source.files:  # its class has left the search to us
+        source = source.over_searches(find_files(request.places))
+    scans.build(draft, request, source, run_jobs)
     return draft
 
 

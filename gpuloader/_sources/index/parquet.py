@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuloader._base.errors import naming
+from gpuloader._base.progress import RunJobs
 from gpuloader._sources.base import Note
 from gpuloader._sources.filtered import FilteredSource, Kept
 from gpuloader._sources.index.archive import Archive, Draft
@@ -34,10 +35,12 @@ from gpuloader._sources.storage.paths import Found
 from gpuloader._table import Array
 
 
-def build(draft: Draft, request: Request, searches: list[list[Found]]) -> None:
+def build(
+    draft: Draft, request: Request, searches: list[list[Found]], run_jobs: RunJobs | None
+) -> None:
     def read(is_wanted: IsWanted) -> Footers:
         options = request.row_filter, request.counts_every_row
-        return read_footers(searches, is_wanted, *options, request.run_jobs, marks_ruled_out=True)
+        return read_footers(searches, is_wanted, *options, run_jobs, marks_ruled_out=True)
 
     footers, is_indexed = request.for_most_columns(read)
     files, stacks = footers.files, stacks_by_layout(footers.files)
@@ -46,7 +49,7 @@ def build(draft: Draft, request: Request, searches: list[list[Found]]) -> None:
     units = _int96_units(request, numbers)
     if request.row_filter:
         source.narrow([], {name for name, unit in units.items() if unit == "us"})
-        save_kept(draft, FilteredSource(source, request.row_filter).kept(request.run_jobs))
+        save_kept(draft, FilteredSource(source, request.row_filter).kept(run_jobs))
 
     by_file = {
         "layout": [numbers[file.layout] for file in files],

@@ -10,7 +10,6 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from gpuloader._base.errors import DataError
-from gpuloader._base.progress import RunJobs
 from gpuloader._sources.index.archive import Archive
 from gpuloader._sources.indexed import FileSource, IsWanted
 from gpuloader._sources.row_filter import RowFilter
@@ -31,7 +30,6 @@ class Request:
     row_filter: RowFilter | None
     counts_every_row: bool
     tries_all_columns: bool  # beyond those that it may need
-    run_jobs: RunJobs | None = None
 
     def is_wanted(self, name: str) -> bool:
         return self.may_need(name) or self.is_filtered_on(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuloader._base.progress import RunJobs
 from gpuloader._sources.dispatch import file_formats
 from gpuloader._sources.filtered import FilteredSource, Kept
 from gpuloader._sources.index.archive import Archive, Draft
@@ -19,15 +20,13 @@ from gpuloader._sources.scan import Partition, Scan, Stretch, Totals
 from gpuloader._sources.storage.file import File
 
 
-def build(draft: Draft, request: Request, source: FileSource) -> None:
-    scan, is_indexed = request.for_most_columns(
-        lambda is_wanted: source.scan(is_wanted, request.run_jobs)
-    )
+def build(draft: Draft, request: Request, source: FileSource, run_jobs: RunJobs | None) -> None:
+    scan, is_indexed = request.for_most_columns(lambda is_wanted: source.scan(is_wanted, run_jobs))
     scan = source.with_checks_done(scan)
     # Files that this dataset cannot load leave no index behind.
     settled = source.settled(scan, request.is_wanted, request.casts)
     if request.row_filter:
-        save_kept(draft, FilteredSource(settled, request.row_filter).kept(request.run_jobs))
+        save_kept(draft, FilteredSource(settled, request.row_filter).kept(run_jobs))
 
     save_files(draft, request.places, source.files, {"layout": scan.layout_of_file})
     records = [
