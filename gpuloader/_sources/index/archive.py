@@ -110,9 +110,10 @@ class Archive:
         self, name: str, fields: Sequence[str], partitions: int, leaves: Sequence[int]
     ) -> Array:
         """An array by field, partition and leaf, for these leaves."""
-        grid = np.zeros((len(fields), partitions, len(leaves)), np.int64)
+        # It lies in memory as it is stored, since transposing it would take longer than reading.
+        grid = np.empty((len(fields), len(leaves), partitions), np.int64)
         if not grid.size:
-            return grid
+            return grid.transpose(0, 2, 1)
         reader = self._open_table(name)
         first = reader.get_batch(0)
         batches, places = np.divmod(leaves, max(first.num_rows // partitions, 1))
@@ -122,8 +123,8 @@ class Archive:
             slots = np.flatnonzero(batches == number)
             for index, field in enumerate(fields):
                 by_leaf = batch[field].to_numpy().reshape(-1, partitions)
-                grid[index][:, slots] = by_leaf[places[slots]].T
-        return grid
+                grid[index, slots] = by_leaf[places[slots]]
+        return grid.transpose(0, 2, 1)
 
     def _open_table(self, name: str) -> pa.ipc.RecordBatchFileReader:
         options = pa.ipc.IpcReadOptions(use_threads=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 from collections.abc import Iterator, Mapping
@@ -42,12 +43,24 @@ def open_index(
     if not store.is_remote and not os.path.lexists(path):
         _build_once(Path(path), request, run_jobs)
     # The builder reads it too: another may have been faster, and seen other files.
-    with _opened(store, path) as file:
+    with _opened(store, path) as file, _collector_paused():
         archive = Archive(file, store.describe(path))
         with archive.reading():
             request.require_match(archive)
         load = parquet.load if archive.manifest["format"] == "parquet" else scans.load
         return load(archive, request)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes objects for each file and no cycles. Searching them doubles its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _place_of(index: Any, sources: Places) -> tuple[Store, str]:
