@@ -138,7 +138,9 @@ class _BalancedDraw(_Draw):
 class _WeightedDraw(_Draw):
     """Systematic sampling: a row comes its expected number of times, rounded up or down."""
 
-    def __init__(self, reader: Reader, rows: int, seed: int, weights: str | Array, each_epoch: bool) -> None:
+    def __init__(
+        self, reader: Reader, rows: int, seed: int, weights: str | Array, each_epoch: bool
+    ) -> None:
         super().__init__(reader, rows, seed)
         self._weights, self._each_epoch = weights, each_epoch
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 
 from gpuloader._base.errors import DataError, UnreadableError, naming, one_line
 from gpuloader._kernels.parquet import footer as walk
+from gpuloader._sources.parquet.kept_footers import KEPT_FOOTERS
 from gpuloader._sources.parquet.thrift import Chunks, Footer, chunk_table
 from gpuloader._sources.storage.file import File
 from gpuloader._table import Array, Leaf, Path, leaves_of
@@ -47,7 +49,7 @@ class FileSchema:
 
     def __init__(self, schema: pa.Schema, footer: Any, is_wanted: Callable[[str], bool]) -> None:
         require_unique(filter(is_wanted, schema.names))
-        self.schema = schema
+        self.schema, self.identity = schema, self.key(schema, footer)
         self.leaves: dict[str, dict[int, Leaf]] = {}
         self.slots: dict[Path, int] = {}
         self.int96: set[str] = set()
@@ -91,7 +93,6 @@ class ParquetFile(File):
     chunk_table: Array  # the fields of `chunks`, stacked
     digest: bytes  # of the footer, which has the sizes and the extremes of all the columns
     verdicts: Sequence[bool | None] = ()
-    kept_footer: bytes | pq.FileMetaData | None = None  # it is parsed once Arrow needs it
 
     @cached_property
     def chunks(self) -> Chunks:
@@ -135,13 +136,19 @@ class ParquetFile(File):
             raise self.unreadable(ENCRYPTED if footer.outcome == walk.ENCRYPTED else CONTRADICTORY)
 
     def footer(self) -> pq.FileMetaData:
-        if (kept := self.kept_footer) is None:
+        return KEPT_FOOTERS.parsed(
+            self.digest, self.tail_again, lambda tail: self.parse(tail).metadata
+        )
+
+    def tail_again(self) -> bytes:
+        """The one that the file was opened with."""
+        try:
             tail = self.tail()
-            self.require_unchanged()
-            return self.parse(tail or b"").metadata
-        if isinstance(kept, bytes):
-            self.kept_footer = kept = self.parse(kept).metadata
-        return kept
+        finally:
+            self.require_unchanged()  # which may be why the read failed
+        if tail is None or hashlib.sha256(tail).digest() != self.digest:
+            raise self.changed()
+        return tail
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -157,6 +164,17 @@ class ParquetFile(File):
         return UnreadableError(f"{self.name} is not a readable Parquet file: {cause}")
 
 
+def are_sound(layout: FileSchema, chunks: Chunks, rows: Array, file_sizes: Array) -> Array:
+    """For each row group, whether its chunks have its rows and lie within its file."""
+    rows, sizes = rows[:, None], file_sizes[:, None]
+    # Arrow would believe the count of rows, and leave the rest unread.
+    fits = np.where(layout.is_flat, chunks.values == rows, chunks.values >= rows)
+    fits &= (rows == 0) | (
+        (chunks.start >= 0) & (chunks.start < chunks.stop) & (chunks.stop < sizes)
+    )
+    return fits.all(axis=1) & (rows[:, 0] >= 0)
+
+
 def summarise(files: Sequence[ParquetFile], footers: Sequence[Footer]) -> None:
     """Give files of one layout their rows and chunks, and refuse the first that makes no sense."""
     layout = files[0].layout
@@ -164,14 +182,9 @@ def summarise(files: Sequence[ParquetFile], footers: Sequence[Footer]) -> None:
         if len(footer.rows) and footer.chunks.shape[2] != layout.num_columns:
             raise file.unreadable(CONTRADICTORY)
     table, counts = chunk_table(footers, layout.indices), [len(footer.rows) for footer in footers]
-    chunks, rows = Chunks(*table), np.concatenate([footer.rows for footer in footers])[:, None]
-    sizes = np.repeat([file.size for file in files], counts)[:, None]
-    # Arrow would believe the count of rows, and leave the rest unread.
-    fits = np.where(layout.is_flat, chunks.values == rows, chunks.values >= rows)
-    fits &= (rows == 0) | (
-        (chunks.start >= 0) & (chunks.start < chunks.stop) & (chunks.stop < sizes)
-    )
-    is_sound, has_flat_leaf = (fits.all(axis=1) & (rows[:, 0] >= 0)).tolist(), layout.is_flat.any()
+    chunks, rows = Chunks(*table), np.concatenate([footer.rows for footer in footers])
+    sizes = np.repeat([file.size for file in files], counts)
+    is_sound, has_flat_leaf = are_sound(layout, chunks, rows, sizes).tolist(), layout.is_flat.any()
 
     first = 0
     for file, footer, count in zip(files, footers, counts, strict=True):
