@@ -47,7 +47,7 @@ class HeavyWindows:
     """It reads without the help of other threads, so that only one piece is in memory at a time."""
 
     def __init__(self, reader: Reader, budget: Budget, builder: BlockBuilder) -> None:
-        self._reader, self._budget, self._builder = reader, budget, builder
+        self.reader, self._budget, self._builder = reader, budget, builder
         self._piece_rows = math.inf
         self.passes = 0  # over the latest window
 
@@ -151,7 +151,7 @@ class HeavyWindows:
         most_rows, light_bytes = self._budget.piece_rows(partition), self._budget.heavy_piece_bytes
         while start < stop:
             self._piece_rows = piece_rows = int(min(self._piece_rows, most_rows))
-            pieces = self._reader.read(Slice(partition, start, stop), piece_rows, never)
+            pieces = self.reader.read(Slice(partition, start, stop), piece_rows, never)
             allowance = Allowance(light_bytes if piece_rows > 1 else math.inf)
             while start < stop and self._piece_rows == piece_rows:
                 try:

@@ -201,11 +201,11 @@ class Scheduler:
                 tables = self._reader.read_many(slices, self._fetchers.submit)
                 sizes = [sum(slice_.stop - slice_.start for slice_ in slices)]
             else:
-                partition = slices[0].partition
-                piece_rows = self._reader.best_piece_rows(
-                    partition, self._budget.piece_rows(partition)
-                )
-                tables = self._reader.read(slices[0], piece_rows, self._fetchers.submit)
+                partition, reader = slices[0].partition, self._reader
+                if self._heavy and position == 0 and not self._plan.lanes:
+                    reader = self._heavy.reader  # the usual one would skip through the heavy rows
+                piece_rows = reader.best_piece_rows(partition, self._budget.piece_rows(partition))
+                tables = reader.read(slices[0], piece_rows, self._fetchers.submit)
                 sizes = [stop - start for start, stop in cuts_of(slices[0], piece_rows)]
             # A reader goes on from where its last piece ended, so each waits for the one before.
             previous = previous if is_one_stream else []

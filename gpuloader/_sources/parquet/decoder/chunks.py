@@ -18,6 +18,7 @@ from gpuloader._base.workers import idle_workers, share_out
 from gpuloader._kernels.parquet.records import (
     BUFFER,
     CHUNK,
+    CODES,
     COLUMN,
     DAMAGED,
     GZIP,
@@ -31,6 +32,7 @@ from gpuloader._kernels.parquet.records import (
     UNCOMPRESSED,
     UNFIT_VALUE,
     UNKNOWN_ENCODING,
+    VALUES,
     ZSTD,
 )
 from gpuloader._sources.parquet.decoder import memory
@@ -107,6 +109,7 @@ class ChunkDecoder:
         chunks["spare_bytes"], chunks["margin"] = SPARE_BYTES, 1
         self._goes_on = False  # whether more slices may follow
         self._slices = np.zeros((0, 2), np.int64)  # as `decode_columns` takes them
+        self._was_wasteful = np.zeros(columns, bool)
         self._kept_pages = np.zeros((*chunks.shape, 2), PAGE)
         self._kept_owners = np.empty((*chunks.shape, 2), object)
         self._page_bytes = np.maximum(footers.page_bytes, footers.stop - footers.start)
@@ -132,6 +135,9 @@ class ChunkDecoder:
         plan, self._goes_on = self._plan, goes_on
         self._shares = np.subtract(stops, starts) / self._num_rows
         buffers, owners = self._decode_buffers(starts, stops)
+        if goes_on:
+            lengths, firsts = buffers["length"], plan.first_buffers
+            self._latest_values = np.maximum(lengths[firsts + VALUES], lengths[firsts + CODES])
         if len(self._shared_offsets):
             unequal = self._kernels.find_unequal_offsets(self._shared_offsets, buffers)
             if unequal >= 0:
@@ -157,13 +163,21 @@ class ChunkDecoder:
             remote.release(chunks["position"], chunks["stop_position"])
 
     def require_small_pages(self, slice_rows: int) -> None:
-        """For a single row group, after a slice of this size and before many more."""
-        needed = self._round_bytes[:, 0].sum() * (slice_rows / self._num_rows[0])
-        wasted = self._chunks["found_bytes"][:, 0]
-        is_wasteful = wasted > _MOST_WASTE * needed + _FREE_WASTE_BYTES
-        if is_wasteful.any():
+        """For a single row group, after a slice of this size and before many more.
+
+        A page may also be large because a few of its lists are long. Arrow would decode those
+        without weighing them first, so only slices of the usual weight count, and two in a row.
+        """
+        chunks, share = self._chunks[:, 0], slice_rows / self._num_rows[0]
+        weights = (self._latest_values + slice_rows) / (chunks["num_values"] * share + slice_rows)
+        needed = self._round_bytes[:, 0].sum() * share * np.maximum(weights, 1)
+        is_kept = np.stack([chunks["dictionary_page"], chunks["open_page"]], axis=1) >= 0
+        wasted = (self._kept_pages["uncompressed_size"][:, 0] * is_kept).sum(axis=1)
+        is_wasteful = (wasted > _MOST_WASTE * needed + _FREE_WASTE_BYTES) & (weights >= 0.5)
+        given_up, self._was_wasteful = np.flatnonzero(is_wasteful & self._was_wasteful), is_wasteful
+        if len(given_up):
             reason = "its pages are far larger than the pieces that buffer_bytes allows"
-            raise FallBackToArrow(dict.fromkeys(is_wasteful.nonzero()[0].tolist(), reason))
+            raise FallBackToArrow(dict.fromkeys(given_up.tolist(), reason))
 
     def _decode_buffers(self, starts: Sequence[int], stops: Sequence[int]) -> tuple[Array, Array]:
         plan, pending = self._plan, self._order
