@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--frameworks", action="store_true", help="compare them instead")
     parser.add_argument("--threads", action="store_true", help="compare one and two instead")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "The given NumPy array is not writable|the shuffle's mix")
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     load_all_kernels()
 
     measure = (

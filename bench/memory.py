@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import multiprocessing
 import time
-import warnings
 from pathlib import Path
 
 import psutil
@@ -26,7 +25,6 @@ SLOW_BYTES_PER_SECOND = 200e6  # several times slower than the loader on every w
 
 def added_mib(name: str, files: list[Path], slow: bool, settings: dict[str, int]) -> int:
     workload = WORKLOADS[name]
-    warnings.filterwarnings("ignore", "the shuffle's mix is weak")
     Loader(workload.table(100), 10, shuffle=True, device="cpu").peek()
     load_all_kernels()
     before = psutil.Process().memory_info().rss

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from bench.measure import Contender, parser_for, print_table, race
-from bench.workloads import WORKLOADS, Workload
+from bench.workloads import USER_WORKLOADS, WORKLOADS, Workload
 from gpuloader import Dataset
 from gpuloader._kernels import load_all_kernels
 from gpuloader._loader.cursor import Pass
 from gpuloader._plan.state import Position
 from gpuloader.torch import Loader
 
+ALL_WORKLOADS = WORKLOADS | USER_WORKLOADS
 _COUNTED = 1_000_000
 
 
@@ -67,13 +68,14 @@ def costs(workload: Workload, root: Path, rounds: int) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, WORKLOADS)
+    parser = parser_for(__doc__, ALL_WORKLOADS)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.set_defaults(only=["scalar", "clicks", "sessions"])
+    parser.set_defaults(only=["scalar", "clicks", "sessions", "big-groups"])
     options = parser.parse_args()
     load_all_kernels()
     columns = {
-        f"`{name}`": costs(WORKLOADS[name], options.data, options.rounds) for name in options.only
+        f"`{name}`": costs(ALL_WORKLOADS[name], options.data, options.rounds)
+        for name in options.only
     }
     print_table("Times, shuffled, from Parquet to torch tensors", columns)
 

@@ -60,8 +60,8 @@ def _on_row_groups(reader: Reader, buffer_bytes: int) -> Iterator[str]:
     remedy = f"row groups of about {max(int(ideal * 0.75 / reader.row_bytes), 1):,} rows"
     if typical > 2 * ideal:
         yield (
-            f"Row groups are large, {typical / 1e6:,.1f} MB decoded: each takes one thread, and "
-            f"few are shuffled together. Write {remedy}, as `gpuloader convert` does, or raise "
+            f"Row groups are large, {typical / 1e6:,.1f} MB decoded, so they are read in "
+            f"slices, which costs more. Write {remedy}, as `gpuloader convert` does, or raise "
             "buffer_bytes."
         )
     elif typical < min(_SMALL_GROUP_BYTES, ideal / 4) and len(sizes) >= _MANY_GROUPS:

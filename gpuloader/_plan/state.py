@@ -13,7 +13,7 @@ from gpuloader._plan.legs import Leg, owed_after
 
 VERSION = 2
 _IDENTITY_KEYS = (
-"seed", "shuffle", "drop_last", "buffer_bytes", "bucketing", "rows", "data", "columns"
+    "seed", "shuffle", "drop_last", "buffer_bytes", "bucketing", "rows", "data", "columns"
 )  # fmt: skip
 _DIGESTS = {
     "data": "the data or the filter differs",
