@@ -116,3 +116,13 @@ def test_the_memory_bound_holds(tmp_path, kind, shuffle):
     result = run_script(script, path, shuffle)
     total, grown = map(int, result.stdout.split())
     assert total == sum(range(len(Dataset(path)))) and grown < 288, result.stderr
+
+
+@pytest.mark.parametrize("page_bytes", [1 << 16, 1 << 30])
+def test_pages_that_dwarf_the_pieces_go_to_arrow(tmp_path, page_bytes):
+    rows = 1_000_000
+    pages = {"data_page_size": page_bytes, "max_rows_per_page": rows, "use_dictionary": False}
+    path = write(tmp_path / "x.parquet", {"id": np.arange(rows)}, row_group_size=rows, **pages)
+    loader = Loader(path, 1000, buffer_bytes=1 << 20)
+    assert np.array_equal(np.concatenate([batch["id"] for batch in loader]), np.arange(rows))
+    assert ("pages are far larger" in loader.stats.fallbacks.get("id", "")) == (page_bytes > rows)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from gpuloader._dataset.readers import Demand, Reader
 from gpuloader._plan.budget import Budget
-from gpuloader._plan.lanes import MOST_LANES
+from gpuloader._plan.lanes import ENOUGH_LANES, MOST_LANES
 
-ENOUGH_PLACES = 8
-# Slices of smaller partitions cost too much for what more than `ENOUGH_PLACES` gain.
+# Slices of smaller partitions cost too much for what more than `ENOUGH_LANES` gain.
 _LARGE_PARTITION_ROWS = 1 << 19
 _MIN_SLICE_ROWS = 16
 
@@ -20,7 +19,7 @@ def partitions_mixed(reader: Reader, budget: Budget, world_size: int) -> float |
 
 
 def is_worth_slicing(reader: Reader, budget: Budget, partitions: float) -> bool:
-    enough = MOST_LANES if budget.typical_rows >= _LARGE_PARTITION_ROWS else ENOUGH_PLACES
+    enough = MOST_LANES if budget.typical_rows >= _LARGE_PARTITION_ROWS else ENOUGH_LANES
     return partitions < enough or reader.has_own_borders
 
 
@@ -41,9 +40,9 @@ def demand_of(reader: Reader, budget: Budget, world_size: int, lanes: int) -> De
 
 def weak_mix_warning(reader: Reader, budget: Budget, world_size: int, lanes: int) -> str | None:
     partitions = partitions_mixed(reader, budget, world_size)
-    if partitions is None or (places := lanes or max(int(partitions), 1)) >= ENOUGH_PLACES:
+    if partitions is None or (places := lanes or max(int(partitions), 1)) >= ENOUGH_LANES:
         return None
-    if reader.rows / world_size < ENOUGH_PLACES * _MIN_SLICE_ROWS:  # too few for it to matter
+    if reader.rows / world_size < ENOUGH_LANES * _MIN_SLICE_ROWS:  # too few for it to matter
         return None
     return (
         f"the shuffle's mix is weak: each window draws on only {places} place{'s' * (places > 1)} "

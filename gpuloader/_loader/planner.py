@@ -13,6 +13,7 @@ from gpuloader._loader.ranks import Ranks
 from gpuloader._loader.transforming import Transforms
 from gpuloader._plan import Leg, Permutation, Plan, Shuffle, owed_after
 from gpuloader._plan.budget import Budget
+from gpuloader._plan.lanes import MOST_LANES
 from gpuloader._plan.state import Cut, Position, Saved, require_same_loader
 
 ShuffleArgument: TypeAlias = Shuffle | Literal["global"]
@@ -174,8 +175,8 @@ class _Arrangements:
         rows = budget.window_rows if reader.has_own_borders else rows
         reader, budget = self.cut_to(rows, for_lanes=True)
         lanes = mixing.count_lanes(reader, budget, world_size, partitions)
-        if lanes == 1 and reader.has_own_borders:
-            rows = reader.rows
+        if lanes < MOST_LANES and reader.has_own_borders:
+            rows = reader.rows  # the source is costly to enter, so each lane goes straight on
         return Cut(budget.window_steps, rows, lanes) if lanes else None
 
     def _budget(self, reader: Reader, held_share: float = 1) -> Budget:

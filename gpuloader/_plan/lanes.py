@@ -20,6 +20,7 @@ from gpuloader._plan.legs import Line
 from gpuloader._plan.random import derive_keys, stratified_order
 
 MOST_LANES = 32
+ENOUGH_LANES = 8  # with fewer places in a window, sorted data stays nearly sorted
 
 
 class Slice(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,14 +117,15 @@ class Mixed(Virtual):
 
     def _demand_of(self, parent: int, demand: Demand) -> Demand:
         """A parent is gone through once for each repeat, and shares the memory with the others."""
-        passes = sum(
-            (hand.parent == parent) * hand.whole_rows / max(self.parents[parent].rows, 1)
-            + (hand.extra_parent == parent and len(hand.extra) > 0)
-            for hand in self._hands
-        )
-        sharers = max(sum(not each.is_seekable for each in self.parents), 1)
-        share = demand.share * passes if passes else 1
-        return Demand(demand.lanes, share, demand.keep_bytes // sharers)
+        passes = [0.0] * len(self.parents)
+        for hand in self._hands:
+            passes[hand.parent] += hand.whole_rows / max(self.parents[hand.parent].rows, 1)
+            passes[hand.extra_parent] += len(hand.extra) > 0
+        if not passes[parent]:
+            return demand._replace(share=1)
+        used = compress(self.parents, passes)
+        sharers = max(sum(not each.is_seekable for each in used), 1)
+        return Demand(demand.lanes, demand.share * passes[parent], demand.keep_bytes // sharers)
 
     def project(self, names: Collection[str]) -> Reader:
         reader = self._over(parent.project(names) for parent in self.parents)

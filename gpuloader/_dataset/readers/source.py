@@ -27,6 +27,7 @@ from gpuloader._dataset.readers.base import (
 from gpuloader._dataset.readers.keeping import Keeper, OpenPartition
 from gpuloader._dataset.steps import Step
 from gpuloader._plan import Slice
+from gpuloader._plan.lanes import ENOUGH_LANES
 from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import Selected
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
@@ -95,7 +96,10 @@ class SourceReader(Reader):
             return 0
         if self._held_total <= demand.keep_bytes:
             return math.inf
-        return max(demand.keep_bytes / np.average(self._held_bytes, weights=self._held_bytes), 1)
+        kept = demand.keep_bytes / np.average(self._held_bytes, weights=self._held_bytes)
+        # A lane shares one partition with its neighbour, and comes back to the one that it began
+        # in. So with a lane for every two partitions, each is decoded about twice.
+        return max(min(kept, max(len(self.partition_rows) / 2, ENOUGH_LANES)), 1)
 
     def for_pass(self, reading: Reading) -> Reader:
         if reading.demand and self.device is None and not self.is_seekable:
