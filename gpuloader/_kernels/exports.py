@@ -17,7 +17,12 @@ from gpuloader._kernels.parquet.columns import decode_columns
 from gpuloader._kernels.parquet.entries import expand_text, measure_text, pack_entries, take_ids
 from gpuloader._kernels.parquet.files import read_ranges, walk_footer
 from gpuloader._kernels.parquet.lists import find_unequal_offsets
-from gpuloader._kernels.parquet.page_table import count_rows, locate_pages, open_pages
+from gpuloader._kernels.parquet.page_table import (
+    count_rows,
+    count_rows_from_starts,
+    locate_pages,
+    open_pages,
+)
 from gpuloader._kernels.parquet.pages import find_pages
 from gpuloader._kernels.parquet.sizes import plan_reads, size_buffers
 from gpuloader._kernels.transpose import gather_records, interleave
@@ -26,6 +31,7 @@ __all__ = [
     "chain_zstd_frames",
     "copy_slices",
     "count_rows",
+    "count_rows_from_starts",
     "decode_columns",
     "expand_text",
     "fill_slots",

@@ -119,8 +119,9 @@ class Planner:
                 f"batch_size={legs[-2].batch_size}, or give those rows up with "
                 f"set_epoch({position.epoch + 1})"
             ) from None
+        is_one_window = cut.window_steps > budget.window_steps
         warning = mixing.weak_mix_warning(reader, budget, legs[0].world_size, cut.lanes)
-        if warning and self.shuffle is True and not self._has_warned:
+        if warning and not is_one_window and self.shuffle is True and not self._has_warned:
             self._has_warned = True
             warnings.warn(warning, stacklevel=4)
         return Planned(Position(position.epoch, legs, cut), plan, reader, budget)
@@ -171,6 +172,8 @@ class _Arrangements:
         partitions = mixing.partitions_mixed(reader, budget, world_size)
         if partitions is None or not mixing.is_worth_slicing(reader, budget, partitions):
             return None
+        if world_size == 1 and budget.fits_as_one_window():
+            return Cut(reader.rows // self._sizes[1] + 1, rows)
         # A view's partitions must be long, since a lane may enter a source's anew with each.
         rows = budget.window_rows if reader.has_own_borders else rows
         reader, budget = self.cut_to(rows, for_lanes=True)

@@ -79,6 +79,11 @@ class Budget:
         self.window_steps = self._steps(min(self._rows_in(window_bytes), Permutation.MAX_SIZE))
         self.window_rows = self.window_steps * batch_size
 
+    def fits_as_one_window(self) -> bool:
+        """Whether all the rows do, if that window also takes the next one's share."""
+        rows, size = self._rows_so_far[-1], self._bytes_so_far[-1]
+        return bool(size <= self._buffer_bytes // 2 and rows <= Permutation.MAX_SIZE)
+
     def partition_rows(self, world_size: int, mixed: bool) -> int:
         """The size of partition to ask of a source that can be cut anywhere."""
         rows = int(self._rows_so_far[-1])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from numba import int64
+from numba import int64, uint32
 
 from gpuloader._base.arrays import Array
 from gpuloader._kernels.compiler import kernel, subroutine
@@ -23,15 +23,19 @@ from gpuloader._kernels.parquet.pages import (
 )
 from gpuloader._kernels.parquet.records import (
     DAMAGED,
+    DATA_PAGE_V2,
     DICTIONARY_PAGE,
     MAX_HEADER_BYTES,
     OK,
+    SNAPPY,
+    UNCOMPRESSED,
     Chunks,
     Leaves,
     PageLocations,
     Pages,
     Scratches,
 )
+from gpuloader._kernels.parquet.snappy import decompress_snappy_start
 
 _USUAL_HEADER_BYTES = 256
 
@@ -149,5 +153,58 @@ def count_rows(
             if rows < 0:
                 chunk.status = DAMAGED
                 break
-            locations[index].num_rows = rows
-            locations[index].continues_row = rows == 0 or load(room.row_starts, int64(0)) > 0
+            _note_rows(locations[index], rows, room)
+
+
+@kernel
+def count_rows_from_starts(
+    chunks: Chunks,
+    leaves: Leaves,
+    path: int,
+    data: int,
+    page: Pages,
+    locations: PageLocations,
+    scratches: Scratches,
+) -> None:
+    """As `count_rows`, from only the first `size` bytes of each page, where its levels lie.
+
+    `num_rows` is -1 where that does not tell, as with zstd. `data` needs room for the largest
+    `size` and the slack, and so does the scratch's `page`. `page` has one record to work in.
+    """
+    fields, room = array_at(scratch(), HEADER_FIELDS, int64(0)), scratches[0]
+    descriptor = open_file(path, READ_ONLY)
+    for location in locations:
+        chunk, rows = chunks[location.chunk], -1
+        leaf = leaves[chunk.leaf]
+        stop = data + max(read_at(descriptor, data, location.size, location.position), 0)
+        page[0].levels = read_header(data, stop, fields)
+        if (
+            page[0].levels != MALFORMED
+            and page[0].levels <= stop
+            and describe_page(page[0], fields, leaf, chunk.codec) == OK
+        ):
+            at, stop = _rep_levels_within(page[0], stop, room.page, location.size)
+            if at:
+                rows = find_rows(leaf, at, stop, location.num_values, chunk.num_rows, room)
+        _note_rows(location, rows, room)
+    if descriptor >= 0:
+        close_file(descriptor)
+
+
+@subroutine
+def _rep_levels_within(page: Any, stop: int, out: int, room: int) -> tuple[int, int]:
+    """Where they start and stop, if the page's bytes up to `stop` hold them all; else 0 and 0."""
+    at, size = page.levels, page.rep_levels_size
+    if page.type != DATA_PAGE_V2:
+        if page.codec == SNAPPY:
+            at, stop = out, out + decompress_snappy_start(at, stop, out, room)
+        elif page.codec != UNCOMPRESSED:
+            return 0, 0
+        at, size = at + 4, load(at, uint32(0))
+    return (at, at + size) if at + size <= stop else (0, 0)
+
+
+@subroutine
+def _note_rows(location: Any, rows: int, room: Any) -> None:
+    location.num_rows = rows
+    location.continues_row = rows <= 0 or load(room.row_starts, int64(0)) > 0

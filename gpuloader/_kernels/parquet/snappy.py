@@ -22,6 +22,7 @@ def _meaning(tag: int) -> tuple[int, int, int, int]:
 
 
 _STEPS, _LENGTHS, _BASES, _MASKS = np.array(list(map(_meaning, range(256))), np.int64).T.copy()
+_LONGEST_COPY = 64
 
 
 @subroutine
@@ -31,7 +32,22 @@ def decompress_snappy(at: int, stop: int, out: int, size: int) -> bool:
     Both buffers must have their slack.
     """
     declared, at = varint(at, stop)
-    first, end = out, out + size
+    at, reached = _expand(at, stop, out, out + size)
+    return at == stop and reached == out + size and declared == size
+
+
+@subroutine
+def decompress_snappy_start(at: int, stop: int, out: int, size: int) -> int:
+    """Up to `size` bytes from a stream that may be cut off. Returns how many are sure."""
+    _, at = varint(at, stop)
+    _, reached = _expand(at, stop, out, out + size)
+    return reached - out - _LONGEST_COPY  # the last element may have been cut
+
+
+@subroutine
+def _expand(at: int, stop: int, out: int, end: int) -> tuple[int, int]:
+    """Returns how far it has read, or 0 if an element did not fit, and how far it has written."""
+    first = out
     while at < stop and out < end:
         tag, after = uint32(byte_at(at)), load(at + 1, at)
         length, is_copy = _LENGTHS[tag], tag & 3 != 0
@@ -42,18 +58,20 @@ def decompress_snappy(at: int, stop: int, out: int, size: int) -> bool:
             at += _STEPS[tag]
         elif is_copy:
             if not 0 < distance <= out - first:
-                return False
+                return 0, out
             _repeat(out, distance, length)
             at += _STEPS[tag]
         else:
             extra = max(length - 60, 0)
             length = (after & (1 << 8 * extra) - 1) + 1 if extra else length
-            at += 1 + extra + length
-            if at > stop or out + length > end:
-                return False
-            copy_bytes(out, at - length, length)
+            at += 1 + extra
+            fitting = max(min(length, stop - at, end - out), 0)
+            copy_bytes(out, at, fitting)
+            if fitting < length:
+                return 0, out + fitting
+            at += length
         out += length
-    return at == stop and out == end and declared == size
+    return at, out
 
 
 @subroutine

@@ -7,6 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
+from gpuloader._base.stats import timing
 from gpuloader._kernels.parquet.records import (
     DAMAGED,
     DICTIONARY_PAGE,
@@ -46,7 +47,7 @@ class SliceDecoder(ChunkDecoder):
         self._order = np.arange(len(plan.selected))
 
     def page_table(self) -> Array:
-        """Headers tell the rows of most pages. Those of lists are decompressed and counted."""
+        """Headers tell the rows of most pages. For lists, the levels are counted."""
         table, chunks = self._locate_pages()
         is_data = table["type"] != DICTIONARY_PAGE
         values = table["num_values"] * is_data
@@ -57,7 +58,8 @@ class SliceDecoder(ChunkDecoder):
         rows_before = -(-table["first_value"] // sizes)
         table["num_rows"] = -(-(table["first_value"] + values) // sizes) - rows_before
         table["continues_row"] = table["first_value"] % sizes > 0
-        self._count_rows(table, np.flatnonzero(is_data & ~is_even), chunks["status"])
+        uncounted = self._count_rows_from_starts(table, np.flatnonzero(is_data & ~is_even))
+        self._count_rows(table, uncounted, chunks["status"])
 
         table["first_row"] = _sums_before(table["num_rows"], table["chunk"])
         rows = np.bincount(table["chunk"], table["num_rows"], len(chunks))
@@ -127,6 +129,30 @@ class SliceDecoder(ChunkDecoder):
         sizes[lists] = fixed_sizes * is_full
         return sizes
 
+    def _count_rows_from_starts(self, table: Array, members: Array) -> Array:
+        """A page's levels come before its values. Returns the pages that must be read whole."""
+        if not len(members):
+            return members
+        locations = table[members]
+        # A level seldom takes more than two bits.
+        locations["size"] = np.minimum(locations["size"], locations["num_values"] // 4 + 1024)
+        size = int(locations["size"].max())
+        data, page = memory.one_buffer(size), np.zeros(1, PAGE)
+        scratch, _scratch_owners = self._scratch_to_count(locations, size)
+        inputs = self._chunks[:, 0].copy(), self._leaves, int(self._paths[0]), data.address, page
+        with timing("read"):
+            self._kernels.count_rows_from_starts(*inputs, locations, scratch)
+        for field in ("num_rows", "continues_row"):
+            table[field][members] = locations[field]
+        return members[locations["num_rows"] < 0]
+
+    def _scratch_to_count(self, locations: Array, page_bytes: int) -> tuple[Array, object]:
+        sizes, values = np.zeros(1, SCRATCH), locations["num_values"].max()
+        sizes["page"], sizes["rep_levels"] = page_bytes, values
+        sizes["row_starts"] = 8 * min(values, self._num_rows[0])
+        scratch, owners = memory.joint_buffers(sizes.view(np.int64))
+        return scratch.view(SCRATCH), owners
+
     def _count_rows(self, table: Array, uncounted: Array, statuses: Array) -> None:
         rounds = table["uncompressed_size"][uncounted].cumsum() // ROUND_BYTES
         for members in np.split(uncounted, np.flatnonzero(np.diff(rounds)) + 1):
@@ -139,11 +165,9 @@ class SliceDecoder(ChunkDecoder):
             except DamagedPagesError:
                 statuses[indices] = DAMAGED
                 continue
-            sizes, values = np.zeros(1, SCRATCH), locations["num_values"].max()
-            sizes["page"], sizes["rep_levels"] = locations["uncompressed_size"].max(), values
-            sizes["row_starts"] = 8 * min(values, self._num_rows[0])
-            scratch, _scratch_owners = memory.joint_buffers(sizes.view(np.int64))
-            self._kernels.count_rows(chunks, self._leaves, pages, locations, scratch.view(SCRATCH))
+            page_bytes = locations["uncompressed_size"].max()
+            scratch, _scratch_owners = self._scratch_to_count(locations, page_bytes)
+            self._kernels.count_rows(chunks, self._leaves, pages, locations, scratch)
             table[members] = locations
             statuses[indices] = np.maximum(statuses[indices], chunks["status"])
 
