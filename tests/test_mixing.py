@@ -99,6 +99,20 @@ def test_sorted_rows_in_large_row_groups_are_mixed(tmp_path, options):
     assert rows_of(batches[5:6]) == sorted_table().take(batches[5]["id"]).to_pylist()
 
 
+def test_data_of_half_the_buffer_is_shuffled_as_one_window(gzipped):
+    dataset, settings = Dataset(gzipped), {"shuffle": True, "buffer_bytes": 2_000_000}
+    found = column_of(loader := Loader(dataset, 1000, **settings))
+    assert sorted(found) == list(range(100_000))
+    assert abs(np.corrcoef(found, range(100_000))[0, 1]) < 0.02
+
+    loader.set_epoch(0)
+    loader.skip(30)
+    ranks = [Loader(dataset, 700, rank=rank, world_size=2, **settings) for rank in range(2)]
+    for rank in ranks:
+        rank.load_state_dict(loader.state_dict())
+    assert sorted(column_of(itertools.chain(*ranks))) == sorted(found[30_000:])
+
+
 def test_files_that_are_each_sorted_are_mixed(tmp_path):
     for index in range(32):
         write(tmp_path / f"{index}.parquet", {"label": np.arange(50_000) // 5000})
@@ -224,8 +238,9 @@ def test_any_columns_are_right_through_lanes(tmp_path, device, little_kept, seed
     path = write_in_any_way(rng, table, tmp_path / "x.parquet", row_group_size=900)
     is_kept = pc.bit_wise_and(pc.field("id"), 5) != 1 if seed % 2 else None
     dataset = Dataset(path, fill_null=FILL, filter=is_kept, row_index="row")
-    buffer_bytes = 2 * int(dataset._reader.partition_bytes.sum())
+    buffer_bytes = int(1.9 * dataset._reader.partition_bytes.sum())
     loader = Loader(dataset, 50, shuffle=True, buffer_bytes=buffer_bytes)
+    assert loader.state_dict()["cut"][2]  # the number of lanes
     found = loaded_columns(loader)
     assert found.pop("row") == found["id"] != sorted(found["id"])
     assert sorted(found["id"]) == (table.filter(is_kept) if seed % 2 else table)["id"].to_pylist()

@@ -75,6 +75,26 @@ def test_slices_from_anywhere_come_from_their_own_pages(tmp_path, monkeypatch, w
         )
 
 
+@pytest.mark.parametrize("codec", ["snappy", "none", "zstd"])
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_a_list_s_rows_are_counted_from_the_start_of_each_page(
+    tmp_path, monkeypatch, without_arrow, codec, version
+):
+    rng, count, read_whole = np.random.default_rng(0), slices.SliceDecoder._count_rows, []
+
+    def counted(decoder, table, uncounted, statuses):
+        read_whole.extend(uncounted)
+        count(decoder, table, uncounted, statuses)
+
+    monkeypatch.setattr(slices.SliceDecoder, "_count_rows", counted)
+    lists = [rng.integers(0, 1 << 40, length).tolist() for length in rng.integers(0, 9, 30_000)]
+    options = {"compression": codec, "data_page_version": version, "data_page_size": 50_000}
+    dataset = Dataset(write(tmp_path / "x.parquet", {"x": lists}, use_dictionary=False, **options))
+    found = read_by_pages(dataset, [(9000, 9100), (25_000, 30_000)])
+    assert found["x"] == lists[9000:9100] + lists[25_000:]
+    assert bool(read_whole) == ((codec, version) == ("zstd", "1.0"))
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_many_row_groups_and_their_null_masks_are_as_arrow_has_them(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)

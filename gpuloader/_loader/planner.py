@@ -119,7 +119,9 @@ class Planner:
                 f"batch_size={legs[-2].batch_size}, or give those rows up with "
                 f"set_epoch({position.epoch + 1})"
             ) from None
-        is_one_window = cut.window_steps > budget.window_steps
+        is_one_window = legs[0].world_size == 1 and (
+            cut.window_steps * legs[0].batch_size >= reader.rows
+        )
         warning = mixing.weak_mix_warning(reader, budget, legs[0].world_size, cut.lanes)
         if warning and not is_one_window and self.shuffle is True and not self._has_warned:
             self._has_warned = True
