@@ -240,8 +240,9 @@ def test_any_columns_are_right_through_lanes(tmp_path, device, little_kept, seed
     dataset = Dataset(path, fill_null=FILL, filter=is_kept, row_index="row")
     buffer_bytes = int(1.9 * dataset._reader.partition_bytes.sum())
     loader = Loader(dataset, 50, shuffle=True, buffer_bytes=buffer_bytes)
-    assert loader.state_dict()["cut"][2]  # the number of lanes
     found = loaded_columns(loader)
+    loader.skip(1)
+    assert loader.state_dict()["cut"][2]  # the number of lanes
     assert found.pop("row") == found["id"] != sorted(found["id"])
     assert sorted(found["id"]) == (table.filter(is_kept) if seed % 2 else table)["id"].to_pylist()
     assert_same(found, expected_columns(table.take(found["id"])))
