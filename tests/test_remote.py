@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
+from gpuloader._base.workers import FETCH_THREADS
 from gpuloader._sources.storage import stores
 from tests.helpers import column_of, loader_threads, rows_of, run_python, run_script, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
@@ -163,13 +164,13 @@ def test_only_the_needed_bytes_are_fetched(remote, wide, monkeypatch, rows, buff
 
 
 def test_footers_and_row_groups_are_fetched_side_by_side(remote, tmp_path):
-    for index in range(40):
+    for index in range(100):
         write(tmp_path / f"{index}.parquet", {"id": range(100 * index, 100 * index + 100)})
     remote.server.latency = 0.05
     dataset = opened(remote)
-    assert 6 <= remote.server.busiest <= 16
+    assert 6 <= remote.server.busiest <= FETCH_THREADS
     remote.server.busiest = 0
-    assert column_of(Loader(dataset, 100, threads=1, buffer_bytes=50_000)) == list(range(4000))
+    assert column_of(Loader(dataset, 100, threads=1, buffer_bytes=50_000)) == list(range(10_000))
     assert 6 <= remote.server.busiest <= 17
 
 

@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
 # Requests in flight to a remote store. They wait on the network, so cores do not limit them.
-FETCH_THREADS = 16
+FETCH_THREADS = 64
 
 # Has a function called soon on another thread, as a hint: it may never run, and errors are lost.
 Background: TypeAlias = Callable[[Callable[[], Any]], Any]

@@ -26,6 +26,7 @@ from gpuloader._table.device_table import with_columns
 ROW_NUMBER = "\0row"
 _COUNTING_ROWS = 1 << 16
 _PARTITIONS_IN_A_JOB = 16
+_REMOTE_COUNTING_THREADS = 16  # fewer than the requests in flight, since each holds decoded rows
 
 
 class Kept(NamedTuple):
@@ -79,7 +80,7 @@ class FilteredSource(BaseSource):
         return kept
 
     def _count_some(self, partitions: list[int], doing: str | None = None) -> list[tuple[int, int]]:
-        threads = FETCH_THREADS if self._source.is_remote else own_cores()
+        threads = _REMOTE_COUNTING_THREADS if self._source.is_remote else own_cores()
         fetchers = Workers(FETCH_THREADS)
         try:
             counting = partial(self._count, fetchers.submit)

@@ -73,7 +73,12 @@ class RangeReader:
 
     def read(self, count: int) -> bytes:
         start = self._position
-        self._position = stop = min(start + count, self._file.size)
+        self._position = min(start + count, self._file.size)
+        return b"".join(self.views(start, self._position))
+
+    def views(self, start: int, stop: int) -> list[memoryview]:
+        """The bytes from `start` to `stop`, in the pieces in which they came, with no copy."""
+        stop = min(stop, self._file.size)
         parts, pieces = self._parts, []
         index = max(bisect_right(parts, start, key=lambda part: part.start) - 1, 0)
         while (
@@ -92,7 +97,7 @@ class RangeReader:
         if start < stop:  # Arrow reads past a column in files from some old writers
             pieces.append(memoryview(self._file.read(start, stop)))
             self._is_verified = False
-        return b"".join(pieces)
+        return pieces
 
     def release(self, needed_starts: Array, needed_stops: Array) -> None:
         """Drop the parts that have none of these ranges."""

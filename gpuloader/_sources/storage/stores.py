@@ -17,6 +17,7 @@ from gpuloader._base.workers import FETCH_THREADS, pause
 ATTEMPTS = 7
 FIRST_PAUSE_SECONDS = 0.1  # doubled after each attempt
 _SILENCE_SECONDS = 60
+_READ_BUFFER_BYTES = 1 << 20  # with less, aiohttp pauses the socket after almost every read
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "Last-Modified", "mtime", "last_modified")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
 
@@ -179,12 +180,14 @@ class RemoteStore(Store):
         return self._connections[os.getpid()]
 
     def _defaults(self) -> dict[str, Any]:
+        if self._protocol in ("s3", "s3a"):
+            return {"config_kwargs": {"max_pool_connections": FETCH_THREADS}}
         if not self.is_http:
             return {}
         from aiohttp import ClientTimeout
 
         timeout = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        return {"client_kwargs": {"timeout": timeout}}
+        return {"client_kwargs": {"timeout": timeout, "read_bufsize": _READ_BUFFER_BYTES}}
 
     def _entry(self, info: Mapping[str, Any]) -> Entry:
         is_page = self.is_http and info.get("mimetype") == "text/html"

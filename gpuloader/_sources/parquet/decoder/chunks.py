@@ -311,12 +311,13 @@ class ChunkDecoder:
         target = np.frombuffer(data, np.uint8)
         for group, position, count, out in ranges.tolist():
             file, _, remote = self._row_groups[group]
-            if remote:
-                remote.seek(position)
-            found = remote.read(count) if remote else file.read(position, position + count)
-            if len(found) != count:
+            stop = position + count
+            pieces = remote.views(position, stop) if remote else [file.read(position, stop)]
+            if sum(map(len, pieces)) != count:
                 raise DamagedPagesError
-            target[out : out + count] = np.frombuffer(found, np.uint8)
+            for piece in pieces:
+                target[out : out + len(piece)] = np.frombuffer(piece, np.uint8)
+                out += len(piece)
 
     def _find_pages(self, chunks: Array, kept: Array, room: int) -> tuple[Array, Array]:
         while True:
