@@ -21,6 +21,7 @@ from gpuloader._kernels import compiled_kernels
 from gpuloader._kernels.parquet import footer
 from gpuloader._kernels.parquet.records import SLACK
 from gpuloader._sources.parquet.decoder import chunks, memory
+from gpuloader._sources.parquet.decoder.dictionaries import KeptDictionaries
 from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow, IdMap
 from gpuloader._sources.parquet.decoder.slices import SliceDecoder
 from gpuloader._sources.storage.file import File
@@ -109,8 +110,11 @@ def tables_of(rng, plan, file, borders, page_table):
         return
     decoder = SliceDecoder(compiled_kernels(), plan, file, 0)
     page_table = decoder.page_table() if way == 2 or page_table is None else page_table
-    ends = np.sort(rng.choice(file.rows[0] + 1, min(6, file.rows[0] + 1) // 2 * 2, replace=False))
-    yield decoder.decode_slices(page_table, ends[::2].tolist(), ends[1::2].tolist())
+    dictionaries = KeptDictionaries(len(plan.selected)) if rng.integers(2) else None
+    for _ in range(2 if dictionaries else 1):
+        count = min(6, file.rows[0] + 1) // 2 * 2
+        ends = np.sort(rng.choice(file.rows[0] + 1, count, replace=False)).tolist()
+        yield decoder.decode_slices(page_table, ends[::2], ends[1::2], dictionaries)
 
 
 def page_table_of(reader):

@@ -296,9 +296,9 @@ def test_a_random_map_sees_each_row_once_and_resumes_exactly(large_groups):
 def test_resuming_decodes_no_more_than_starting(large_groups, monkeypatch):
     decode, rows = SliceDecoder.decode_slices, []
 
-    def counted(decoder, table, starts, stops):
+    def counted(decoder, table, starts, stops, dictionaries):
         rows.append(sum(stops) - sum(starts))
-        return decode(decoder, table, starts, stops)
+        return decode(decoder, table, starts, stops, dictionaries)
 
     monkeypatch.setattr(SliceDecoder, "decode_slices", counted)
     loader = Loader(large_groups, 100, **SHUFFLED)

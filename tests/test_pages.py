@@ -16,7 +16,8 @@ import pytest
 
 from gpuloader import DataError, Dataset, Loader
 from gpuloader._base.workers import never
-from gpuloader._dataset.readers import Demand, Reading
+from gpuloader._dataset.readers import Demand, Reading, parquet_slices
+from gpuloader._kernels.parquet.records import DICTIONARY_PAGE
 from gpuloader._plan import Slice
 from gpuloader._sources.parquet.decoder import chunks, slices
 from gpuloader._sources.parquet.row_group import RowGroup
@@ -31,8 +32,12 @@ def read(dataset, start, stop, piece_rows):
     return loaded_columns(with_python_text(piece, dataset.schema) for piece in pieces)
 
 
-def read_by_pages(dataset, ends):
-    reader = dataset._reader.for_pass(Reading(0, 0, demand=Demand(1, 0, 0)))
+def reader_by_pages(dataset, keep_bytes=0):
+    return dataset._reader.for_pass(Reading(0, 0, demand=Demand(1, 1e9, keep_bytes)))
+
+
+def read_by_pages(dataset, ends, reader=None):
+    reader = reader or reader_by_pages(dataset)
     pieces = reader.read_many([Slice(0, start, stop) for start, stop in ends], never)
     return loaded_columns(with_python_text(piece, dataset.schema) for piece in pieces)
 
@@ -62,17 +67,39 @@ def test_it_reads_any_slice_of_what_was_written(tmp_path, monkeypatch, without_a
 def test_slices_from_anywhere_come_from_their_own_pages(tmp_path, monkeypatch, without_arrow, seed):
     monkeypatch.setattr(chunks, "ROUND_BYTES", 20_000)
     monkeypatch.setattr(slices, "ROUND_BYTES", 3000)
+    monkeypatch.setattr(parquet_slices, "_MIN_DICTIONARY_BYTES", 0)
     rng = np.random.default_rng(seed)
     table = random_table(rng, rows := int(rng.choice([9, 700, 2000])))
     dataset = Dataset(write_in_any_way(rng, table, tmp_path / "x.parquet"), fill_null=FILL)
-    expected = expected_columns(table)
-    for count in (1, 4):
+    expected, reader = expected_columns(table), reader_by_pages(dataset, (seed % 3) << 30)
+    for count in (1, 4, 2):
         ends = np.sort(rng.choice(rows, 2 * count, replace=False)).reshape(-1, 2).tolist()
         wanted = [row for start, stop in ends for row in range(start, stop)]
         assert_same(
-            read_by_pages(dataset, ends),
+            read_by_pages(dataset, ends, reader),
             {name: [values[row] for row in wanted] for name, values in expected.items()},
         )
+
+
+@pytest.mark.parametrize("codec", ["snappy", "zstd", "gzip"])
+@pytest.mark.parametrize(("keep_bytes", "expected_reads"), [(1 << 20, 1), (1000, 3)])
+def test_a_dictionary_is_read_once_if_there_is_room_for_it(
+    tmp_path, monkeypatch, without_arrow, codec, keep_bytes, expected_reads
+):
+    load, types = slices.SliceDecoder._load, []
+
+    def noting(decoder, indices, locations):
+        types.extend(locations["type"].tolist())
+        return load(decoder, indices, locations)
+
+    monkeypatch.setattr(slices.SliceDecoder, "_load", noting)
+    ids = np.random.default_rng(0).integers(0, 50_000, 90_000).tolist()
+    dataset = Dataset(write(tmp_path / "x.parquet", {"id": ids}, compression=codec))
+    reader = reader_by_pages(dataset, keep_bytes)
+    for start in (40_000, 0, 89_000):
+        found = read_by_pages(dataset, [(start, start + 1000)], reader)
+        assert found["id"] == ids[start : start + 1000]
+    assert types.count(DICTIONARY_PAGE) == expected_reads
 
 
 @pytest.mark.parametrize("codec", ["snappy", "none", "zstd"])

@@ -7,8 +7,8 @@
     1/4   blocks that the loop is using, and scratch space for decoding
 
 Lanes leave no piece reaching over a window's end, and need little scratch space. So they may keep
-up to 1/4 of decoded partitions, where a source cannot give a slice by itself. A window of all
-the data has no next one, so it may take 1/2.
+up to 1/4 of decoded partitions, where a source cannot give a slice by itself, or else of Parquet's
+dictionaries. A window of all the data has no next one, so it may take 1/2.
 
 It is all worked out from metadata. The windows decide the order of the rows, so they must not
 depend on the thread count, the framework or free memory.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from gpuloader._plan.lanes import MOST_LANES
 from gpuloader._table import TensorTable
 from gpuloader._table.rows import concat, plain, slice_rows
 
@@ -15,6 +16,7 @@ Item = TypeVar("Item")
 
 # An item is stale once each of the others could have been used this often since.
 _STALE_ROUNDS = 4
+_OPTIONAL_ROUNDS = 2
 
 
 @dataclass
@@ -23,6 +25,7 @@ class _Entry:
     weight: float
     progress: float = 0
     last_use: int = 0
+    is_optional: bool = False
 
     @property
     def real_weight(self) -> float:
@@ -34,21 +37,23 @@ class Keeper:
     """Items that are costly to make again, up to a total weight. It always has room for one.
 
     Lanes take turns, so dropping the least recently used item would drop the next that is needed.
-    It drops stale items first, and then the one whose partition has been read furthest.
+    It drops optional items, then stale ones, then the one whose partition has been read furthest.
     """
 
     def __init__(self, capacity: float) -> None:
         self.capacity = capacity
         self._reset()
 
+    def _reset(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+        self._lock, self._process, self._uses = threading.RLock(), os.getpid(), 0
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Keeper, (self.capacity,)
 
     def get(self, key: Hashable, make: Callable[[], Item], weight: float, progress: float) -> Item:
         """`make` must be quick. `progress` is how far through its partition this use goes."""
-        if self._process != os.getpid():  # a lock that was held at a fork would never be released
-            self._reset()
-        with self._lock:
+        with self._own_lock():
             self._uses += 1
             if key not in self._entries:
                 self._make_room(weight)
@@ -57,16 +62,41 @@ class Keeper:
             entry.progress, entry.last_use = progress, self._uses
             return entry.item
 
-    def _reset(self) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
-        self._lock, self._process, self._uses = threading.RLock(), os.getpid(), 0
+    def get_if_room(
+        self, key: Hashable, make: Callable[[], Item], weight: float, progress: float
+    ) -> Item | None:
+        """For an optional item, which only saves some time. It pushes nothing else out."""
+        with self._own_lock():
+            self._uses += 1
+            if key not in self._entries:
+                oldest_use = self._uses - _OPTIONAL_ROUNDS * max(len(self._entries), MOST_LANES)
+                self._entries = {
+                    other: entry
+                    for other, entry in self._entries.items()
+                    if not entry.is_optional or entry.last_use >= oldest_use
+                }
+                if progress >= 1 or self._total_weight() + weight > self.capacity:
+                    return None
+                self._entries[key] = _Entry(make(), weight, is_optional=True)
+            entry = self._entries.pop(key) if progress >= 1 else self._entries[key]
+            entry.progress, entry.last_use = progress, self._uses
+            return entry.item
+
+    def _own_lock(self) -> threading.RLock:
+        if self._process != os.getpid():  # a lock that was held at a fork would never be released
+            self._reset()
+        return self._lock
+
+    def _total_weight(self) -> float:
+        return sum(entry.real_weight for entry in self._entries.values())
 
     def _make_room(self, weight: float) -> None:
-        def uselessness(key: Hashable) -> tuple[bool, float]:
+        def uselessness(key: Hashable) -> tuple[bool, bool, float]:
             entry = self._entries[key]
-            return self._uses - entry.last_use > _STALE_ROUNDS * len(self._entries), entry.progress
+            is_stale = self._uses - entry.last_use > _STALE_ROUNDS * len(self._entries)
+            return entry.is_optional, is_stale, entry.progress
 
-        total = weight + sum(entry.real_weight for entry in self._entries.values())
+        total = weight + self._total_weight()
         while self._entries and total > self.capacity:
             total -= self._entries.pop(max(self._entries, key=uselessness)).real_weight
 

@@ -20,6 +20,7 @@ from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import Selected
 from gpuloader._sources.parquet.decoder.chunks import OUR_CODECS
+from gpuloader._sources.parquet.decoder.dictionaries import KeptDictionaries, dictionary_bytes
 from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow
 from gpuloader._sources.parquet.decoder.slices import SliceDecoder
 from gpuloader._sources.parquet.local_copy import LocalCopy
@@ -32,6 +33,7 @@ _MOST_WASTE = 4
 _FREE_WASTE_BYTES = 2 << 20  # of a slice; Python's own work on one takes about as long
 _SPARE_COPIES = 4  # beyond one for each lane, since lanes pass from one row group to the next
 _FILTER_ROWS = 1 << 16
+_MIN_DICTIONARY_BYTES = 1 << 16  # of a row group; less is quicker to read again than to keep
 
 
 def reader_of(source: BaseSource, selected: list[Selected], row_index: str | None) -> SourceReader:
@@ -176,8 +178,13 @@ class SlicingParquetReader(ParquetReader):
         file, index = parquet.place_of(partition)
         decoder = SliceDecoder(kernels, plan, file, index)
         key = partition, plan.leaves_in(file.layout).slots.tobytes()
-        once = self._page_tables.get(key, Once[Array], 1, stops[-1] / file.rows[index])
-        table = decoder.decode_slices(once.get(decoder.page_table), starts, stops)
+        progress = stops[-1] / file.rows[index]
+        page_table = self._page_tables.get(key, Once[Array], 1, progress).get(decoder.page_table)
+        dictionaries = None
+        if (size := dictionary_bytes(page_table)) >= _MIN_DICTIONARY_BYTES:
+            make = partial(KeptDictionaries, len(plan.selected))
+            dictionaries = self._keeper.get_if_room(("dictionaries", key), make, size, progress)
+        table = decoder.decode_slices(page_table, starts, stops, dictionaries)
         if self._row_index is None:
             return table
         rows = np.concatenate(list(map(np.arange, starts, stops)))

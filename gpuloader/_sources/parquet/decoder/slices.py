@@ -26,6 +26,7 @@ from gpuloader._sources.parquet.decoder.chunks import (
     DamagedPagesError,
     RowGroupBytes,
 )
+from gpuloader._sources.parquet.decoder.dictionaries import KeptDictionaries
 from gpuloader._sources.parquet.decoder.plan import DecodePlan
 from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._table import Array
@@ -37,7 +38,8 @@ _LIKELY_PAGES = 64  # in a chunk
 class SliceDecoder(ChunkDecoder):
     """It keeps nothing between calls. What is worth keeping is the row group's **page table**.
 
-    That is an array of `PAGE_LOCATION`, by column and then in the order of the file.
+    That is an array of `PAGE_LOCATION`, by column and then in the order of the file. Its
+    dictionaries are worth keeping too, where there is room.
     """
 
     def __init__(
@@ -69,9 +71,14 @@ class SliceDecoder(ChunkDecoder):
         return table
 
     def decode_slices(
-        self, table: Array, starts: Sequence[int], stops: Sequence[int]
+        self,
+        table: Array,
+        starts: Sequence[int],
+        stops: Sequence[int],
+        dictionaries: KeptDictionaries | None = None,
     ) -> ArenaTable:
         """Those rows, end to end. The slices must rise, and none may overlap another."""
+        self._dictionaries = dictionaries
         self._slices = np.array([starts, stops], np.int64).T.copy()
         first_rows = table["first_row"] - table["continues_row"]
         stop_rows = table["first_row"] + table["num_rows"]
@@ -79,12 +86,11 @@ class SliceDecoder(ChunkDecoder):
 
         # A writer gives its dictionary up once that has grown large, so many slices need none.
         is_dictionary = table["type"] == DICTIONARY_PAGE
-        is_indexed = np.isin(table["encoding"], (RLE_DICTIONARY, PLAIN_DICTIONARY))
-        needs_dictionary = np.zeros(len(self._chunks), bool)
-        needs_dictionary[table["chunk"][is_indexed & ~is_dictionary & (slices > 0)]] = True
+        is_indexed = (table["encoding"] == RLE_DICTIONARY) | (table["encoding"] == PLAIN_DICTIONARY)
+        needs_dictionary = self._mask_of(table["chunk"][is_indexed & ~is_dictionary & (slices > 0)])
         slices[is_dictionary] = needs_dictionary[table["chunk"][is_dictionary]]
 
-        self._wanted = table[slices > 0]
+        self._wanted = table.compress(slices > 0)
         self._wanted["slices"] = slices[slices > 0]
         rows = sum(stops) - sum(starts)
 
@@ -98,14 +104,39 @@ class SliceDecoder(ChunkDecoder):
 
     def _round_sizes(self, starts: Sequence[int], stops: Sequence[int]) -> Array:
         wanted = self._wanted
-        page_bytes = np.bincount(wanted["chunk"], wanted["uncompressed_size"], len(self._chunks))
+        sizes = wanted["uncompressed_size"] * ~self._is_kept(wanted)
+        page_bytes = np.bincount(wanted["chunk"], sizes, len(self._chunks))
         return np.maximum(super()._round_sizes(starts, stops), page_bytes)
 
     def _decode_round(self, indices: Array, growth: Array, buffers: Array, owners: Array) -> Array:
-        locations = self._wanted[np.isin(self._wanted["chunk"], indices)]
+        locations = self._wanted.compress(self._mask_of(indices)[self._wanted["chunk"]])
         self._expect(indices, self._excess_pages[indices])
-        chunks, pages, _bytes = self._load(indices, locations)
+        chunks, pages, _bytes = self._load_with_dictionaries(indices, locations)
         return self._fill_buffers(indices, growth, chunks, pages, buffers, owners)
+
+    def _load_with_dictionaries(
+        self, indices: Array, locations: Array
+    ) -> tuple[Array, Array, object]:
+        """As `_load`, but a dictionary that has been kept is not read again."""
+        dictionaries = self._dictionaries
+        if dictionaries is None:
+            return self._load(indices, locations)
+        is_kept = self._is_kept(locations)
+        chunks, pages, owners = self._load(indices, locations.compress(~is_kept))
+        dictionaries.keep(self._kernels, indices, chunks, pages)
+        is_wanted = self._mask_of(locations["chunk"][is_kept])[indices]
+        return chunks, dictionaries.restore(indices, is_wanted, chunks, pages), owners
+
+    def _is_kept(self, locations: Array) -> Array:
+        if self._dictionaries is None:
+            return np.zeros(len(locations), bool)
+        return (locations["type"] == DICTIONARY_PAGE) & self._dictionaries.has(locations["chunk"])
+
+    def _mask_of(self, indices: Array) -> Array:
+        """For each column, whether it is one of these. `np.isin` takes far longer."""
+        mask = np.zeros(len(self._chunks), bool)
+        mask[indices] = True
+        return mask
 
     def _locate_pages(self) -> tuple[Array, Array]:
         chunks, header = self._chunks[:, 0].copy(), memory.one_buffer(MAX_HEADER_BYTES)
@@ -183,7 +214,7 @@ class SliceDecoder(ChunkDecoder):
         ranges["count"], ranges["out"] = np.add.reduceat(sizes, firsts), offsets[firsts]
         self._read(ranges, data)
 
-        chunks, pages = self._chunks[indices, 0], memory.records(len(locations), PAGE)
+        chunks, pages = self._chunks[:, 0].take(indices), memory.records(len(locations), PAGE)
         chunks["first_page"] = locations["chunk"].searchsorted(indices)
         chunks["stop_page"] = locations["chunk"].searchsorted(indices, "right")
         locations["address"] = data.address + offsets

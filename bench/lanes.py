@@ -1,0 +1,57 @@
+"""What lanes cost: a shuffled epoch with default settings, beside one of whole row groups.
+
+    python -m bench.lanes [--times 1 10] [--rounds 2]
+
+Each workload's files are listed several times. With more row groups, fewer lanes share each one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from bench.measure import parser_for, print_table, race
+from bench.workloads import USER_WORKLOADS, WORKLOADS
+from gpuloader import Dataset, Loader
+from gpuloader._kernels import load_all_kernels
+from gpuloader._loader import mixing
+
+ALL_WORKLOADS = WORKLOADS | USER_WORKLOADS
+
+
+def speed_with_lanes(files: list[Path], batch_size: int, rounds: int) -> float:
+    """As a share of the speed without them."""
+
+    def by_default() -> Loader:
+        return Loader(Dataset(files), batch_size, shuffle=True, device="cpu")
+
+    def without_lanes() -> Iterator[Any]:
+        with patch.object(mixing, "is_worth_slicing", return_value=False):
+            yield from by_default()
+
+    seconds = race({"default": by_default, "whole": without_lanes}, rounds)
+    return seconds["whole"].warm / seconds["default"].warm
+
+
+def main() -> None:
+    parser = parser_for(__doc__, ALL_WORKLOADS)
+    parser.add_argument("--times", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.set_defaults(only=["big-groups", "sessions", "list"])
+    options = parser.parse_args()
+
+    load_all_kernels()
+    columns: dict[str, dict[str, str]] = {}
+    for name in options.only:
+        workload, column = ALL_WORKLOADS[name], columns.setdefault(f"`{name}`", {})
+        for times in options.times:
+            files = workload.files(options.data) * times
+            speed = speed_with_lanes(files, workload.batch_size, options.rounds)
+            column[f"{len(files)} files"] = f"{speed:.2f}"
+    print_table("Speed by default ÷ with whole row groups", columns)
+
+
+if __name__ == "__main__":
+    main()
