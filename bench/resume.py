@@ -40,7 +40,7 @@ def costs(workload: Workload, root: Path, rounds: int) -> dict[str, str]:
 
     def planning() -> Iterable[Any]:
         plan = loader(rank=1, world_size=10)._planned().plan
-        return chain(plan.segments(), *(window.blocks for window in plan.windows()))
+        return chain(plan.slices(), *(window.blocks for window in plan.windows()))
 
     contenders: dict[str, Contender] = {
         "first batch": lambda: islice(loader(), 1),
