@@ -1,6 +1,6 @@
 """What lanes cost: a shuffled epoch with default settings, beside one of whole row groups.
 
-    python -m bench.lanes [--times 1 10] [--rounds 2]
+    python -m bench.lanes [--times 1 10] [--rounds 2] [--writer duckdb]
 
 Each workload's files are listed several times. With more row groups, fewer lanes share each one.
 """
@@ -12,20 +12,25 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from bench.hand_loops import BUCKETS
 from bench.measure import parser_for, print_table, race
-from bench.workloads import USER_WORKLOADS, WORKLOADS
+from bench.workloads import USER_WORKLOADS, WORKLOADS, WRITERS, Workload
 from gpuloader import Dataset, Loader
 from gpuloader._kernels import load_all_kernels
 from gpuloader._loader import mixing
+from gpuloader.transforms import Hash
 
 ALL_WORKLOADS = WORKLOADS | USER_WORKLOADS
 
 
-def speed_with_lanes(files: list[Path], batch_size: int, rounds: int) -> float:
+def speed_with_lanes(workload: Workload, files: list[Path], rounds: int) -> float:
     """As a share of the speed without them."""
 
     def by_default() -> Loader:
-        return Loader(Dataset(files), batch_size, shuffle=True, device="cpu")
+        dataset = Dataset(files, fill_null=0 if workload.has_nulls else None)
+        if workload.hashed:
+            dataset = dataset.map(Hash(workload.hashed, BUCKETS))
+        return Loader(dataset, workload.batch_size, shuffle=True, device="cpu")
 
     def without_lanes() -> Iterator[Any]:
         with patch.object(mixing, "is_worth_slicing", return_value=False):
@@ -39,6 +44,7 @@ def main() -> None:
     parser = parser_for(__doc__, ALL_WORKLOADS)
     parser.add_argument("--times", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--writer", choices=WRITERS, default="pyarrow")
     parser.set_defaults(only=["big-groups", "sessions", "list"])
     options = parser.parse_args()
 
@@ -47,8 +53,8 @@ def main() -> None:
     for name in options.only:
         workload, column = ALL_WORKLOADS[name], columns.setdefault(f"`{name}`", {})
         for times in options.times:
-            files = workload.files(options.data) * times
-            speed = speed_with_lanes(files, workload.batch_size, options.rounds)
+            files = workload.files(options.data, options.writer) * times
+            speed = speed_with_lanes(workload, files, options.rounds)
             column[f"{len(files)} files"] = f"{speed:.2f}"
     print_table("Speed by default ÷ with whole row groups", columns)
 

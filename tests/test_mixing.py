@@ -13,9 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader, mix
+from gpuloader._dataset.readers import parquet_slices
 from gpuloader._dataset.readers.source import SourceReader
 from gpuloader._plan import budget
 from gpuloader._plan.lanes import Lanes
+from gpuloader._sources.parquet.decoder.chunks import ChunkDecoder
 from gpuloader._sources.parquet.decoder.slices import SliceDecoder
 from gpuloader.transforms import Hash
 from tests.helpers import Counting, check_ranks_and_resume, column_of, rows_of, write
@@ -111,6 +113,47 @@ def test_data_of_half_the_buffer_is_shuffled_as_one_window(gzipped):
     for rank in ranks:
         rank.load_state_dict(loader.state_dict())
     assert sorted(column_of(itertools.chain(*ranks))) == sorted(found[30_000:])
+
+
+def test_row_groups_of_one_page_are_kept_and_not_decoded_for_each_slice(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_slices, "_FREE_WASTE_BYTES", 0)
+    monkeypatch.setattr(budget, "_MIN_KEEP_BYTES", 1)
+    decode, rows = ChunkDecoder.decode, []
+
+    def counted(decoder, starts, stops, goes_on=False):
+        rows.append(sum(stops) - sum(starts))
+        return decode(decoder, starts, stops, goes_on)
+
+    monkeypatch.setattr(ChunkDecoder, "decode", counted)
+    monkeypatch.setattr(SliceDecoder, "decode_slices", lambda *_: pytest.fail("a page was cut"))
+    ids = np.arange(ROWS)
+    table = {"id": ids, "label": ids * 10 // ROWS}
+    path = write(tmp_path / "x.parquet", table, row_group_size=5000, use_dictionary=False)
+    settings = {"shuffle": True, "buffer_bytes": 16 * 5000 * 16}  # a window holds 4 row groups
+    batches = list(Loader(path, 500, **settings))
+    assert sorted(column_of(batches)) == ids.tolist() and label_distance(batches) < 0.35
+    assert sum(rows) < 1.5 * ROWS
+
+    (loader := Loader(path, 500, **settings)).skip(333)
+    (resumed := Loader(path, 70, **settings)).load_state_dict(loader.state_dict())
+    assert sorted(column_of(resumed)) == sorted(column_of(batches[333:]))
+
+
+def test_text_that_becomes_ids_leaves_room_for_whole_row_groups(tmp_path, monkeypatch):
+    ids = np.arange(100_000)
+    table = {"id": ids, "word": [f"word {number % 997}" for number in ids]}
+    path = write(tmp_path / "x.parquet", table, row_group_size=2500)
+
+    def loader():
+        dataset = Dataset(path).map(Hash("word", 1000))
+        return Loader(dataset, 500, shuffle=True, buffer_bytes=4 * 10 * 2500 * 16)
+
+    found = column_of(loader())
+    assert sorted(found) == ids.tolist()
+    groups = np.array(found[:20_000]) // 2500
+    assert 8 <= len(set(groups.tolist())) <= 11
+    monkeypatch.setenv("GPULOADER_KERNELS", "never")
+    assert column_of(loader()) == found
 
 
 def test_files_that_are_each_sorted_are_mixed(tmp_path):
@@ -238,7 +281,7 @@ def test_any_columns_are_right_through_lanes(tmp_path, device, little_kept, seed
     path = write_in_any_way(rng, table, tmp_path / "x.parquet", row_group_size=900)
     is_kept = pc.bit_wise_and(pc.field("id"), 5) != 1 if seed % 2 else None
     dataset = Dataset(path, fill_null=FILL, filter=is_kept, row_index="row")
-    buffer_bytes = int(1.9 * dataset._reader.partition_bytes.sum())
+    buffer_bytes = int(1.9 * dataset._reader._held_total)
     loader = Loader(dataset, 50, shuffle=True, buffer_bytes=buffer_bytes)
     found = loaded_columns(loader)
     loader.skip(1)

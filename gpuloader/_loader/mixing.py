@@ -38,9 +38,13 @@ def demand_of(reader: Reader, budget: Budget, world_size: int, lanes: int) -> De
     return Demand(lanes, share, budget.keep_bytes)
 
 
-def weak_mix_warning(reader: Reader, budget: Budget, world_size: int, lanes: int) -> str | None:
-    partitions = partitions_mixed(reader, budget, world_size)
-    if partitions is None or (places := lanes or max(int(partitions), 1)) >= ENOUGH_LANES:
+def weak_mix_warning(
+    reader: Reader, budget: Budget, world_size: int, window_rows: int, lanes: int
+) -> str | None:
+    if world_size == 1 and reader.rows <= window_rows:
+        return None
+    partitions = min(window_rows, reader.rows // world_size) / budget.typical_rows
+    if (places := lanes or max(int(partitions), 1)) >= ENOUGH_LANES:
         return None
     if reader.rows / world_size < ENOUGH_LANES * _MIN_SLICE_ROWS:  # too few for it to matter
         return None

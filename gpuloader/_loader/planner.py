@@ -13,7 +13,7 @@ from gpuloader._loader.ranks import Ranks
 from gpuloader._loader.transforming import Transforms
 from gpuloader._plan import Leg, Permutation, Plan, Shuffle, owed_after
 from gpuloader._plan.budget import Budget
-from gpuloader._plan.lanes import MOST_LANES
+from gpuloader._plan.lanes import ENOUGH_LANES, MOST_LANES
 from gpuloader._plan.state import Cut, Position, Saved, require_same_loader
 
 ShuffleArgument: TypeAlias = Shuffle | Literal["global"]
@@ -101,6 +101,9 @@ class Planner:
         arrangements = self._epoch(position.epoch)
         cut = position.cut or arrangements.first_cut(ranks.world_size)
         reader, budget = arrangements.cut_to(cut.partition_rows, cut.lanes > 0)
+        window_rows = cut.window_steps * legs[0].batch_size
+        if cut.lanes and window_rows <= budget.window_rows / 2:
+            budget = budget.narrowed()
         # A loader's transforms see whole blocks, so only without them is a block's size free.
         growth = transforms.growth if transforms.steps else reader.decoded_share
         plan = Plan(
@@ -119,11 +122,10 @@ class Planner:
                 f"batch_size={legs[-2].batch_size}, or give those rows up with "
                 f"set_epoch({position.epoch + 1})"
             ) from None
-        is_one_window = legs[0].world_size == 1 and (
-            cut.window_steps * legs[0].batch_size >= reader.rows
+        warning = mixing.weak_mix_warning(
+            reader, budget, legs[0].world_size, window_rows, cut.lanes
         )
-        warning = mixing.weak_mix_warning(reader, budget, legs[0].world_size, cut.lanes)
-        if warning and not is_one_window and self.shuffle is True and not self._has_warned:
+        if warning and self.shuffle is True and not self._has_warned:
             self._has_warned = True
             warnings.warn(warning, stacklevel=4)
         return Planned(Position(position.epoch, legs, cut), plan, reader, budget)
@@ -154,7 +156,7 @@ class _Arrangements:
         if world_size not in self._first_cuts:
             rows = self._whole[1].partition_rows(world_size, mixed=self._is_mixed)
             reader, budget = self.cut_to(rows, for_lanes=False)
-            cut = self._is_mixed and self._cut_for_lanes(reader, budget, rows, world_size)
+            cut = self._is_mixed and self._better_cut(reader, budget, rows, world_size)
             self._first_cuts[world_size] = cut or Cut(budget.window_steps, rows)
         return self._first_cuts[world_size]
 
@@ -168,20 +170,30 @@ class _Arrangements:
             self._arranged[rows, for_lanes] = reader, budget
         return self._arranged[rows, for_lanes]
 
-    def _cut_for_lanes(
-        self, reader: Reader, budget: Budget, rows: int, world_size: int
-    ) -> Cut | None:
+    def _better_cut(self, reader: Reader, budget: Budget, rows: int, world_size: int) -> Cut | None:
+        """A cut that mixes better than the plain one, or None if there is no need or no way."""
         partitions = mixing.partitions_mixed(reader, budget, world_size)
         if partitions is None or not mixing.is_worth_slicing(reader, budget, partitions):
             return None
-        if world_size == 1 and budget.fits_as_one_window():
+        # Larger windows cost less than lanes, and text leaves room for them.
+        roomy = self._budget(reader, reader.held_share)
+        if world_size == 1 and roomy.fits_as_one_window():
             return Cut(reader.rows // self._sizes[1] + 1, rows)
+        more_partitions = mixing.partitions_mixed(reader, roomy, world_size) or partitions
+        if not mixing.is_worth_slicing(reader, roomy, more_partitions):
+            return Cut(roomy.window_steps, rows)
         # A view's partitions must be long, since a lane may enter a source's anew with each.
         rows = budget.window_rows if reader.has_own_borders else rows
         reader, budget = self.cut_to(rows, for_lanes=True)
         lanes = mixing.count_lanes(reader, budget, world_size, partitions)
         if lanes < MOST_LANES and reader.has_own_borders:
             rows = reader.rows  # the source is costly to enter, so each lane goes straight on
+        elif lanes <= ENOUGH_LANES:
+            # Slices are costly here, so smaller windows make room to keep each lane's partition.
+            narrow = budget.narrowed()
+            kept = min(mixing.count_lanes(reader, narrow, world_size, partitions), ENOUGH_LANES)
+            if kept >= max(lanes, 2):
+                return Cut(narrow.window_steps, rows, kept)
         return Cut(budget.window_steps, rows, lanes) if lanes else None
 
     def _budget(self, reader: Reader, held_share: float = 1) -> Budget:

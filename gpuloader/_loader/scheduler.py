@@ -179,7 +179,7 @@ class Scheduler:
             tasks = chain(iter(list(islice(tasks, 1))), tasks)
 
             # A shuffle needs the whole next window; in order, it is enough to keep the threads fed.
-            limit = window.stop + self._budget.window_rows
+            limit = window.stop + max(self._budget.window_rows, window.stop - window.start)
             ahead = self._threads + 1 + FETCH_THREADS * self._fetchers.has_started
             most = math.inf if window.order else len(inputs) + ahead
             while read_ahead and read_to < limit and len(pieces) < most:

@@ -8,7 +8,8 @@
 
 Lanes leave no piece reaching over a window's end, and need little scratch space. So they may keep
 up to 1/4 of decoded partitions, where a source cannot give a slice by itself, or else of Parquet's
-dictionaries. A window of all the data has no next one, so it may take 1/2.
+dictionaries. A window of all the data has no next one, so it may take 1/2. Where lanes must
+keep more, the budget is **narrowed**: the windows get 1/16 each, and what is kept gets 5/8.
 
 It is all worked out from metadata. The windows decide the order of the rows, so they must not
 depend on the thread count, the framework or free memory.
@@ -16,6 +17,7 @@ depend on the thread count, the framework or free memory.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -76,13 +78,22 @@ class Budget:
         self.heavy_run_bytes = buffer_bytes // 2 + _FREE_EXCESS_BYTES
         self.heavy_piece_bytes = self.piece_bytes // 2 + _FREE_EXCESS_BYTES // 4
         self.heavy_block_bytes = buffer_bytes // 64
+        self._held_share = held_share
         window_bytes = int(buffer_bytes // 4 / held_share)
         self.window_steps = self._steps(min(self._rows_in(window_bytes), Permutation.MAX_SIZE))
         self.window_rows = self.window_steps * batch_size
 
+    def narrowed(self) -> Budget:
+        budget = copy.copy(self)
+        budget.window_steps = max(self.window_steps // 4, 1)
+        budget.window_rows = budget.window_steps * self._batch_size
+        spared_share = 1 - budget.window_rows / self.window_rows
+        budget.keep_bytes += int(spared_share * self._buffer_bytes / 2)
+        return budget
+
     def fits_as_one_window(self) -> bool:
         """Whether all the rows do, if that window also takes the next one's share."""
-        rows, size = self._rows_so_far[-1], self._bytes_so_far[-1]
+        rows, size = self._rows_so_far[-1], self._bytes_so_far[-1] * self._held_share
         return bool(size <= self._buffer_bytes // 2 and rows <= Permutation.MAX_SIZE)
 
     def partition_rows(self, world_size: int, mixed: bool) -> int:

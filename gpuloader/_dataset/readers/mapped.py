@@ -11,7 +11,15 @@ import numpy as np
 from gpuloader._base.errors import naming
 from gpuloader._base.stats import timing
 from gpuloader._base.workers import Background
-from gpuloader._dataset.readers.base import Reader, Reading, cuts_of, digest, trimmed, whole_pieces
+from gpuloader._dataset.readers.base import (
+    Demand,
+    Reader,
+    Reading,
+    cuts_of,
+    digest,
+    trimmed,
+    whole_pieces,
+)
 from gpuloader._dataset.steps import Step, Transform
 from gpuloader._plan import Slice
 from gpuloader._table import Array, Column, Schema, TensorTable
@@ -37,7 +45,7 @@ class Mapped(Reader):
         if self._fused and step.growth <= 1:
             self.decoded_share = self._fused.decoded_share
         if step.is_ours and step.growth <= 1:
-            self.held_share = parent.held_share
+            self.held_share = (self._fused or parent).held_share
         self._set_partitions(parent.partition_rows, parent.partition_bytes * max(step.growth, 1))
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
@@ -89,6 +97,9 @@ class Mapped(Reader):
             return no_rows(self.schema)
         position = digest([np.ascontiguousarray(rows)]) if self.is_random else ""
         return self._apply(self.parents[0].take(rows), position)
+
+    def most_lanes(self, demand: Demand) -> float:
+        return (self._fused or self.parents[0]).most_lanes(demand)
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         return self._rebuilt([self.parents[0].repartition(rows, any_order)])

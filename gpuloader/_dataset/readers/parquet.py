@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from gpuloader._base.settings import setting
 from gpuloader._base.stats import note_fallbacks
 from gpuloader._base.workers import Background
 from gpuloader._dataset.readers.base import Reader, cuts_of, picked
-from gpuloader._dataset.readers.source import PYTHON_OBJECT_BYTES, SourceReader
+from gpuloader._dataset.readers.source import ARROW_STRING_BYTES, PYTHON_OBJECT_BYTES, SourceReader
 from gpuloader._dataset.steps import Step
 from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Slice
@@ -94,7 +94,18 @@ class ParquetReader(SourceReader):
         reader._decoded_bytes = np.maximum(self.partition_bytes - PYTHON_OBJECT_BYTES * strings, 1)
         shares = reader._decoded_bytes / np.maximum(self.partition_bytes, 1)
         reader.decoded_share = float(shares[self.partition_bytes > 0].max(initial=0)) or 1
+        reader._set_held_bytes(self._held_bytes - self._held_as_text(step.transform.columns))
         return reader
+
+    def _held_as_text(self, names: Collection[str]) -> Array:
+        """For each partition, what a window no longer holds once these columns are ids."""
+        spared = np.zeros(len(self.partition_rows), np.int64)
+        for column in self._selected:
+            if column.field.is_text and column.batch_name in names:
+                values, text_bytes = self.source.sizes(column.path, column.field)
+                spared += ARROW_STRING_BYTES * np.array(values, np.int64)
+                spared += np.array(text_bytes, np.int64)
+        return spared * (self.partition_bytes > 0)
 
     def best_piece_rows(self, partition: int, allowed: int) -> int:
         decoded_bytes = max(int(self._decoded_bytes[partition]), 1)

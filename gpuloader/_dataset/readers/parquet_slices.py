@@ -17,6 +17,7 @@ from gpuloader._dataset.readers.keeping import Keeper, Once
 from gpuloader._dataset.readers.parquet import ParquetReader, decoder_kernels, parquet_in
 from gpuloader._dataset.readers.source import SourceReader
 from gpuloader._plan import Slice
+from gpuloader._plan.lanes import ENOUGH_LANES
 from gpuloader._sources import BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import Selected
 from gpuloader._sources.parquet.decoder.chunks import OUR_CODECS
@@ -28,8 +29,8 @@ from gpuloader._table import Array, TensorTable
 from gpuloader._table.arena import side_by_side
 from gpuloader._table.rows import concat
 
-# For each byte that slices give, at most this many are decompressed in vain.
-_MOST_WASTE = 4
+# For each byte that slices give, one may be decompressed in vain. To reach `ENOUGH_LANES`, more.
+_MOST_WASTE = 2
 _FREE_WASTE_BYTES = 2 << 20  # of a slice; Python's own work on one takes about as long
 _SPARE_COPIES = 4  # beyond one for each lane, since lanes pass from one row group to the next
 _FILTER_ROWS = 1 << 16
@@ -53,8 +54,9 @@ class SlicingParquetReader(ParquetReader):
         rows = np.array(self.partition_rows)
         seek_bytes = np.average(self._seek_bytes, weights=rows) if self.rows else 0
         window_bytes = demand.share * self._held_total
-        affordable = _MOST_WASTE * window_bytes / max(seek_bytes - _FREE_WASTE_BYTES, 1e-9)
-        return max(super().most_lanes(demand), affordable)
+        cheap = window_bytes / max(seek_bytes - _FREE_WASTE_BYTES, 1e-9)
+        affordable = min(_MOST_WASTE * cheap, ENOUGH_LANES)
+        return max(super().most_lanes(demand), cheap, affordable)
 
     def for_pass(self, reading: Reading) -> Reader:
         reader = super().for_pass(reading)

@@ -37,7 +37,7 @@ from gpuloader._table.devices import moved
 from gpuloader._table.weights import require_loadable_rows, require_row_size
 
 PYTHON_OBJECT_BYTES = 64  # what a string costs in a batch, beyond its text
-_ARROW_STRING_BYTES = 16  # what it costs until then
+ARROW_STRING_BYTES = 16  # what it costs until then
 _OPEN_STREAMS = 4  # of partitions that are too large to keep whole
 _INNER_OFFSET_BYTES = 2  # for each value: metadata does not count inner lists, so say they hold 4
 
@@ -58,9 +58,11 @@ class SourceReader(Reader):
         self._keeper = Keeper(0)
         weights, strings = self._weigh()
         self._set_partitions(source.partition_rows, weights)
-        self._held_bytes = weights - strings * (PYTHON_OBJECT_BYTES - _ARROW_STRING_BYTES)
-        self._held_total = int(self._held_bytes.sum())
-        shares = self._held_bytes / np.maximum(weights, 1)
+        self._set_held_bytes(weights - strings * (PYTHON_OBJECT_BYTES - ARROW_STRING_BYTES))
+
+    def _set_held_bytes(self, held_bytes: NDArray[np.int64]) -> None:
+        self._held_bytes, self._held_total = held_bytes, int(held_bytes.sum())
+        shares = held_bytes / np.maximum(self.partition_bytes, 1)
         self.held_share = float(shares.max(initial=0)) or 1
 
     def __getstate__(self) -> dict[str, Any]:
