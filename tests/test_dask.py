@@ -7,8 +7,9 @@ import pyarrow.compute as pc
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
+from gpuloader._dataset.readers.source import SourceReader
 from tests.helpers import column_of, rows_of, write
-from tests.stand_ins import cudf
+from tests.stand_ins import cudf, machine
 
 # A GPU host may lack these.
 dask = pytest.importorskip("dask")
@@ -133,6 +134,18 @@ def test_dask_cudf_on_the_simulated_gpu(simulated):
     check_epochs(Dataset(DaskCudf()))
     assert not {event for event, _ in +simulated.counts} & {"copy to host"}
     assert simulated.counts["copy to device", True] == 0
+
+
+def test_a_partition_outlives_the_work_that_is_queued_on_it(simulated, monkeypatch):
+    convert = SourceReader._converted
+
+    def while_cudf_reuses_memory(*arguments):
+        for piece in convert(*arguments):
+            machine.default_queues[0].run()
+            yield piece
+
+    monkeypatch.setattr(SourceReader, "_converted", while_cudf_reuses_memory)
+    check_epochs(Dataset(DaskCudf()))
 
 
 def test_real_dask_cudf(gpu, request, tmp_path):

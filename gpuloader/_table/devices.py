@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import numpy as np
 
 from gpuloader._base.errors import one_line
+
+_HELD: ContextVar[list[object] | None] = ContextVar("held", default=None)
 
 
 def parse_device(device: Any) -> int | Literal["current"] | None:
@@ -113,6 +116,22 @@ def kept_on(array: Any, device: int) -> Any:
 def using(device: int | None) -> AbstractContextManager[Any]:
     """Makes `device` the current one."""
     return nullcontext() if device is None else require_cuda(device).cuda.Device(device)
+
+
+@contextmanager
+def holding() -> Iterator[None]:
+    """What this thread passes to `hold` stays alive until the block ends."""
+    token = _HELD.set([])
+    try:
+        yield
+    finally:
+        _HELD.reset(token)
+
+
+def hold(owner: object) -> None:
+    """For memory that queued work reads, and that its library would reuse once it is dropped."""
+    if (held := _HELD.get()) is not None:
+        held.append(owner)
 
 
 def to_dlpack(array: Any) -> Any:

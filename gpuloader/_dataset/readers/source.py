@@ -33,7 +33,8 @@ from gpuloader._sources.columns.selection import Selected
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
 from gpuloader._table.arrow import settled_column
 from gpuloader._table.casting import unfilled_nulls
-from gpuloader._table.devices import moved
+from gpuloader._table.device_table import DeviceTable
+from gpuloader._table.devices import hold, moved
 from gpuloader._table.weights import require_loadable_rows, require_row_size
 
 PYTHON_OBJECT_BYTES = 64  # what a string costs in a batch, beyond its text
@@ -235,6 +236,8 @@ class SourceReader(Reader):
 
     def _convert(self, table: Any, rows: int | Array) -> TensorTable:
         """`rows` has the number of the table's first row, or of each."""
+        if isinstance(table, DeviceTable):
+            hold(table)
         columns: list[Column] = []
         for each in self._selected:
             data = table[each.path[0]]

@@ -4,7 +4,8 @@ Two rules keep it free of races.
 
 1. A task waits, on its own background thread, for the device work that it queued. So whatever a
    task receives is complete, whatever it drops is idle, and a block that reaches the training loop
-   can be read on any stream, by any framework, with no further ordering.
+   can be read on any stream, by any framework, with no further ordering. Tables from cuDF,
+   whose memory is not ordered by our streams, are held until that wait is over.
 2. A dead tensor may still be read by work that the loop has queued. So its memory is set aside,
    and goes back to the pool only after our stream has been made to wait for the loop's.
 """
@@ -26,6 +27,7 @@ from gpuloader._devices.cpu.device import CpuDevice
 from gpuloader._devices.cuda.backend import CudaBackend
 from gpuloader._devices.cuda.flattening import FlatteningBackend, flat_schema, text_schema
 from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table.devices import holding
 from gpuloader._table.rows import plain
 
 _ALIGNMENT = 256
@@ -128,6 +130,7 @@ class CudaDevice:
             cupy.cuda.Device(self.ordinal),
             stream,
             cupy.cuda.using_allocator(self._pool.malloc),
+            holding(),
         ):
             try:
                 yield
