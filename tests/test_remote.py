@@ -15,7 +15,6 @@ import pyarrow.compute as pc
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._base.workers import FETCH_THREADS
 from gpuloader._sources.storage import stores
 from tests.helpers import column_of, loader_threads, rows_of, run_python, run_script, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
@@ -168,7 +167,7 @@ def test_footers_and_row_groups_are_fetched_side_by_side(remote, tmp_path):
         write(tmp_path / f"{index}.parquet", {"id": range(100 * index, 100 * index + 100)})
     remote.server.latency = 0.05
     dataset = opened(remote)
-    assert 6 <= remote.server.busiest <= FETCH_THREADS
+    assert 6 <= remote.server.busiest <= 64
     remote.server.busiest = 0
     assert column_of(Loader(dataset, 100, threads=1, buffer_bytes=50_000)) == list(range(10_000))
     assert 6 <= remote.server.busiest <= 17

@@ -102,6 +102,7 @@ class Planner:
         cut = position.cut or arrangements.first_cut(ranks.world_size)
         reader, budget = arrangements.cut_to(cut.partition_rows, cut.lanes > 0)
         window_rows = cut.window_steps * legs[0].batch_size
+        # A state does not say whether its budget was narrowed, but its small windows show it.
         if cut.lanes and window_rows <= budget.window_rows / 2:
             budget = budget.narrowed()
         # A loader's transforms see whole blocks, so only without them is a block's size free.
@@ -175,7 +176,8 @@ class _Arrangements:
         partitions = mixing.partitions_mixed(reader, budget, world_size)
         if partitions is None or not mixing.is_worth_slicing(reader, budget, partitions):
             return None
-        # Larger windows cost less than lanes, and text leaves room for them.
+        # The plain budget counts text as Python strings. A window holds it as bytes or ids, so it
+        # has room for more rows, and that may make lanes unnecessary.
         roomy = self._budget(reader, reader.held_share)
         if world_size == 1 and roomy.fits_as_one_window():
             return Cut(reader.rows // self._sizes[1] + 1, rows)

@@ -84,6 +84,7 @@ class Budget:
         self.window_rows = self.window_steps * batch_size
 
     def narrowed(self) -> Budget:
+        """With windows a quarter as large. What the two of them spare goes to `keep_bytes`."""
         budget = copy.copy(self)
         budget.window_steps = max(self.window_steps // 4, 1)
         budget.window_rows = budget.window_steps * self._batch_size

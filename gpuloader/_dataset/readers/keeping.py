@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 # An item is stale once each of the others could have been used this often since.
 _STALE_ROUNDS = 4
-_OPTIONAL_ROUNDS = 2
+_OPTIONAL_ROUNDS = 2  # the same for an optional item, which is cheaper to lose
 
 
 @dataclass
@@ -65,7 +65,10 @@ class Keeper:
     def get_if_room(
         self, key: Hashable, make: Callable[[], Item], weight: float, progress: float
     ) -> Item | None:
-        """For an optional item, which only saves some time. It pushes nothing else out."""
+        """As `get`, for an optional item: one that only saves time. None if there is no room.
+
+        It drops only optional items that are stale. An item goes once its partition has been read.
+        """
         with self._own_lock():
             self._uses += 1
             if key not in self._entries:

@@ -29,7 +29,8 @@ from gpuloader._table import Array, TensorTable
 from gpuloader._table.arena import side_by_side
 from gpuloader._table.rows import concat
 
-# For each byte that slices give, one may be decompressed in vain. To reach `ENOUGH_LANES`, more.
+# A slice decompresses whole pages and dictionaries, which is partly wasted. Lanes may waste one
+# byte for each that they give, or this many if that is what it takes to have `ENOUGH_LANES`.
 _MOST_WASTE = 2
 _FREE_WASTE_BYTES = 2 << 20  # of a slice; Python's own work on one takes about as long
 _SPARE_COPIES = 4  # beyond one for each lane, since lanes pass from one row group to the next
