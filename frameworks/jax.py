@@ -47,6 +47,13 @@ class _Jax(Consumer):
     def current_stream(self, device: int) -> tuple[int | None, Any]:
         return None, None  # its streams are private
 
+    def values_on_host(self, tensor: Any) -> Array:
+        return np.asarray(tensor)
+
+    def tensor_beside(self, array: Array, other: Any) -> Any:
+        with jax.default_device(other.device):
+            return jax.device_put(array, other.device if other.committed else None)
+
     def why_32_bits(self) -> str | None:
         if jax.config.read("jax_enable_x64"):
             return None

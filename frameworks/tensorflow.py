@@ -68,6 +68,13 @@ class _TensorFlow(Consumer):
     def current_stream(self, device: int) -> tuple[int | None, Any]:
         return None, None  # its streams are private
 
+    def values_on_host(self, tensor: Any) -> Array:
+        return getattr(tensor, "flat_values", tensor).numpy()
+
+    def tensor_beside(self, array: Array, other: Any) -> Any:
+        with tf.device(getattr(other, "flat_values", other).device):
+            return tf.identity(array)
+
 
 class Loader(KerasInput):
     """Yields `(features, targets)`: a dict of tensors, and None, a tensor or a dict of several.

@@ -64,6 +64,12 @@ class _Torch(Consumer):
     def use_stream(self, device: int, stream: Any) -> None:
         torch.cuda.set_stream(stream)
 
+    def values_on_host(self, tensor: Any) -> Array:
+        return (tensor.values() if tensor.is_nested else tensor).cpu().numpy()
+
+    def tensor_beside(self, array: Array, other: Any) -> Any:
+        return torch.from_numpy(array).to(other.device, non_blocking=True)
+
 
 class Loader(FrameworkLoader, torch.utils.data.IterableDataset[Any]):
     """Yields `(features, targets)`: a dict of tensors, and None, a tensor or a dict of several.

@@ -4,10 +4,14 @@ So does a function `fn(table)`, or `fn(table, rng)` if it is random. A transform
 on a table of your own.
 """
 
+from gpuloader._transforms.augmenting import MaskItems, RandomCrop
 from gpuloader._transforms.embeddings import Embeddings
 from gpuloader._transforms.images import DecodeImages
-from gpuloader._transforms.lists import Pad, Shift, Truncate
+from gpuloader._transforms.join import Join
+from gpuloader._transforms.lists import HoldOut, Pad, Shift, Truncate
+from gpuloader._transforms.negatives import SampleNegatives
 from gpuloader._transforms.numbers import Hash, Normalize, Stack
+from gpuloader._transforms.pipeline import Pipeline
 from gpuloader._transforms.tokenize import Tokenize
 from gpuloader._transforms.vocabulary import Vocabulary
 
@@ -15,8 +19,14 @@ __all__ = [
     "DecodeImages",
     "Embeddings",
     "Hash",
+    "HoldOut",
+    "Join",
+    "MaskItems",
     "Normalize",
     "Pad",
+    "Pipeline",
+    "RandomCrop",
+    "SampleNegatives",
     "Shift",
     "Stack",
     "Tokenize",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuloader._base.errors import naming, unknown_column
 from gpuloader._plan.random import derive_keys
+from gpuloader._sources.columns.selection import Selected
 from gpuloader._sources.parquet.decoder.plan import IdMap as IdMap
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.checking import checked_lists
@@ -35,6 +36,11 @@ class Transform(ABC):
 
     def __call__(self, table: Mapping[str, Any]) -> TensorTable:
         """Transform a table or a dict of arrays of your own, as at serving time."""
+        return self._on_users_table(table, None)
+
+    def _on_users_table(
+        self, table: Mapping[str, Any], rng: np.random.Generator | None
+    ) -> TensorTable:
         if not isinstance(table, Mapping):
             raise TypeError(
                 f"{type(self).__name__} is called on a TensorTable or a dict, not on a "
@@ -43,8 +49,22 @@ class Transform(ABC):
         # The caller may be a training loop, which must not be made to wait for its GPU.
         table = TensorTable(checked_lists(table, waits_for_gpu=False))
         given = table.schema
-        result = Step(self, given, _with_arrow_text(table, given)).sample
-        return with_python_text(*with_padding(result, self._schema(given)))
+        schema = self._schema(given)
+        result = self._apply(_with_arrow_text(table, given), schema, rng)
+        return with_python_text(*with_padding(result, schema))
+
+    def _apply(
+        self, table: TensorTable, schema: Schema, rng: np.random.Generator | None
+    ) -> TensorTable:
+        """The whole result, whose columns are those of `schema`."""
+        with naming(self._label, "in"):
+            columns = {**table._columns, **self._new_columns(table, rng)}
+        return TensorTable._trusted({name: columns[name] for name in schema}, table.num_rows)
+
+    def _new_columns(
+        self, table: TensorTable, rng: np.random.Generator | None
+    ) -> Mapping[str, Column]:
+        return self._columns(table)
 
     @abstractmethod
     def _fields(self, schema: Schema) -> Mapping[str, Field | None]:
@@ -75,6 +95,42 @@ class Transform(ABC):
         return Schema(filter(None, {**given, **self._fields(given)}.values()))
 
 
+class RandomTransform(Transform):
+    """A built-in transform that draws random numbers. It has `_draw` in the place of `_columns`."""
+
+    def __call__(self, table: Mapping[str, Any], rng: np.random.Generator) -> Any:  # type: ignore[override]
+        """Transform a table of your own, with a generator from `numpy.random.default_rng`."""
+        if not isinstance(rng, np.random.Generator):
+            raise TypeError(
+                f"{type(self).__name__} is called with a table and a NumPy generator, not with a "
+                f"{type(rng).__name__}; to use it in a loader, pass it as transforms="
+            )
+        return self._on_users_table(table, rng)
+
+    @abstractmethod
+    def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
+        """The columns that it adds or changes, under the rules of `_columns`."""
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        raise NotImplementedError
+
+    def _new_columns(
+        self, table: TensorTable, rng: np.random.Generator | None
+    ) -> Mapping[str, Column]:
+        assert rng is not None
+        return self._draw(table, rng)
+
+
+class Chain(ABC):
+    """Several transforms as one. Datasets and loaders take it apart, and run each on its own."""
+
+    _transforms: Sequence[Any]
+
+    @abstractmethod
+    def _require_same_inputs(self, selected: Sequence[Selected]) -> None:
+        """Refuse a dataset whose columns are loaded otherwise than the chain expects."""
+
+
 class Step:
     """A transform, and the `schema` that it gave for a `sample` and must go on giving.
 
@@ -84,12 +140,14 @@ class Step:
     def __init__(self, transform: Any, given: Schema, sample: TensorTable) -> None:
         if not callable(transform) or isinstance(transform, type):
             raise TypeError(f"a transform is a function of a TensorTable, not {transform!r:.60}")
-        self.transform, self._given = transform, given
+        self.transform, self.given = transform, given
         self.is_ours = isinstance(transform, Transform)
-        self.is_random = takes_rng(transform)
+        self.is_random = isinstance(transform, RandomTransform) or (
+            not self.is_ours and takes_rng(transform)
+        )
         self.saves_gathering = self.is_ours and transform._saves_gathering
         self.id_map: IdMap | None = transform._id_map() if self.is_ours else None
-        self._place = transform._label if self.is_ours else f"transform {_name_of(transform)}"
+        self._place = transform._label if self.is_ours else f"transform {name_of(transform)}"
         if self.is_ours:
             self.schema: Schema = transform._schema(given)
             self.sample = self.apply(sample, ())
@@ -101,10 +159,8 @@ class Step:
         """Unless `table` `is_private`, a user's function gets a copy, as it may write to it."""
         if not self.is_ours:
             return self._call(table, purpose, self.schema, is_private)[0]
-        table = plain(table)
-        with naming(self._place, "in"):
-            columns = {**table, **self.transform._columns(table)}
-        return TensorTable._trusted({name: columns[name] for name in self.schema}, table.num_rows)
+        rng = generator_for(purpose) if self.is_random else None
+        return self.transform._apply(plain(table), self.schema, rng)
 
     def apply_to_those_present(self, table: TensorTable) -> TensorTable:
         """With an `id_map`: for a table that may have only some of the columns."""
@@ -116,17 +172,17 @@ class Step:
         return TensorTable._trusted(columns, table.num_rows)
 
     def leaves_alone(self, names: Collection[str]) -> bool:
-        return self.is_ours and self.transform._fields(self._given).keys().isdisjoint(names)
+        return self.is_ours and self.transform._fields(self.given).keys().isdisjoint(names)
 
     def _call(
         self, table: TensorTable, purpose: Purpose, expected: Schema | None, is_private: bool
     ) -> tuple[TensorTable, Schema]:
-        table, given = with_padding(plain(table), self._given, fixed_only=True)
+        table, given = with_padding(plain(table), self.given, fixed_only=True)
         own = {name: c if is_private else _copied(c, given[name]) for name, c in table.items()}
         table = with_python_text(TensorTable._trusted(own, table.num_rows), given)
         inputs, device = dict(table), _gpu_of(table)
         with naming(self._place, "in"):
-            rng = [np.random.default_rng(derive_keys(*purpose))] if self.is_random else []
+            rng = [generator_for(purpose)] if self.is_random else []
             returned = self.transform(table, *rng)
             if not isinstance(returned, Mapping) or not returned:
                 raise TypeError(f"it must return a TensorTable or a dict, not {returned!r:.60}")
@@ -146,6 +202,10 @@ class Step:
             return _with_arrow_text(result, expected), expected
 
 
+def generator_for(purpose: Purpose) -> np.random.Generator:
+    return np.random.default_rng(derive_keys(*purpose))
+
+
 def takes_rng(function: Any) -> bool:
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -155,9 +215,9 @@ def takes_rng(function: Any) -> bool:
     return any(p.name == "rng" or p.default is p.empty for p in second)
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     if isinstance(function, partial):
-        return _name_of(function.func)
+        return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
 
 

@@ -18,6 +18,7 @@ from gpuloader._base.stats import Stats
 from gpuloader._dataset.cache.ordering import warn_of_unordered_queries
 from gpuloader._dataset.dataset import Dataset, as_dataset
 from gpuloader._dataset.readers import Demand, Reader, Reading
+from gpuloader._dataset.readers.mapped import unchained
 from gpuloader._dataset.steps import Purpose, Transform, takes_rng
 from gpuloader._devices import Device, Workload, give_back, open_device
 from gpuloader._kernels import expect_job
@@ -29,7 +30,7 @@ from gpuloader._loader.cursor import Cursor, Pass
 from gpuloader._loader.delivery import Delivery
 from gpuloader._loader.feed import Feed, KeptFeed
 from gpuloader._loader.layout import Layout
-from gpuloader._loader.mapping import BatchFunction
+from gpuloader._loader.mapping import BatchForm, BatchFunction, BatchTransform
 from gpuloader._loader.mixing import demand_of
 from gpuloader._loader.placement import (
     Consumer,
@@ -101,7 +102,8 @@ class BaseLoader(Generic[Batch]):
         self._planner = Planner(
             reader, batch_size, shuffle, seed, bool(drop_last), buffer_bytes, bucketing
         )
-        self._given_device, self._given_transforms = device, listed_transforms(transforms)
+        self._given_device = device
+        self._given_transforms = unchained(listed_transforms(transforms), reader)
         self._cursor = self._cursor_class(Position(0))
         self._kept_feed = KeptFeed()
         self._functions: tuple[BatchFunction, ...] = ()
@@ -166,6 +168,8 @@ class BaseLoader(Generic[Batch]):
         >>> list(loader.map(lambda features, y: features["x"] + y, background=True))
         [tensor([1, 3])]
         """
+        if isinstance(fn, BatchTransform):
+            fn = fn._for_batches(BatchForm(self.schema, self._dataset.targets, self._consumer))
         mapped = copy.copy(self)
         mapped._functions = (*self._functions, BatchFunction(fn, bool(background)))
         return mapped

@@ -3,20 +3,64 @@
 from __future__ import annotations
 
 import inspect
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuloader._base.progress import ahead
 from gpuloader._base.workers import Workers
-from gpuloader._dataset.steps import Purpose
-from gpuloader._plan.random import derive_keys
+from gpuloader._dataset.steps import Purpose, generator_for
+from gpuloader._loader.placement import Consumer
+from gpuloader._table import Array, Schema, flat_names, unnested
 
 _BATCHES_AHEAD = 4
+
+
+class BatchForm(NamedTuple):
+    """What a loader's batches look like, so that code for any framework can read and extend one.
+
+    A batch is passed as a tuple: `(table,)`, or for a framework `(features, targets)`.
+    """
+
+    schema: Schema
+    targets: tuple[str, ...]
+    consumer: Consumer
+
+    def values_on_host(self, batch: tuple[Any, ...], name: str) -> Array:
+        """The values of one column, without the offsets of its lists."""
+        return self.consumer.values_on_host(self._tensor(batch, name))
+
+    def extended(self, batch: tuple[Any, ...], arrays: Mapping[str, Array], beside: str) -> Any:
+        """The batch with host `arrays` among its features, on the device of the column `beside`."""
+        like = self._tensor(batch, beside)
+        tensors = {name: self.consumer.tensor_beside(array, like) for name, array in arrays.items()}
+        features = {**batch[0], **tensors}
+        return (features, *batch[1:]) if batch[1:] else features
+
+    def _tensor(self, batch: tuple[Any, ...], name: str) -> Any:
+        holder = batch[0]
+        if batch[1:] and name in self.targets:
+            holder = batch[1] if isinstance(batch[1], Mapping) else {name: batch[1]}
+        for key in (name, flat_names(name, depth=1)[0]):
+            if isinstance(holder, Mapping) and key in holder:
+                return unnested(holder[key])[0]
+        raise ValueError(
+            f"the batch has no tensor for column {name!r}; leave that column out of "
+            "lists='keyed', and map this transform before any function that changes the batch"
+        )
+
+
+class BatchTransform(ABC):
+    """A built-in transform that must know the form of a batch to work in `loader.map`."""
+
+    @abstractmethod
+    def _for_batches(self, form: BatchForm) -> Callable[..., Any]:
+        """The function to call with each batch."""
 
 
 class BatchFunction:
@@ -36,7 +80,7 @@ class BatchFunction:
         arguments = batch if isinstance(batch, tuple) else (batch,)
         if self._rng_place is None or self._rng_place < len(arguments):
             return self._function(*arguments)
-        return self._function(*arguments, rng=np.random.default_rng(derive_keys(*purpose)))
+        return self._function(*arguments, rng=generator_for(purpose))
 
     def over(
         self,

@@ -13,7 +13,15 @@ from typing import Any, NamedTuple
 from gpuloader._base.errors import one_line
 from gpuloader._base.settings import setting
 from gpuloader._loader.delivery import Aligning, Delivery
-from gpuloader._table.devices import device_name, parse_device, why_no_cuda, why_no_cupy
+from gpuloader._table import Array
+from gpuloader._table.devices import (
+    device_name,
+    device_of,
+    moved,
+    parse_device,
+    why_no_cuda,
+    why_no_cupy,
+)
 
 
 class Placement(NamedTuple):
@@ -72,6 +80,14 @@ class Consumer:
 
             cupy.cuda.Device(device).use()
             stream.use()
+
+    def values_on_host(self, tensor: Any) -> Array:
+        """A batch's tensor as a NumPy array. Of a ragged tensor, that is its values."""
+        return moved(tensor, None)
+
+    def tensor_beside(self, array: Array, other: Any) -> Any:
+        """A NumPy array as a tensor, on the device of the `other` tensor."""
+        return moved(array, device_of(other))
 
     def delivery(self, placement: Placement) -> Delivery:
         is_aligning = self.needs_alignment and placement.builds_on is not None

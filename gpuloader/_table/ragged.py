@@ -18,9 +18,13 @@ class Ragged:
     Offsets are int64, start at 0, never fall, and end at `len(values)`. For lists of lists,
     `values` is itself a `Ragged`.
 
+    `lists[i]` is the values of one row. A slice, a mask or several row numbers give a `Ragged`.
+
     >>> lists = Ragged([1, 2, 3], [0, 2, 2, 3])
-    >>> len(lists), lists.offsets
-    (3, array([0, 2, 2, 3]))
+    >>> len(lists), lists.lengths
+    (3, array([2, 0, 1]))
+    >>> lists[0], lists[1:].tolist(), lists[[2, 0]].tolist()
+    (array([1, 2]), [[], [3]], [[3], [1, 2]])
     """
 
     __slots__ = ("offsets", "values")
@@ -44,6 +48,45 @@ class Ragged:
     def __repr__(self) -> str:
         return f"Ragged(values={self.values!r}, offsets={self.offsets!r})"
 
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, slice):
+            span = range(len(self))[rows]
+            if span.step == 1:
+                return self._slice(span.start, span.start + len(span))
+            return self._take(np.array(span, np.int64))
+        rows = _on_host(rows)
+        if not rows.size:
+            return self._slice(0, 0)
+        if rows.ndim == 1 and rows.dtype.kind in "biu":
+            return self._take(np.arange(len(self))[rows])
+        if rows.ndim or rows.dtype.kind not in "iu":
+            raise TypeError("a Ragged is indexed by a row number, a slice, a mask or row numbers")
+        if not -len(self) <= int(rows) < len(self):
+            raise IndexError(f"there is no row {rows} in a Ragged of {len(self)} rows")
+        row = int(rows) % len(self)
+        return self._slice(row, row + 1).values
+
+    def _slice(self, start: int, stop: int) -> Ragged:
+        """Consecutive rows. They share this one's values."""
+        offsets = self.offsets[start : stop + 1]
+        values = self.values[int(offsets[0]) : int(offsets[-1])]  # on a GPU, this waits
+        return Ragged._trusted(values, offsets - offsets[:1])
+
+    def _take(self, rows: Array) -> Ragged:
+        """A copy of some rows. It only indexes the arrays, since they may be a framework's."""
+        old_offsets = _on_host(self.offsets)
+        lengths = np.diff(old_offsets)[rows]
+        shifts = old_offsets[rows] - (lengths.cumsum() - lengths)
+        places = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+        # An empty list is put first, so that the running sum begins at 0.
+        stops, starts = self.offsets[np.r_[0, rows + 1]], self.offsets[np.r_[0, rows]]
+        return Ragged._trusted(self.values[places], (stops - starts).cumsum(0))
+
+    @property
+    def lengths(self) -> Array:
+        """The number of items in each row."""
+        return self.offsets[1:] - self.offsets[:-1]
+
     @property
     def nbytes(self) -> int:
         """The size of the values and the offsets."""
@@ -60,6 +103,10 @@ class Ragged:
 
 
 Column: TypeAlias = Array | Ragged
+
+
+def _on_host(array: Any) -> Array:
+    return moved(as_array(array), None)
 
 
 def nested(values: Array, offsets: Sequence[Array]) -> Column:

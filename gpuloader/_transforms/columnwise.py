@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import copy
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 from gpuloader._base.arguments import name_list
+from gpuloader._base.errors import DataError
 from gpuloader._dataset.steps import Transform
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table.devices import device_of, moved
 
 
 class Columnwise(Transform):
+    """A built-in transform that reads the named `columns`."""
+
     def __init__(self, columns: str | Iterable[str]) -> None:
         self.columns = tuple(name_list("columns", columns))
         if not self.columns:
@@ -18,6 +24,20 @@ class Columnwise(Transform):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self.columns)})"
+
+    @abstractmethod
+    def _arguments(self) -> dict[str, Any]:
+        """What a saved pipeline stores for it. These names are part of that format."""
+
+    @classmethod
+    def _from_arguments(cls, **arguments: Any) -> Self:
+        return cls(**arguments)
+
+    def _for_serving(self, present: Collection[str]) -> Self | None:
+        """The same transform for those of its columns that are `present`, if there are any."""
+        served = copy.copy(self)
+        served.columns = tuple(name for name in self.columns if name in present)
+        return served if served.columns else None
 
     def _inputs(self, schema: Schema) -> Iterator[Field]:
         return (self._field(schema, name) for name in self.columns)
@@ -31,6 +51,23 @@ class Columnwise(Transform):
         if field.dtype.kind not in "biuO" or field.kind == "object":
             raise self._unfit(field, "integers or text; cast it with dtypes=")
 
+    def _require_unpadded_lists(self, schema: Schema) -> None:
+        for field in self._inputs(schema):
+            if not field.is_list or field.padding:
+                raise self._unfit(field, "a list that is yet to be padded")
+
+    def _require_aligned(self, table: TensorTable, verb: str, levels: int = 1) -> None:
+        """Refuse lists that differ in length within a row, at any of the outer `levels`."""
+        first, *others = self.columns
+        expected = unnested(table[first])[1][:levels]
+        for name in others:
+            for wanted, found in zip(expected, unnested(table[name])[1], strict=False):
+                if (moved(wanted, device_of(found)) != found).any():
+                    raise DataError(
+                        f"in some row, {name!r} is not as long as {first!r}; {verb} only "
+                        "aligned lists together"
+                    )
+
     def _new_name(self, schema: Schema, name: str) -> str:
         if name in schema:
             raise ValueError(
@@ -40,8 +77,11 @@ class Columnwise(Transform):
 
     def _valuewise(self, table: TensorTable, function: Any) -> Mapping[str, Column]:
         """`function(values, name)` in the place of each column's values, within any lists."""
-        parts = ((name, *unnested(table[name])) for name in self.columns)
-        return {name: nested(function(values, name), offsets) for name, values, offsets in parts}
+        columns = {}
+        for name in self.columns:
+            values, offsets = unnested(table[name])
+            columns[name] = nested(function(values, name), offsets)
+        return columns
 
 
 def flat(values: Array) -> Array:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -66,6 +66,19 @@ class Embeddings(Columnwise):
     def _table(self) -> Array:
         is_file = isinstance(self._given, str)
         return np.asarray(np.load(self._given, mmap_mode="r")) if is_file else self._given
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "columns": self.columns,
+            "table": moved(self._table, None),
+            "ids": self._index.keys if self._index else None,
+            "unknown": self._unknown,
+        }
+
+    def _for_serving(self, present: Collection[str]) -> Self | None:
+        if self._index:
+            self._index.prepare_for_few_values()
+        return super()._for_serving(present)
 
     def _cache_key_parts(self) -> Any:
         table = self._given

@@ -57,6 +57,15 @@ class DecodeImages(Columnwise):
         if self._dtype.hasobject or not holds(self._dtype, 255):
             raise ValueError(f"dtype must be able to hold 255, which {self._dtype} cannot")
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "columns": self.columns,
+            "size": self._size or None,
+            "crop": self._crop,
+            "mode": self._mode,
+            "dtype": self._dtype.name,
+        }
+
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         for field in self._inputs(schema):
             if field.kind != "binary" or field.is_list:

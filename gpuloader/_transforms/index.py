@@ -11,11 +11,13 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError
 from gpuloader._base.memory import address_of, empty
-from gpuloader._kernels import compiled_kernels
+from gpuloader._kernels import LARGE_JOB_BYTES, compiled_kernels, expect_job
 from gpuloader._table import Array, Field
 from gpuloader._table.devices import device_of, kept_on, moved, namespace_of
 from gpuloader._table.nesting import joined, nulls_of
-from gpuloader._table.text import bytes_of
+
+# A dict is quicker than a kernel for so few values, and takes some 100 bytes for each key.
+_FEW_VALUES, _MOST_KEYS_IN_DICT = 32, 1 << 16
 
 
 def as_keys(values: Any, what: str) -> pa.Array:
@@ -61,6 +63,8 @@ class Index:
             raise DataError(f"{what} has {twice!r} more than once; each needs one id")
         self.keys, self._what = keys, what
         self._slots: Array | None = None
+        self._key_addresses: tuple[int, ...] = ()
+        self._dict: dict[Any, int] | None = None
         self._on_gpus: dict[int, tuple[Array, Array]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,6 +73,13 @@ class Index:
     def suits(self, field: Field) -> bool:
         return not len(self.keys) or key_type(field) == self.keys.type
 
+    def prepare_for_few_values(self) -> None:
+        """For serving, where Arrow would hash all the keys anew for each request."""
+        if len(self.keys) > _MOST_KEYS_IN_DICT:
+            expect_job(LARGE_JOB_BYTES)
+        elif self._dict is None:
+            self._dict = {key: place for place, key in enumerate(self.keys.to_pylist())}
+
     def find(self, values: Array, first: int, absent: int) -> Array:
         """For flat values, `first` plus their places, or `absent`, as int64."""
         is_text = isinstance(values, pa.Array)
@@ -76,29 +87,40 @@ class Index:
             return (np if is_text else namespace_of(values)).full(len(values), absent, np.int64)
         if not is_text and (device := device_of(values)) is not None:
             return self._find_on_gpu(values, device, first, absent)
-        # Arrow has to hash all the keys for each call.
-        kernels = compiled_kernels(values.nbytes + self.keys.nbytes)
+        if self._dict is not None and len(values) <= _FEW_VALUES:
+            listed = values.to_pylist() if is_text else values.tolist()
+            places = [self._dict.get(value, absent - first) + first for value in listed]
+            return np.array(places, np.int64)
+        # Arrow has to hash all the keys for each call. Once there are slots, that is settled.
+        kernels = compiled_kernels(values.nbytes + self.keys.nbytes if self._slots is None else 0)
         if kernels is None:
-            places = self._find_with_arrow(values)
-            return np.where(places < 0, absent, places + first)
+            found = self._find_with_arrow(values)
+            return np.where(found < 0, absent, found + first)
+        return self._find_with_kernels(kernels, values, first, absent)
+
+    def _find_with_kernels(
+        self, kernels: ModuleType, values: Array, first: int, absent: int
+    ) -> Array:
         if self._slots is None:
             slots = _empty_slots(len(self.keys))
             is_integer = pa.types.is_integer(self.keys.type)
             kernels.fill_slots(
                 slots, _words(kernels, self.keys.to_numpy() if is_integer else self.keys)
             )
+            self._key_addresses = () if is_integer else _where(self.keys)
             self._slots = slots
-        found = empty((len(values),), np.int64)
-        if not is_text:
+        if not isinstance(values, pa.Array):
+            found = empty((len(values),), np.int64)
             words = np.ascontiguousarray(values.astype(np.int64, copy=False))
             kernels.find_words(self._slots, address_of(words), first, absent, found)
             return found
-        kernels.find_text(
-            self._slots, _words(kernels, values), *_where(values), *_where(self.keys), False, found
-        )
+        words, found = empty((2, len(values)), np.int64)
+        addresses = _where(values)
+        kernels.words_of_text(*addresses, words)
+        kernels.find_text(self._slots, words, *addresses, *self._key_addresses, False, found)
         found = np.where(found < 0, absent, found + first)
-        if (nulls := nulls_of(values)) is not None:
-            found[nulls] = absent
+        if values.null_count:
+            found[nulls_of(values)] = absent
         return found
 
     def _find_with_arrow(self, values: Array) -> Array:
@@ -170,5 +192,6 @@ def _words(kernels: ModuleType, values: Array) -> Array:
 
 
 def _where(text: pa.Array) -> tuple[int, int]:
-    data, offsets = bytes_of(text)
-    return address_of(data), address_of(offsets)
+    """The addresses of its bytes and of its offsets. The kernels read neither if it is empty."""
+    _, offsets, data = text.buffers()
+    return (data.address if data else 0), (offsets.address + 8 * text.offset if offsets else 0)

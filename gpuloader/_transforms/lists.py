@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from gpuloader._base.arguments import name_list, one_of, whole_number
-from gpuloader._base.errors import DataError, unknown_column
-from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable
+from gpuloader._base.errors import unknown_column
+from gpuloader._table import Column, Field, Ragged, Schema, TensorTable
 from gpuloader._table.casting import holds
-from gpuloader._table.devices import device_of, moved, namespace_of
+from gpuloader._table.devices import namespace_of
 from gpuloader._table.rows import take_spans
 from gpuloader._table.schema import Padding
 from gpuloader._transforms.columnwise import Columnwise
@@ -35,6 +35,9 @@ class Truncate(Columnwise):
         super().__init__(columns)
         self._cap = whole_number("max_length", max_length, 1)
         self._keep = one_of("keep", keep, "first", "last")
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"columns": self.columns, "max_length": self._cap, "keep": self._keep}
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         for field in self._inputs(schema):
@@ -86,6 +89,19 @@ class Pad(Columnwise):
         self._keep = one_of("keep", keep, "first", "last")
         self._has_lengths, self._has_mask = bool(lengths), bool(mask)
 
+    def _arguments(self) -> dict[str, Any]:
+        width, is_left, value = self._padding
+        return {
+            "columns": self.columns,
+            "length": width,
+            "max_length": None if width else self._cap,
+            "side": "left" if is_left else "right",
+            "keep": self._keep,
+            "value": value,
+            "lengths": self._has_lengths,
+            "mask": self._has_mask,
+        }
+
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields = []
         for field in self._inputs(schema):
@@ -109,7 +125,7 @@ class Pad(Columnwise):
         for name in self.columns:
             lists = columns[name] = _truncated(table[name], self._cap, self._keep)
             if self._has_lengths:
-                columns[f"{name}__lengths"] = _lengths(lists)
+                columns[f"{name}__lengths"] = lists.lengths
             if self._has_mask:
                 ones = namespace_of(lists.offsets).ones(len(lists.values), bool)
                 columns[f"{name}__mask"] = Ragged._trusted(ones, lists.offsets)
@@ -136,24 +152,26 @@ class Shift(Columnwise):
             if name not in self.columns:
                 raise unknown_column(name, self.columns, "targets", "Shift's columns")
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"columns": self.columns, "targets": self._targets}
+
+    def _for_serving(self, present: Collection[str]) -> Self | None:
+        if served := super()._for_serving(present):
+            served._targets = [name for name in self._targets if name in present]
+        return served
+
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
-        for field in self._inputs(schema):
-            if not field.is_list or field.padding:
-                raise self._unfit(field, "a list that is yet to be padded")
+        self._require_unpadded_lists(schema)
         made = {self._new_name(schema, f"{name}__next"): schema[name] for name in self._targets}
         kept = {name: schema[name] for name in self.columns}
         return kept | {name: replace(field, name=name) for name, field in made.items()}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        first, columns = table[self.columns[0]].offsets, {}
+        self._require_aligned(table, "shift")
+        columns = {}
         for name in self.columns:
             lists = table[name]
-            if (moved(first, device_of(lists.offsets)) != lists.offsets).any():
-                raise DataError(
-                    f"in some row, {name!r} is not as long as {self.columns[0]!r}; shift only "
-                    "aligned lists together"
-                )
-            lengths = namespace_of(lists.offsets).maximum(_lengths(lists) - 1, 0)
+            lengths = namespace_of(lists.offsets).maximum(lists.lengths - 1, 0)
             columns[name] = take_spans(lists.values, lists.offsets[:-1], lengths)
             if name in self._targets:
                 columns[f"{name}__next"] = take_spans(
@@ -162,12 +180,45 @@ class Shift(Columnwise):
         return columns
 
 
-def _lengths(lists: Ragged) -> Array:
-    return lists.offsets[1:] - lists.offsets[:-1]
+class HoldOut(Columnwise):
+    """Moves the `last` items of each list to a new list, `name__held`.
+
+    The columns must be equally long in each row. A shorter row gives all the items that it has.
+
+    >>> split = HoldOut("x")({"x": Ragged([1, 2, 3, 4], [0, 3, 4, 4])})
+    >>> split["x"].tolist(), split["x__held"].tolist()
+    ([[1, 2], [], []], [[3], [4], []])
+    """
+
+    def __init__(self, columns: str | Iterable[str], last: int = 1) -> None:
+        super().__init__(columns)
+        self._last = whole_number("last", last, 1)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"columns": self.columns, "last": self._last}
+
+    def _fields(self, schema: Schema) -> Mapping[str, Field]:
+        self._require_unpadded_lists(schema)
+        fields: dict[str, Field] = {}
+        for field in self._inputs(schema):
+            held = self._new_name(schema, f"{field.name}__held")
+            fields |= {field.name: field, held: replace(field, name=held)}
+        return fields
+
+    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+        self._require_aligned(table, "hold out")
+        columns = {}
+        for name in self.columns:
+            lists = table[name]
+            starts, stops, lengths = lists.offsets[:-1], lists.offsets[1:], lists.lengths
+            held = namespace_of(lengths).minimum(lengths, self._last)
+            columns[name] = take_spans(lists.values, starts, lengths - held)
+            columns[f"{name}__held"] = take_spans(lists.values, stops - held, held)
+        return columns
 
 
 def _truncated(lists: Ragged, most: int | None, keep: str) -> Ragged:
-    lengths = _lengths(lists)
+    lengths = lists.lengths
     if most is None or not len(lists) or int(lengths.max()) <= most:
         return lists
     lengths = namespace_of(lengths).minimum(lengths, most)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from gpuloader._base.errors import DataError
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._dataset.steps import IdMap
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
-from gpuloader._table.casting import as_item, cast_and_fill
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table.casting import as_item, cast_and_fill, holds
 from gpuloader._table.devices import device_of, moved, namespace_of
 from gpuloader._table.floats import converted
 from gpuloader._table.rows.forms import interleaved
@@ -43,6 +43,14 @@ class Hash(Columnwise):
         self._seed = whole_number("seed", seed)
         if self._first_id + self._buckets > 1 << 63:
             raise ValueError(f"Hash: {buckets} buckets are more than int64 can number")
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "columns": self.columns,
+            "buckets": self._buckets,
+            "first_id": self._first_id,
+            "seed": self._seed,
+        }
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields = {}
@@ -133,6 +141,18 @@ class Normalize(Columnwise):
             statistics[name] = np.asarray(mean).tolist(), deviation.tolist()
         return cls(statistics, log1p=log1p)
 
+    def _arguments(self) -> dict[str, Any]:
+        statistics = {
+            name: [np.asarray(number, np.float64).tolist() for number in pair]
+            for name, pair in self.statistics.items()
+        }
+        return {"statistics": statistics, "log1p": self._log1p}
+
+    @classmethod
+    def _from_arguments(cls, **arguments: Any) -> Self:
+        pairs = {name: tuple(pair) for name, pair in arguments["statistics"].items()}
+        return cls(pairs, log1p=arguments["log1p"])
+
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         for field in self._inputs(schema):
             if field.is_text:
@@ -143,16 +163,20 @@ class Normalize(Columnwise):
         return {name: _as_numbers(schema[name], np.dtype("f4")) for name in self.columns}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        def normalized(values: Array, name: str) -> Array:
-            mean, deviation = (np.asarray(each, np.float64) for each in self.statistics[name])
-            given = mean, np.where(deviation, deviation, 1.0)
-            # A single number goes to a GPU with the launch, and so needs no copy of its own.
-            shift, scale = (
-                moved(each, device_of(values)) if each.ndim else each.item() for each in given
-            )
-            return converted((self._floats(values, name) - shift) / scale, np.float32)
+        return self._valuewise(table, self._normalized)
 
-        return self._valuewise(table, normalized)
+    def _normalized(self, values: Array, name: str) -> Array:
+        mean, deviation = self.statistics[name]
+        if isinstance(mean, float) and isinstance(deviation, float):
+            # A single number goes to a GPU with the launch, and so needs no copy of its own.
+            scale = deviation or 1.0
+        else:
+            mean, deviation = np.asarray(mean, np.float64), np.asarray(deviation, np.float64)
+            mean, scale = (
+                moved(array, device_of(values)) if array.ndim else array.item()
+                for array in (mean, np.where(deviation, deviation, 1.0))
+            )
+        return converted((self._floats(values, name) - mean) / scale, np.float32)
 
     def _floats(self, values: Array, name: str) -> Array:
         floats = converted(values, np.float64)
@@ -185,11 +209,17 @@ def _is_mean_and_deviation(pair: Any) -> bool:
 class Stack(Columnwise):
     """Scalar columns as one `[rows, n]` array called `name`, in their place.
 
-    They must have one dtype, or else be cast to `dtype`. First among a loader's `transforms`, or in
-    `map`, it takes the place of a step of the shuffle, and so costs nothing.
+    Lists that are equally long in each row give a list whose values are `[items, n]`, so that a
+    query's documents stay together for ranking.
+
+    The columns must have one dtype, or else be cast to `dtype`. If it comes first among a loader's
+    `transforms`, or in `map`, stacking scalars replaces a step of the shuffle and costs nothing.
 
     >>> Stack(["a", "b"], "both")({"a": [1, 2], "b": [3, 4]})["both"].tolist()
     [[1, 3], [2, 4]]
+    >>> lists = {"a": Ragged([1, 2, 3], [0, 2, 3]), "b": Ragged([4, 5, 6], [0, 2, 3])}
+    >>> Stack(["a", "b"], "both")(lists)["both"].tolist()
+    [[[1, 4], [2, 5]], [[3, 6]]]
     """
 
     _saves_gathering = True
@@ -199,24 +229,38 @@ class Stack(Columnwise):
         (self._name,) = name_list("name", [name])
         self._dtype = None if dtype is None else as_item(dtype, name).dtype
 
+    def _arguments(self) -> dict[str, Any]:
+        dtype = None if self._dtype is None else self._dtype.name
+        return {"columns": self.columns, "name": self._name, "dtype": dtype}
+
+    def _for_serving(self, present: Collection[str]) -> Self | None:
+        return self if any(name in present for name in self.columns) else None
+
     def _fields(self, schema: Schema) -> Mapping[str, Field | None]:
         first = self._field(schema, self.columns[0])
         for field in self._inputs(schema):
-            if field.is_list or field.is_text or field.shape:
-                raise self._unfit(field, "one number a row")
+            if field.is_text or field.shape:
+                raise self._unfit(field, "one number a row, or a list of numbers")
+            if (field.depth, field.padding) != (first.depth, first.padding):
+                wanted = f"nested and padded like {first.name!r}, which is {first.type}"
+                raise self._unfit(field, wanted)
             if self._dtype is None and field.dtype != first.dtype:
                 raise self._unfit(field, f"{first.dtype} like {first.name!r}; pass dtype=")
         name = self._name if self._name in self.columns else self._new_name(schema, self._name)
-        stacked = Field(
-            name, first.dtype if self._dtype is None else self._dtype, (len(self.columns),)
-        )
+        dtype = first.dtype if self._dtype is None else self._dtype
+        if first.padding and not holds(dtype, first.padding.value):
+            raise self._unfit(first, f"padded with a value that {dtype} can hold")
+        stacked = Field(name, dtype, (len(self.columns),), first.depth, padding=first.padding)
         return dict.fromkeys(self.columns) | {name: stacked}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        arrays = [table[name] for name in self.columns]
+        offsets = unnested(table[self.columns[0]])[1]
+        if offsets:
+            self._require_aligned(table, "stack", levels=len(offsets))
+        arrays = [unnested(table[name])[0] for name in self.columns]
         if self._dtype is not None:
             casts = zip(arrays, (Field(name, self._dtype) for name in self.columns), strict=True)
             arrays = [cast_and_fill(array, None, field, None) for array, field in casts]
-        if not isinstance(arrays[0], np.ndarray):
-            return {self._name: namespace_of(arrays[0]).stack(arrays, 1)}
-        return {self._name: interleaved(arrays)}
+        xp = namespace_of(arrays[0])
+        stacked = interleaved(arrays) if xp is np else xp.stack(arrays, 1)
+        return {self._name: nested(stacked, offsets)}

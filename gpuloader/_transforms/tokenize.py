@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -70,6 +70,22 @@ class Tokenize(Columnwise):
         own = Tokenizer.from_str(self._json)
         self._tokenizer = own.compile() if hasattr(own, "compile") else own
         self._special_tokens = bool(special_tokens)
+
+    def _arguments(self) -> dict[str, Any]:
+        truncation = json.loads(self._json)["truncation"]
+        return {
+            "columns": self.columns,
+            "tokenizer": self._json,
+            "max_length": truncation and truncation["max_length"],
+            "special_tokens": self._special_tokens,
+        }
+
+    @classmethod
+    def _from_arguments(cls, **arguments: Any) -> Self:
+        with needs_extra("tokenizers", "tokenizers"):
+            from tokenizers import Tokenizer
+
+        return cls(**{**arguments, "tokenizer": Tokenizer.from_str(arguments["tokenizer"])})
 
     def _cache_key_parts(self) -> Any:
         return self.columns, self._json, self._special_tokens

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -207,6 +207,26 @@ class Vocabulary(Columnwise):
             raise DataError(f"{path}: its ids do not count up from {loaded.first_id}; restore it")
         loaded._counts = table["count"].to_numpy()
         return loaded
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "columns": self.columns,
+            "values": self._index.keys,
+            "counts": self._counts,
+            "first_id": self.first_id,
+            "unknown_id": self.unknown_id,
+        }
+
+    @classmethod
+    def _from_arguments(cls, **arguments: Any) -> Self:
+        counts = arguments.pop("counts")
+        vocabulary = cls(**arguments)
+        vocabulary._counts = counts
+        return vocabulary
+
+    def _for_serving(self, present: Collection[str]) -> Self | None:
+        self._index.prepare_for_few_values()
+        return super()._for_serving(present)
 
     def _cache_key_parts(self) -> Any:
         return self.columns, self._index.keys, self.first_id, self.unknown_id

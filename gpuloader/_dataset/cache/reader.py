@@ -16,6 +16,7 @@ from gpuloader._dataset.cache.shelf import Shelf
 from gpuloader._dataset.readers import Demand, Reader, Reading
 from gpuloader._dataset.readers.base import cuts_of, digest
 from gpuloader._plan import Slice
+from gpuloader._sources.columns.selection import Selected
 from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.rows import (
     concat,
@@ -124,6 +125,10 @@ class Cached(Reader):
     def require_fills(self) -> None:
         if self.shelf.parent:
             self.shelf.parent.require_fills()
+
+    def selected_columns(self) -> list[Selected] | None:
+        selected = self.shelf.parent.selected_columns() if self.shelf.parent else None
+        return selected and [column for column in selected if column.batch_name in self.schema]
 
     def state_fingerprint(self) -> Iterable[bytes]:
         manifest = self.shelf.manifest

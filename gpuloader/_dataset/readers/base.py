@@ -16,6 +16,7 @@ from gpuloader._base.errors import DataError
 from gpuloader._base.workers import Background, never
 from gpuloader._dataset.steps import Step
 from gpuloader._plan import Slice
+from gpuloader._sources.columns.selection import Selected
 from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.rows import concat, no_rows, slice_rows, take
 
@@ -240,6 +241,13 @@ class Reader(ABC):
         """The same for the same rows, wherever they are kept."""
         own = self.quick_fingerprint() if quick else self.state_fingerprint()
         return digest([*own, *(parent.digest_of_data(quick).encode() for parent in self.parents)])
+
+    def selected_columns(self) -> list[Selected] | None:
+        """How its columns are loaded from the source. None if they are changed after that."""
+        first, *others = [parent.selected_columns() for parent in self.parents] or [None]
+        if first is None or any(repr(other) != repr(first) for other in others):  # NaN is a fill
+            return None
+        return [column for column in first if column.batch_name in self.schema]
 
     def table_versions(self) -> list[tuple[str, int]]:
         """The format and version of each Delta or Iceberg table that the rows come from."""

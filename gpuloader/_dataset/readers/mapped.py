@@ -20,8 +20,9 @@ from gpuloader._dataset.readers.base import (
     trimmed,
     whole_pieces,
 )
-from gpuloader._dataset.steps import Step, Transform
+from gpuloader._dataset.steps import Chain, Step, Transform
 from gpuloader._plan import Slice
+from gpuloader._sources.columns.selection import Selected
 from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using
 from gpuloader._table.rows import no_rows, plain
@@ -120,6 +121,9 @@ class Mapped(Reader):
             reader._fused = reader.parents[0].fuse(self._step)
         return reader
 
+    def selected_columns(self) -> list[Selected] | None:
+        return super().selected_columns() if isinstance(self._step.transform, _Choice) else None
+
     def state_fingerprint(self) -> Iterable[bytes]:
         return [b"mapped"]
 
@@ -141,9 +145,24 @@ class Mapped(Reader):
         return isinstance(reader, Mapped) + sum(map(cls._count_maps, reader.parents))
 
 
-def mapped(reader: Reader, transform: Any) -> Mapped:
+def mapped(reader: Reader, transform: Any) -> Reader:
     with using(reader.device):
-        return Mapped(reader, Step(transform, reader.schema, sample_of(reader)))
+        sample = sample_of(reader)
+        for single in unchained([transform], reader):
+            step = Step(single, reader.schema, sample)
+            reader, sample = Mapped(reader, step), step.sample._on(reader.device)
+    return reader
+
+
+def unchained(transforms: Sequence[Any], reader: Reader) -> list[Any]:
+    """The transforms that are to run on `reader`, with each chain replaced by its own."""
+    if transforms and isinstance(transforms[0], Chain):
+        transforms[0]._require_same_inputs(reader.selected_columns() or [])
+    return [
+        single
+        for transform in transforms
+        for single in (transform._transforms if isinstance(transform, Chain) else [transform])
+    ]
 
 
 def with_only(reader: Reader, names: list[str]) -> Reader:

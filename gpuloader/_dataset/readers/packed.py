@@ -97,6 +97,9 @@ class Packed(Virtual):
     def project(self, names: Collection[str]) -> Reader:
         return self
 
+    def selected_columns(self) -> None:
+        return None
+
     def state_fingerprint(self) -> Iterable[bytes]:
         return [repr(("packed", self._names, self._length, self._end)).encode()]
 

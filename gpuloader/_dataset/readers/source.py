@@ -133,6 +133,9 @@ class SourceReader(Reader):
                 return self._convert(table, rows)
         return super().take(rows)
 
+    def selected_columns(self) -> list[Selected] | None:
+        return self._selected
+
     def table_versions(self) -> list[tuple[str, int]]:
         return [self.source.table_version] if self.source.table_version else []
 

@@ -65,6 +65,12 @@ class Expanded(Mapped):
         added = np.multiply(parent.partition_rows, added_row_bytes)
         self._set_partitions(parent.partition_rows, parent.partition_bytes + added)
 
+    def selected_columns(self) -> list[Selected] | None:
+        vectors = self._step.transform._vectors
+        others = Reader.selected_columns(self) or []
+        by_name = {column.batch_name: column for column in [*others, *vectors]}
+        return [by_name[name] for name in self.schema if name in by_name]
+
     def bytes_among_many(self, slice_: Slice) -> float:
         added = (slice_.stop - slice_.start) * self._added_row_bytes
         return self.parents[0].bytes_among_many(slice_) + added

@@ -32,6 +32,7 @@ class Selected:
     Attributes:
         stored: Given for a column that `dense=` names: what `field` would be without that.
         is_vector: Whether `path` leads to a dense Spark vector, whose fields are the real leaves.
+        is_cast: Whether `dtypes=` names it.
     """
 
     path: Path
@@ -41,6 +42,7 @@ class Selected:
     is_masked: bool
     stored: Field | None = None
     is_vector: bool = False
+    is_cast: bool = False
 
     @property
     def refuses_null_lists(self) -> bool:
@@ -143,7 +145,8 @@ class Selection:
                 cast = fills.text_type(path)
             field = _annotated(common_field(found[path], cast), path, source)
             fill, is_masked = fills.of(path, field), null_masks is True or path in masked
-            selected.append(Selected(path, field, known.batch_name(path), fill, is_masked))
+            name = known.batch_name(path)
+            selected.append(Selected(path, field, name, fill, is_masked, is_cast=path in cast_of))
         if self.dense:
             selected = self._with_dense_marked(selected, dense_vectors, known)
 

@@ -43,7 +43,7 @@ def with_padding(
 
 def padded(lists: Ragged, padding: Padding) -> Array:
     xp, rows, item = namespace_of(lists.offsets), len(lists), lists.values.shape[1:]
-    lengths = lists.offsets[1:] - lists.offsets[:-1]
+    lengths = lists.lengths
     width = padding.width or (int(lengths.max()) if rows else 0)
     if xp is np:
         starts = np.array([0, rows * width])

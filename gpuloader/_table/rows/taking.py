@@ -107,8 +107,12 @@ def _take_column(column: Column, rows: Array) -> Column:
         return column.take(_arrow_indices(rows))
     if not isinstance(column, np.ndarray):
         return column[rows]
-    # In its default mode, `take` would go through a buffer of its own.
-    return column.take(rows, 0, empty((len(rows), *column.shape[1:]), column.dtype), "clip")
+    taken = empty((len(rows), *column.shape[1:]), column.dtype)
+    if column.flags.c_contiguous:
+        # In its default mode, `take` would go through a buffer of its own.
+        return column.take(rows, 0, taken, "clip")
+    taken[...] = column[rows]  # `take` would first copy the whole column
+    return taken
 
 
 def _arrow_indices(rows: Array) -> pa.Array:

@@ -1,0 +1,249 @@
+"""A saved pipeline: a ZIP file of JSON, NumPy and Arrow members. `docs/formats.md` describes it."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from gpuloader._base.errors import DataError, one_line, require_version
+from gpuloader._dataset.steps import name_of
+from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.storage.writing import whole_or_nothing
+from gpuloader._table import Field, Ragged
+from gpuloader._table.ragged import require_spanning
+from gpuloader._table.schema import Padding
+from gpuloader._transforms.augmenting import MaskItems, RandomCrop
+from gpuloader._transforms.columnwise import Columnwise
+from gpuloader._transforms.embeddings import Embeddings
+from gpuloader._transforms.images import DecodeImages
+from gpuloader._transforms.join import Join
+from gpuloader._transforms.lists import HoldOut, Pad, Shift, Truncate
+from gpuloader._transforms.negatives import SampleNegatives
+from gpuloader._transforms.numbers import Hash, Normalize, Stack
+from gpuloader._transforms.tokenize import Tokenize
+from gpuloader._transforms.vocabulary import Vocabulary
+
+_VERSION = 1
+_MANIFEST = "gpuloader-pipeline.json"
+# By their names in the file. A new transform is added here.
+_CLASSES: dict[str, type[Columnwise]] = {
+    "DecodeImages": DecodeImages,
+    "Embeddings": Embeddings,
+    "Hash": Hash,
+    "HoldOut": HoldOut,
+    "Join": Join,
+    "MaskItems": MaskItems,
+    "Normalize": Normalize,
+    "Pad": Pad,
+    "RandomCrop": RandomCrop,
+    "SampleNegatives": SampleNegatives,
+    "Shift": Shift,
+    "Stack": Stack,
+    "Tokenize": Tokenize,
+    "Truncate": Truncate,
+    "Vocabulary": Vocabulary,
+}
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, OSError, ValueError)
+
+
+class Contents(NamedTuple):
+    transforms: Sequence[Any]
+    inputs: list[Selected] | None
+    targets: tuple[str, ...]
+
+
+def write(path: Path, contents: Contents) -> None:
+    names = [_stored_name(place, transform) for place, transform in enumerate(contents.transforms)]
+    with whole_or_nothing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        encode = _Encoder(archive).encode
+        inputs = [_encode_input(column, encode) for column in contents.inputs or ()]
+        manifest = {
+            "version": _VERSION,
+            "inputs": inputs or None,
+            "targets": contents.targets,
+            "transforms": [
+                {"name": name, "arguments": _each_value(encode, transform._arguments())}
+                for name, transform in zip(names, contents.transforms, strict=True)
+            ],
+        }
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest, allow_nan=False))
+
+
+def read(path: Path) -> Contents:
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                manifest = json.loads(archive.read(_MANIFEST))
+                require_version(path, manifest["version"], _VERSION)
+                return _contents_of(path, manifest, _Decoder(archive).decode)
+        except DataError:
+            raise
+        except _DAMAGE as error:
+            raise DataError(
+                f"{path} is not a saved pipeline, or is damaged ({one_line(error)}); restore it, "
+                "or save the pipeline again"
+            ) from None
+
+
+def _contents_of(path: Path, manifest: Mapping[str, Any], decode: Any) -> Contents:
+    transforms = []
+    for stored in manifest["transforms"]:
+        if stored["name"] not in _CLASSES:
+            raise DataError(f"{path} has the unknown transform {stored['name']}; upgrade gpuloader")
+        arguments = _each_value(decode, stored["arguments"])
+        transforms.append(_CLASSES[stored["name"]]._from_arguments(**arguments))
+    inputs = manifest["inputs"] and [_decode_input(stored, decode) for stored in manifest["inputs"]]
+    return Contents(transforms, inputs, tuple(manifest["targets"]))
+
+
+def _stored_name(place: int, transform: Any) -> str:
+    for name, kind in _CLASSES.items():
+        if type(transform) is kind:
+            return name
+    raise TypeError(
+        f"the pipeline cannot be saved, as its transform {place + 1}, {name_of(transform)}, is "
+        "your own code; use only those of gpuloader.transforms, and apply yours before or after"
+    )
+
+
+def _each_value(convert: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: convert(value) for name, value in values.items()}
+
+
+def _encode_input(column: Selected, encode: Any) -> dict[str, Any]:
+    return {
+        "path": column.path,
+        "field": encode(column.field),
+        "name": column.batch_name,
+        "fill": encode(column.fill),
+        "null_masks": column.is_masked,
+        "cast": column.is_cast,
+        "before_dense": encode(column.stored),
+    }
+
+
+def _decode_input(stored: Mapping[str, Any], decode: Any) -> Selected:
+    field, fill = decode(stored["field"]), decode(stored["fill"])
+    column = Selected(tuple(stored["path"]), field, stored["name"], fill, stored["null_masks"])
+    return replace(column, stored=decode(stored["before_dense"]), is_cast=stored["cast"])
+
+
+class _Encoder:
+    """Turns values into JSON. Any but the plainest becomes an object whose one key is its kind."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        # By identity, so that a vocabulary for several columns is stored once.
+        self._members: dict[int, tuple[Any, str]] = {}
+
+    def encode(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return self.encode(value.item())
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
+        if isinstance(value, list | tuple):
+            return [self.encode(item) for item in value]
+        if isinstance(value, Mapping):
+            return {"dict": _each_value(self.encode, value)}
+        if isinstance(value, Field):
+            return {"field": _each_value(self.encode, _field_to_dict(value))}
+        if isinstance(value, Ragged):
+            return {"ragged": self.encode([value.values, value.offsets])}
+        if isinstance(value, np.ndarray | pa.Array):
+            if id(value) not in self._members:
+                self._members[id(value)] = value, self._write(value)
+            return {"array": self._members[id(value)][1]}
+        return value
+
+    def _write(self, array: Any) -> str:
+        is_numpy = isinstance(array, np.ndarray)
+        name = f"arrays/{len(self._members)}.{'npy' if is_numpy else 'arrow'}"
+        with self._archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+            if is_numpy:
+                np.save(member, array, allow_pickle=False)
+            else:
+                table = pa.table({"values": array})
+                with pa.ipc.new_stream(member, table.schema) as writer:
+                    writer.write_table(table)
+        return name
+
+
+class _Decoder:
+    """The inverse of `_Encoder`."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self._members: dict[str, Any] = {}
+
+    def decode(self, stored: Any) -> Any:
+        match stored:
+            case list():
+                return [self.decode(item) for item in stored]
+            case {"float": text}:
+                return float(text)
+            case {"bytes": text}:
+                return base64.b64decode(text)
+            case {"dict": values}:
+                return _each_value(self.decode, values)
+            case {"field": members}:
+                return _field_from_dict(_each_value(self.decode, members))
+            case {"ragged": parts}:
+                return self._ragged(*self.decode(parts))
+            case {"array": name}:
+                if name not in self._members:
+                    self._members[name] = self._read(name)
+                return self._members[name]
+        return stored
+
+    @staticmethod
+    def _ragged(values: Any, offsets: Any) -> Ragged:
+        require_spanning(offsets, len(values))  # kernels follow offsets without looking
+        return Ragged._trusted(values, offsets)
+
+    def _read(self, name: str) -> Any:
+        if name.endswith(".npy"):
+            with self._archive.open(name) as member:
+                array = np.lib.format.read_array(member, allow_pickle=False)
+                member.read()  # the checksum is checked at the member's end
+            return array
+        column = pa.ipc.open_stream(self._archive.read(name)).read_all()["values"]
+        column.validate(full=True)
+        return column.combine_chunks()
+
+
+def _field_to_dict(field: Field) -> dict[str, Any]:
+    return {
+        "name": field.name,
+        "dtype": field.dtype.name,
+        "shape": field.shape,
+        "depth": field.depth,
+        "kind": field.kind,
+        "unit": field.unit,
+        "tags": sorted(field.tags),
+        "cardinality": field.cardinality,
+        "padding": field.padding,
+        "class_names": field.class_names,
+    }
+
+
+def _field_from_dict(stored: Mapping[str, Any]) -> Field:
+    typed = {
+        "dtype": np.dtype(stored["dtype"]),
+        "shape": tuple(stored["shape"]),
+        "tags": frozenset(stored["tags"]),
+        "padding": stored["padding"] and Padding(*stored["padding"]),
+        "class_names": stored["class_names"] and tuple(stored["class_names"]),
+    }
+    return Field(**{**stored, **typed})
