@@ -25,7 +25,7 @@ from gpuloader._kernels import load_all_kernels
 from gpuloader.transforms import Join, Normalize, Pipeline, SampleNegatives, Vocabulary
 
 CRITEO = Path(__file__).resolve().parents[2] / "shared" / "data" / "criteo-spark"
-ROWS, BATCH, BATCHES, REQUESTS = 200_000, 1024, 50, 2000
+ROWS, BATCH, BATCHES, REQUESTS = 200_000, 1024, 200, 2000
 IDS_OF_LARGE_VOCABULARY = 1_000_000
 
 

@@ -19,27 +19,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import gpuloader
 from gpuloader.torch import Loader
+from gpuloader.transforms import Hash, HoldOut, Pad
 
 REES46 = Path(__file__).resolve().parents[2] / "shared" / "data" / "rees46-sessions"
 BUCKETS = 4096  # item ids are hashed into this many, to keep the model small
 
 
-def hold_out_last(features: dict[str, Tensor], _: None) -> tuple[Tensor, Tensor, Tensor]:
-    """Each session without its last item, as values and offsets, and that item."""
-    items, offsets = features["items__values"].long() % BUCKETS, features["items__offsets"]
-    last = offsets.unique_consecutive()[1:] - 1  # an empty session has nothing to predict
-    is_history = torch.ones_like(items, dtype=torch.bool).index_fill_(0, last, False)
-    history_offsets = offsets.unique_consecutive() - torch.arange(len(last) + 1, device=last.device)
-    return items[is_history], history_offsets, items[last]
-
-
 def train(path: Path, column: str, epochs: int) -> None:
-    data = gpuloader.Dataset(path, columns=[column], rename={column: "items"})
-    loader = Loader(data, batch_size=512, shuffle=True).map(hold_out_last)
+    data = gpuloader.Dataset(
+        path, columns=[column], rename={column: "items"}, targets="items__held"
+    )
+    transforms = [
+        Hash("items", BUCKETS - 1, first_id=1),  # id 0 is left for padding
+        HoldOut("items"),  # moves each session's last item to `items__held`
+        Pad("items__held", 1),  # an empty session has no last item, and gets 0
+    ]
+    loader = Loader(data, batch_size=512, shuffle=True, transforms=transforms)
     print(f"{len(data):,} sessions, {len(loader)} batches an epoch")
 
     torch.manual_seed(0)
@@ -48,8 +47,9 @@ def train(path: Path, column: str, epochs: int) -> None:
     optimizer = torch.optim.Adam([*embed.parameters(), *predict.parameters()], lr=0.01)
     for epoch in range(1, epochs + 1):
         total = 0.0
-        for history, offsets, last in loader:
-            loss = nn.functional.cross_entropy(predict(embed(history, offsets)), last)
+        for features, last_item in loader:
+            session = embed(features["items__values"], features["items__offsets"])
+            loss = nn.functional.cross_entropy(predict(session), last_item[:, 0], ignore_index=0)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -69,7 +69,8 @@ def write_sessions(path: Path, column: str, sessions: int = 20_000) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("path", nargs="?", type=Path, default=REES46 if REES46.exists() else None)
+    default_path = REES46 / "*.parquet" if REES46.exists() else None
+    parser.add_argument("path", nargs="?", type=Path, default=default_path)
     parser.add_argument("--items", default="sess_pid_seq", help="the list column of item ids")
     parser.add_argument("--epochs", type=int, default=5)
     options = parser.parse_args()

@@ -1,6 +1,8 @@
 """Each trainer's example runs, and learns: guessing has a loss of 0.69, and the best is 0.33."""
 
 import importlib.util
+import re
+import shutil
 
 import pytest
 
@@ -40,3 +42,17 @@ def test_text_classifier(shared_data):
     result = run_python(ROOT / "examples" / "text_classifier.py", "--epochs=2")
     assert result.returncode == 0, result.stderr
     assert float(result.stdout.rpartition("accuracy ")[2]) > 0.7  # guessing gets 1 in 77
+
+
+def test_sasrec_beats_popularity_on_its_own_data_and_serves_a_new_user(tmp_path):
+    script = tmp_path / "checkout" / "examples" / "sasrec.py"  # with no public data beside it
+    script.parent.mkdir(parents=True)
+    shutil.copy(ROOT / "examples" / "sasrec.py", script)
+    result = run_python(script, "train", tmp_path / "saved", "--epochs=4")
+    assert result.returncode == 0, result.stderr
+    popular, model = map(float, re.findall(r"hit rate.*: (.*)", result.stdout))
+    assert model > 5 * popular
+    history, recommended = re.search(r"after (.*) recommend (.*)", result.stdout).groups()
+    assert {int(film) // 20 for film in recommended.split()[:3]} == {int(history[:7]) // 20}
+    new_user = run_python(script, "serve", tmp_path / "saved")
+    assert len(new_user.stdout.partition("recommend")[2].split()) == 10, new_user.stderr

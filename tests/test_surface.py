@@ -78,6 +78,11 @@ def test_no_attribute_is_public_by_accident(tmp_path):
             *(kind("x", 1) for kind in (transforms.Pad, transforms.Truncate, transforms.Hash)),
             *(kind("x") for kind in (transforms.Shift, transforms.DecodeImages)),
             *(kind.fit(data, "x") for kind in (transforms.Normalize, transforms.Vocabulary)),
+            *(kind("x", 1) for kind in (transforms.RandomCrop, transforms.MaskItems)),
+            transforms.HoldOut("x"),
+            transforms.SampleNegatives("x", 1, 1),
+            transforms.Join("x", {"x": [1], "y": [1]}, on="x"),
+            transforms.Pipeline([], dataset=data),
             transforms.Stack("x", "y"),
             transforms.Embeddings("x", [[1.0]]),
         ]

@@ -54,6 +54,10 @@ class Ragged:
             if span.step == 1:
                 return self._slice(span.start, span.start + len(span))
             return self._take(np.array(span, np.int64))
+        if isinstance(rows, tuple):
+            raise TypeError(
+                "a Ragged is indexed by rows alone; for an item, write lists[row][item]"
+            )
         rows = _on_host(rows)
         if not rows.size:
             return self._slice(0, 0)

@@ -17,6 +17,7 @@ from gpuloader._table.dataframes import require_equal_lengths, to_table
 from gpuloader._table.devices import moved
 
 _FEW_ROWS = 32  # up to so many, checking each value in Python is quicker than calling Arrow
+_MAP_ENTRY = "key", "value"
 _LARGE_STRING = pa.large_string()
 
 
@@ -110,12 +111,31 @@ def read_untyped(request: Mapping[str, Any]) -> tuple[TensorTable, list[Selected
 
 def _read_column(column: Selected, path: Path, values: Any) -> dict[str, Column]:
     """The column and its null masks, by their names in a batch."""
-    data, is_dense = _as_arrow(path[0], values, column.field), column.stored is not None
-    loaded, masks = settled_column(
-        data, path, column.field, column.fill, column.is_masked, is_dense
-    )
+    name, field = path[0], column.field
+    if type(values) is list and path[1:]:
+        # Arrow cannot infer a map's type from Python values, so the leaf is picked out first.
+        levels = field.depth + len(field.shape)
+        values, path = [_leaf_of(value, path[1:], levels, name) for value in values], path[:1]
+    data, is_dense = _as_arrow(name, values, field), column.stored is not None
+    loaded, masks = settled_column(data, path, field, column.fill, column.is_masked, is_dense)
     names = [field.name for field in column.batch_fields()]
     return dict(zip(names, map(_own, [loaded, *masks]), strict=True))
+
+
+def _leaf_of(value: Any, path: Path, levels: int, name: str) -> Any:
+    """Follow `path` through structs and maps, keeping up to `levels` lists around the leaf."""
+    if value is None or not path:
+        return value
+    may_be_map = path[0] in _MAP_ENTRY
+    if isinstance(value, Mapping):
+        if not (may_be_map and levels and path[0] not in value):
+            return _leaf_of(value.get(path[0]), path[1:], levels, name)
+        value = list(value.items())
+    if may_be_map and isinstance(value, tuple) and len(value) == 2:
+        return _leaf_of(value[_MAP_ENTRY.index(path[0])], path[1:], levels, name)
+    if not (levels and isinstance(value, list | tuple | np.ndarray)):
+        raise DataError(f"column {name!r} has {value!r:.60}, not a dict with the key {path[0]!r}")
+    return [_leaf_of(item, path, levels - 1, name) for item in value]
 
 
 def _as_arrow(name: str, values: Any, field: Field) -> Any:

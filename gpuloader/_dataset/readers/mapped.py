@@ -146,9 +146,10 @@ class Mapped(Reader):
 
 
 def mapped(reader: Reader, transform: Any) -> Reader:
+    singles = unchained([transform], reader)
     with using(reader.device):
         sample = sample_of(reader)
-        for single in unchained([transform], reader):
+        for single in singles:
             step = Step(single, reader.schema, sample)
             reader, sample = Mapped(reader, step), step.sample._on(reader.device)
     return reader

@@ -11,36 +11,9 @@ import pytest
 
 from gpuloader import DataError, Dataset, Loader, Ragged
 from gpuloader.transforms import Embeddings, Hash, Normalize, Pad, Shift, Stack, Tokenize, Truncate
-from tests.helpers import check_ranks_and_resume, column_of, rows_of, run_script, write
+from tests.helpers import check_ranks_and_resume, column_of, run_script, write
 from tests.oracle import loaded_columns
-
-RNG = np.random.default_rng(0)
-LISTS = [RNG.integers(1, 50, length).tolist() for length in RNG.integers(0, 9, 200)]
-COLUMNS = {"id": list(range(200)), "x": LISTS, "w": [[v / 2 for v in row] for row in LISTS]}
-
-
-@pytest.fixture(params=["map", "cached", "loader"])
-def load(request, device, tmp_path):
-    """Shuffled batches of 16."""
-
-    def load(transforms, columns=COLUMNS):
-        dataset = Dataset(write(tmp_path / "x.parquet", columns, row_group_size=37))
-        if request.param != "loader":
-            for transform in transforms:
-                dataset = dataset.map(transform)
-            transforms = None
-        if request.param == "cached":
-            dataset = dataset.cache(tmp_path, version="1")
-        batches = list(Loader(dataset, 16, shuffle=True, transforms=transforms))
-        assert sorted(column_of(batches)) == columns["id"]
-        assert {batch.device for batch in batches} == {device}
-        return batches
-
-    return load
-
-
-def by_id(batches):
-    return sorted(rows_of(batches), key=lambda row: row["id"])
+from tests.transforms.data import COLUMNS, LISTS, by_id
 
 
 @pytest.mark.parametrize(
