@@ -23,7 +23,7 @@ from bench import dlrm
 from bench.measure import Contender, parser_for, print_table, race
 from bench.workloads import USER_WORKLOADS, WORKLOADS
 from gpuloader import TensorTable
-from gpuloader._base.cores import own_cores
+from gpuloader._base.cores import cores_for_rank
 from gpuloader._kernels import load_all_kernels
 from gpuloader._loader.placement import why_no_cudf
 from gpuloader._table.devices import why_no_cuda
@@ -175,7 +175,7 @@ def main() -> None:
     benchmark = Benchmark(options.data, options.rounds)
     load_all_kernels()
 
-    results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "cores": own_cores()}
+    results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "cores": cores_for_rank()}
     for name in options.only:
         part = getattr(benchmark, name)
         results[name] = figures = part()

@@ -27,7 +27,7 @@ _SHAPE = attrgetter("shape")
 jax.tree_util.register_pytree_node(
     Ragged,
     lambda ragged: ((ragged.values, ragged.offsets), None),
-    lambda _, parts: Ragged._trusted(*parts),
+    lambda _, parts: Ragged._unchecked(*parts),
 )
 
 

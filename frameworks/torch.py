@@ -10,7 +10,7 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 from gpuloader._base.arguments import explaining_merlin_names
-from gpuloader._base.cores import own_cores
+from gpuloader._base.cores import cores_for_rank
 from gpuloader._base.errors import needs_extra
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._loader.adapter import FrameworkLoader, ListForm
@@ -246,7 +246,7 @@ class Loader(FrameworkLoader, torch.utils.data.IterableDataset[Any]):
             self._cursor.callers.warn_of_hidden_state()
             self._cursor.report(share.start)
         own = self._for_worker(share.start)
-        own._threads = self._threads or max(own_cores() // workers, 1)
+        own._threads = self._threads or max(cores_for_rank() // workers, 1)
         steps = own._next_pass().steps
         if self._planner.shuffle:
             skipped = steps * index // workers + share.taken

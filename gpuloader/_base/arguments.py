@@ -60,7 +60,7 @@ def name_list(argument: str, names: str | Iterable[str]) -> list[str]:
     return listed
 
 
-def by_name(argument: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
+def dict_by_column(argument: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise TypeError(f"{argument} must be a dict by column name, not {value!r}")
     return value or {}

@@ -25,7 +25,7 @@ _LOCAL_SIZE_VARIABLES = (
 )
 
 
-def own_cores() -> int:
+def cores_for_rank() -> int:
     """This rank's share of the machine."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine

@@ -51,7 +51,7 @@ def require_version(what: object, found: object, known: int) -> None:
 
 
 @contextmanager
-def naming(place: str, doing: str = "while reading") -> Iterator[None]:
+def error_context(place: str, doing: str = "while reading") -> Iterator[None]:
     """Let any error through as itself, with `place` added to what it prints."""
     try:
         yield

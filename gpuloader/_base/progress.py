@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -38,10 +39,14 @@ def on_threads(
         return
     with closing(Workers(threads)) as workers:
         tasks = (workers.submit(partial(function, item)) for item in items)
-        yield from map(workers.result, ahead(tasks, deque(), 4 * threads))
+        yield from map(workers.result, run_ahead(tasks, deque(), 4 * threads))
 
 
 def with_progress(results: Iterable[Result], total: int | None, doing: str) -> Iterator[Result]:
+    """Pass the results on, and show a bar if there are many or they take long."""
+    if not can_draw_bars():
+        yield from results
+        return
     bar: Any = None
     began = monotonic()
     try:
@@ -49,16 +54,32 @@ def with_progress(results: Iterable[Result], total: int | None, doing: str) -> I
             if bar is not None:
                 bar.update()
             elif (total or 0) >= _QUIET_ITEMS or monotonic() - began > _QUIET_SECONDS:
-                from tqdm import tqdm
-
-                bar = tqdm(desc=doing, total=total, initial=done, leave=False)
+                bar = progress_bar(desc=doing, total=total, initial=done)
             yield result
     finally:
         if bar is not None:
             bar.close()
 
 
-def ahead(tasks: Iterator[Item], running: deque[Item], count: int) -> Iterator[Item]:
+def can_draw_bars() -> bool:
+    """Whether standard error is a terminal or a notebook. In a pipe or a log, a bar is noise."""
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    try:
+        return is_notebook or sys.stderr.isatty()
+    except (AttributeError, ValueError):  # it is absent or closed
+        return False
+
+
+def progress_bar(is_wanted: bool = True, **options: Any) -> Any:
+    """A `tqdm` bar, which draws nothing unless it `can_draw_bars`."""
+    from tqdm import tqdm
+
+    if not (is_wanted and can_draw_bars()):
+        options["disable"] = True  # left unset otherwise, so that TQDM_DISABLE works
+    return tqdm(leave=False, **options)
+
+
+def run_ahead(tasks: Iterator[Item], running: deque[Item], count: int) -> Iterator[Item]:
     """Each of `tasks`, once `count` more have been started. Those wait in `running`."""
     running.extend(islice(tasks, count))
     while running:

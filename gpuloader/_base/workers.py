@@ -31,7 +31,7 @@ Item = TypeVar("Item")
 _CLOSED = "the loader was closed during this pass; start a new pass"
 
 
-def never(_: Callable[[], Any]) -> None:
+def no_background(_: Callable[[], Any]) -> None:
     """The `Background` that takes no hints."""
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import click
 
-from gpuloader._base.cores import own_cores
+from gpuloader._base.cores import cores_for_rank
 from gpuloader._base.errors import needs_extra
 from gpuloader._base.progress import map_with_progress
 from gpuloader._cli.shared import data_options, number, open_dataset, print_pairs
-from gpuloader._dataset.cache import Cached, cache_folders, opened
+from gpuloader._dataset.cache import CachedReader, cache_folders, opened
 from gpuloader._dataset.cache.manifest import VERSION
-from gpuloader._dataset.cache.part import DamagedError
-from gpuloader._dataset.cache.shelf import Shelf
+from gpuloader._dataset.cache.part import DamagedCacheError
+from gpuloader._dataset.cache.part_cache import PartCache
 
 _FOLDER = click.argument("folder", type=click.Path(exists=True, file_okay=False))
 
@@ -49,8 +49,8 @@ def build(
                 from distributed import Client
             client = stack.enter_context(Client(scheduler))
         reader = dataset.cache(to, client=client)._reader
-    assert isinstance(reader, Cached)
-    _print([_report(Path(to).expanduser().absolute() / reader.shelf.folder)], as_json)
+    assert isinstance(reader, CachedReader)
+    _print([_report(Path(to).expanduser().absolute() / reader.part_cache.folder)], as_json)
 
 
 @cache.command()
@@ -83,26 +83,26 @@ def _caches_in(folder: str) -> list[Path]:
 
 def _problems(folder: Path, remove: bool) -> Iterator[str]:
     try:
-        shelf = opened(folder).shelf
-    except DamagedError as error:
+        part_cache = opened(folder).part_cache
+    except DamagedCacheError as error:
         yield str(error)
         return
-    parts = range(len(shelf.manifest.part_bytes))
-    found = map_with_progress(partial(_problem, shelf), parts, own_cores(), "Verifying")
+    parts = range(len(part_cache.manifest.part_bytes))
+    found = map_with_progress(partial(_problem, part_cache), parts, cores_for_rank(), "Verifying")
     for part, problem in enumerate(found):
         if problem:
-            path = folder / shelf.manifest.name_of(part)
+            path = folder / part_cache.manifest.name_of(part)
             if remove:
                 path.unlink(missing_ok=True)
             yield f"{path}: {problem}"
 
 
-def _problem(shelf: Shelf, index: int) -> str | None:
+def _problem(part_cache: PartCache, index: int) -> str | None:
     try:
-        if (part := shelf.load(index)) is None:
+        if (part := part_cache.load(index)) is None:
             return "it is missing"
         part.prepare(0, part.table.num_rows)
-    except DamagedError as error:
+    except DamagedCacheError as error:
         return str(error)
     return None
 
@@ -112,7 +112,7 @@ def _report(folder: Path) -> dict[str, Any]:
     report = {"folder": str(folder), "parts": len(sizes), "bytes": sum(sizes)}
     try:
         reader = opened(folder)
-    except DamagedError as error:
+    except DamagedCacheError as error:
         return {**report, "problem": str(error)}
     columns = {name: field.type for name, field in reader.schema.items()}
     return {**report, "rows": reader.rows, "version": VERSION, "columns": columns}

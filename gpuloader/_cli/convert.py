@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import click
 import pyarrow as pa
 import pyarrow.parquet as pq
-from tqdm import tqdm
 
-from gpuloader._base.errors import DataError, naming, one_line, unknown_column
+from gpuloader._base.errors import DataError, error_context, one_line, unknown_column
+from gpuloader._base.progress import progress_bar
 from gpuloader._cli.shared import printable
 from gpuloader._sources import BaseSource, open_source
 from gpuloader._sources.storage.writing import whole_or_nothing
@@ -69,7 +69,7 @@ def convert(
         rows, groups = sum(source.partition_rows), 0
         with (
             pq.ParquetWriter(file, schema, write_page_checksum=True) as writer,
-            tqdm(total=rows, unit="row", unit_scale=True, leave=False, disable=None) as progress,
+            progress_bar(total=rows, unit="row", unit_scale=True) as progress,
         ):
             for group in _row_groups(_tables(source, schema)):
                 writer.write_table(group, group.num_rows)
@@ -111,7 +111,7 @@ def _one_schema(source: BaseSource, names: list[str]) -> pa.Schema:
 
 def _tables(source: BaseSource, schema: pa.Schema) -> Iterator[pa.Table]:
     for partition, rows in enumerate(source.partition_rows):
-        with naming(source.describe(partition)):
+        with error_context(source.describe(partition)):
             for table in source.stream(partition, schema.names, _PIECE_ROWS) if rows else ():
                 yield table.select(schema.names).cast(schema)  # refuses to round
 

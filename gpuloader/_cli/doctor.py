@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuloader import Dataset, Loader, __version__
-from gpuloader._base.cores import own_cores
+from gpuloader._base.cores import cores_for_rank
 from gpuloader._cli.shared import LOADER_MODULES, print_pairs, printable
 from gpuloader._loader.cudf_rule import is_cudf_forced, why_too_many
 from gpuloader._loader.placement import choose_device, why_no_cudf
@@ -128,7 +128,7 @@ def _decoder() -> str:
         return f"the host decodes ({why})"
     if is_cudf_forced():
         return "cuDF decodes all the Parquet that it can"
-    if why := why_too_many(own_cores()):
+    if why := why_too_many(cores_for_rank()):
         return f"the host decodes ({why}; GPULOADER_CUDF=always overrules that)"
     return "cuDF decodes large local Parquet where it should be faster, and the host the rest"
 

@@ -18,10 +18,10 @@ from typing import Any
 
 import click
 import numpy as np
-from tqdm import tqdm
 
 from gpuloader import Schema
 from gpuloader._base.errors import needs_extra
+from gpuloader._base.progress import progress_bar
 from gpuloader._base.settings import setting
 from gpuloader._base.stats import STAGES
 from gpuloader._cli.advice import advice, column_shares
@@ -104,7 +104,7 @@ def _sample(schema: Schema) -> dict[str, Any]:
 
 def _measure(make_loader: Callable[[], Any], open_seconds: float, quiet: bool) -> dict[str, Any]:
     first_batch = None
-    with tqdm(unit="batch", leave=False, disable=quiet) as progress:
+    with progress_bar(is_wanted=not quiet, unit="batch") as progress:
         began = perf_counter()
         loader = make_loader()
         open_seconds += perf_counter() - began

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuloader._base.arguments import whole_number
 from gpuloader._dataset import cache as _cache
-from gpuloader._dataset.opening import Opened, Recipe
+from gpuloader._dataset.opening import DatasetArguments, OpenedDataset
 from gpuloader._dataset.readers.redrawn import require_fixed_rows
 from gpuloader._sources.python.queries import query_of
 from gpuloader._table.devices import ordinal_of
@@ -26,24 +26,24 @@ _OPTIONS_IN_KEY = (
 
 
 def cached(
-    origin: Opened | Recipe,
+    origin: OpenedDataset | DatasetArguments,
     path: Any,
     max_bytes: int | None,
     device: Any,
     version: str | None,
     raw: bool,
     client: Any,
-) -> Opened:
+) -> OpenedDataset:
     max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes, 0)
     store = _cache.open_store(path, max_bytes, None if device is None else ordinal_of(device))
     if isinstance(store, _cache.DiskStore) and not raw:
-        if isinstance(origin, Recipe) and client is None:
+        if isinstance(origin, DatasetArguments) and client is None:
             return _of_generator(origin, store, version)
     elif client is not None:
         raise ValueError("client builds a cache of decoded rows in a folder; pass a path")
     reader, targets = origin.opened()
     if raw:
-        return Opened(_cache.with_raw_bytes(reader, store), targets)
+        return OpenedDataset(_cache.with_raw_bytes(reader, store), targets)
     require_fixed_rows(reader, "a cache")
     if reader.is_random:
         raise ValueError(
@@ -51,10 +51,12 @@ def cached(
             "after the cache, or give it to the loader's transforms="
         )
     key = "" if path is None else _cache.key_of(reader.cache_key_parts(), version)
-    return Opened(_cache.cached(reader, targets, store, key, client), targets)
+    return OpenedDataset(_cache.cached(reader, targets, store, key, client), targets)
 
 
-def _of_generator(recipe: Recipe, store: _cache.DiskStore, version: str | None) -> Opened:
+def _of_generator(
+    recipe: DatasetArguments, store: _cache.DiskStore, version: str | None
+) -> OpenedDataset:
     """With a version and a finished cache, the generator is not run at all."""
     store.root.mkdir(parents=True, exist_ok=True)
     options = [getattr(recipe, name) for name in _OPTIONS_IN_KEY]
@@ -72,4 +74,4 @@ def _of_generator(recipe: Recipe, store: _cache.DiskStore, version: str | None) 
             store.clear(folder)
             _cache.cached(*recipe.opened(store.root), store, key, None)
     reader = _cache.opened(store.root / folder)
-    return Opened(reader, reader.shelf.manifest.targets)
+    return OpenedDataset(reader, reader.part_cache.manifest.targets)

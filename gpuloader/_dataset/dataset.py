@@ -13,16 +13,16 @@ from gpuloader._base.errors import unknown_column
 from gpuloader._dataset.cache import CacheStore
 from gpuloader._dataset.caching import cached
 from gpuloader._dataset.indexing import row_numbers
-from gpuloader._dataset.opening import Opened, Recipe
-from gpuloader._dataset.readers import Mixed, Packed, Picks, Reader, draws, subset_of
+from gpuloader._dataset.opening import DatasetArguments, OpenedDataset
+from gpuloader._dataset.readers import MixedReader, PackedReader, Picks, Reader, draws, subset_of
 from gpuloader._dataset.readers.mapped import mapped
 from gpuloader._sources.base import Format
 from gpuloader._table import Array, Column, Schema, TensorTable
-from gpuloader._table.devices import using
+from gpuloader._table.devices import using_device
 from gpuloader._table.rows import (
-    plain,
     rows_as_dicts,
     select_columns,
+    to_plain,
     with_padding,
     with_python_text,
 )
@@ -82,7 +82,7 @@ class Dataset:
         if isinstance(source, list | tuple) and source and isinstance(source[0], Dataset | Format):
             raise TypeError("a list holds paths or rows; to combine datasets, use gpuloader.mix")
         source = source._origin.opened() if isinstance(source, Dataset) else source
-        recipe = Recipe(
+        recipe = DatasetArguments(
             source,
             columns=columns,
             targets=targets,
@@ -97,7 +97,7 @@ class Dataset:
             dense=dense,
             skip_bad_files=skip_bad_files,
         )
-        self._origin: Opened | Recipe = recipe.opened_if_cheap()
+        self._origin: OpenedDataset | DatasetArguments = recipe.opened_if_cheap()
 
     @property
     def schema(self) -> Schema:
@@ -268,7 +268,7 @@ class Dataset:
         ([[1, 2, 3, 4], [5, 0, 0, 0]], [[1, 1, 1, 2], [1, 0, 0, 0]])
         """
         names, length = name_list("columns", columns), whole_number("length", length, 1)
-        return self._with(Packed(self._reader, names, length, end))
+        return self._with(PackedReader(self._reader, names, length, end))
 
     def cache(
         self,
@@ -301,7 +301,7 @@ class Dataset:
         return self._origin.opened().reader
 
     def _with(self, reader: Reader) -> Dataset:
-        return _dataset(Opened(reader, self.targets))
+        return _dataset(OpenedDataset(reader, self.targets))
 
     def _of(self, rows: Picks | range | Array) -> Dataset:
         return self._with(subset_of(self._reader, rows))
@@ -337,20 +337,20 @@ def mix(
     rows = sum(sizes) if num_rows is None else whole_number("num_rows", num_rows, 0)
     readers = [each._reader for each in opened]
     seed = whole_number("seed", seed)
-    return opened[0]._with(Mixed(readers, shares, rows, seed, bool(each_epoch)))
+    return opened[0]._with(MixedReader(readers, shares, rows, seed, bool(each_epoch)))
 
 
 def as_dataset(source: Any) -> Dataset:
     return source if isinstance(source, Dataset) else Dataset(source)
 
 
-def _dataset(opened: Opened) -> Dataset:
+def _dataset(opened: OpenedDataset) -> Dataset:
     dataset = Dataset.__new__(Dataset)
     dataset._origin = opened
     return dataset
 
 
 def _as_batch(reader: Reader, rows: Array, schema: Schema) -> TensorTable:
-    with using(reader.device):
-        table = plain(select_columns(reader.take(rows), schema))
+    with using_device(reader.device):
+        table = to_plain(select_columns(reader.take(rows), schema))
         return with_python_text(*with_padding(table, schema))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuloader._table import Array
-from gpuloader._table.devices import as_array, moved
+from gpuloader._table.devices import as_array, to_device
 
 
 def row_numbers(rows: Any, count: int) -> range | Array:
@@ -20,7 +20,7 @@ def row_numbers(rows: Any, count: int) -> range | Array:
         and 0 <= min(rows[0], rows[-1]) <= max(rows[0], rows[-1]) < count
     ):
         return rows
-    array = moved(as_array(rows), None)
+    array = to_device(as_array(rows), None)
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
         raise TypeError(f"rows must be a slice, or a flat list of integers or bools: {rows!r:.60}")
     if array.dtype == bool:

@@ -27,21 +27,21 @@ from gpuloader._sources.base import Format
 from gpuloader._sources.columns.dense import stored_paths
 from gpuloader._sources.columns.labels import with_class_names
 from gpuloader._sources.columns.selection import Selection
-from gpuloader._sources.filtered import Kept
+from gpuloader._sources.filtered import KeptRows
 from gpuloader._sources.image_folder import ImageSource
 from gpuloader._sources.splits import warn_of_splits
 
 
-class Opened(NamedTuple):
+class OpenedDataset(NamedTuple):
     reader: Reader
     targets: tuple[str, ...]
 
-    def opened(self) -> Opened:
+    def opened(self) -> OpenedDataset:
         return self
 
 
 @dataclass
-class Recipe:
+class DatasetArguments:
     """A dataset's arguments. A generator is left alone until needed: a cache may have its rows."""
 
     source: Any
@@ -75,12 +75,12 @@ class Recipe:
         self._selection = Selection(
             self.columns, self.targets, self.rename, self.row_index, self.dense
         )
-        self._outcome: Opened | BaseException | None = None
+        self._outcome: OpenedDataset | BaseException | None = None
 
-    def opened_if_cheap(self) -> Opened | Recipe:
+    def opened_if_cheap(self) -> OpenedDataset | DatasetArguments:
         return self if is_stream(self.source) and self.index is None else self.opened()
 
-    def opened(self, scratch: Path | None = None) -> Opened:
+    def opened(self, scratch: Path | None = None) -> OpenedDataset:
         if self._outcome is None:
             try:
                 self._outcome = self._from_settled() or self._from_source(scratch)
@@ -92,7 +92,7 @@ class Recipe:
             raise self._outcome
         return self._outcome
 
-    def _from_source(self, scratch: Path | None) -> Opened:
+    def _from_source(self, scratch: Path | None) -> OpenedDataset:
         selection, row_filter = self._selection, None
         if self.filter is not None:
             row_filter = RowFilter(self.filter)
@@ -124,9 +124,9 @@ class Recipe:
         if row_filter or source.deletions:
             source = FilteredSource(source, row_filter, kept)
         source.narrow(stored_paths(selected), coarse)
-        return Opened(dense_reader(source, selected, self.row_index), targets)
+        return OpenedDataset(dense_reader(source, selected, self.row_index), targets)
 
-    def _through_index(self, row_filter: RowFilter | None) -> tuple[BaseSource, Kept | None]:
+    def _through_index(self, row_filter: RowFilter | None) -> tuple[BaseSource, KeptRows | None]:
         from gpuloader._sources.index.opening import indexable, open_index
         from gpuloader._sources.index.request import Request
 
@@ -141,15 +141,15 @@ class Recipe:
         )
         return open_index(self.index, request)
 
-    def _from_settled(self) -> Opened | None:
+    def _from_settled(self) -> OpenedDataset | None:
         """Of another dataset or a cache, only the columns and the targets can be chosen."""
-        if isinstance(self.source, Opened):
+        if isinstance(self.source, OpenedDataset):
             (reader, targets), place = self.source, "the dataset"
         elif self.index is not None and os.path.lexists(os.path.expanduser(self.index)):
             return None  # looking for a cache would list the folder
         elif folder := _cache.only_cache_in(self.source):
             reader = cache = _cache.opened(folder)
-            targets, place = cache.shelf.manifest.targets, f"the cache {folder}"
+            targets, place = cache.part_cache.manifest.targets, f"the cache {folder}"
         else:
             return None
         for each in fields(self)[3:]:
@@ -160,7 +160,7 @@ class Recipe:
                 )
         targets = targets if self.targets is None else tuple(name_list("targets", self.targets))
         if self.columns is None:
-            return Opened(reader, targets)
+            return OpenedDataset(reader, targets)
         names = name_list("columns", self.columns)
         for name in names:
             if name not in reader.schema:
@@ -168,4 +168,4 @@ class Recipe:
         names += [name for name in targets if name in reader.schema and name not in names]
         if not names:
             raise ValueError(f"no columns to load from {place}; name at least one")
-        return Opened(with_only(reader, names), targets)
+        return OpenedDataset(with_only(reader, names), targets)

@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpuloader._base.errors import naming, unknown_column
+from gpuloader._base.errors import error_context, unknown_column
 from gpuloader._plan.random import derive_keys
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.decoder.plan import IdMap as IdMap
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.checking import checked_lists
-from gpuloader._table.devices import device_of, moved, namespace_of
-from gpuloader._table.rows import copy_column, plain, with_padding, with_python_text
+from gpuloader._table.devices import device_of, namespace_of, to_device
+from gpuloader._table.rows import copy_column, to_plain, with_padding, with_python_text
 from gpuloader._table.text import as_arrow
 
 # What a random transform's generator is derived from.
@@ -57,9 +57,9 @@ class Transform(ABC):
         self, table: TensorTable, schema: Schema, rng: np.random.Generator | None
     ) -> TensorTable:
         """The whole result, whose columns are those of `schema`."""
-        with naming(self._label, "in"):
+        with error_context(self._label, "in"):
             columns = {**table._columns, **self._new_columns(table, rng)}
-        return TensorTable._trusted({name: columns[name] for name in schema}, table.num_rows)
+        return TensorTable._unchecked({name: columns[name] for name in schema}, table.num_rows)
 
     def _new_columns(
         self, table: TensorTable, rng: np.random.Generator | None
@@ -83,8 +83,12 @@ class Transform(ABC):
         raise NotImplementedError
 
     def _cache_key_parts(self) -> Any:
-        """What its results depend on, for a cache's key."""
-        return vars(self)
+        """Everything that its results depend on, for a cache's key.
+
+        The class's name, these values, their order and any dict keys among them all go into the
+        key. To change any of them makes users' caches unreachable.
+        """
+        raise NotImplementedError
 
     def _field(self, schema: Schema, name: str) -> Field:
         if name not in schema:
@@ -127,11 +131,11 @@ class Chain(ABC):
     _transforms: Sequence[Any]
 
     @abstractmethod
-    def _require_same_inputs(self, selected: Sequence[Selected]) -> None:
+    def _require_same_inputs(self, selected: Sequence[SelectedColumn]) -> None:
         """Refuse a dataset whose columns are loaded otherwise than the chain expects."""
 
 
-class Step:
+class TransformStep:
     """A transform, and the `schema` that it gave for a `sample` and must go on giving.
 
     `growth` is how many times the bytes of its input it gave back.
@@ -160,16 +164,16 @@ class Step:
         if not self.is_ours:
             return self._call(table, purpose, self.schema, is_private)[0]
         rng = generator_for(purpose) if self.is_random else None
-        return self.transform._apply(plain(table), self.schema, rng)
+        return self.transform._apply(to_plain(table), self.schema, rng)
 
     def apply_to_those_present(self, table: TensorTable) -> TensorTable:
         """With an `id_map`: for a table that may have only some of the columns."""
         columns = dict(table)
         for name in filter(columns.__contains__, self.transform.columns):
             values, offsets = unnested(columns[name])
-            with naming(self._place, "in"):
+            with error_context(self._place, "in"):
                 columns[name] = nested(self.transform._ids(values, name), offsets)
-        return TensorTable._trusted(columns, table.num_rows)
+        return TensorTable._unchecked(columns, table.num_rows)
 
     def leaves_alone(self, names: Collection[str]) -> bool:
         return self.is_ours and self.transform._fields(self.given).keys().isdisjoint(names)
@@ -177,11 +181,11 @@ class Step:
     def _call(
         self, table: TensorTable, purpose: Purpose, expected: Schema | None, is_private: bool
     ) -> tuple[TensorTable, Schema]:
-        table, given = with_padding(plain(table), self.given, fixed_only=True)
+        table, given = with_padding(to_plain(table), self.given, fixed_only=True)
         own = {name: c if is_private else _copied(c, given[name]) for name, c in table.items()}
-        table = with_python_text(TensorTable._trusted(own, table.num_rows), given)
+        table = with_python_text(TensorTable._unchecked(own, table.num_rows), given)
         inputs, device = dict(table), _gpu_of(table)
-        with naming(self._place, "in"):
+        with error_context(self._place, "in"):
             rng = [generator_for(purpose)] if self.is_random else []
             returned = self.transform(table, *rng)
             if not isinstance(returned, Mapping) or not returned:
@@ -239,7 +243,9 @@ def _beside(result: Mapping[str, Any], device: int | None) -> dict[str, Any]:
     for name, column in result.items() if device is not None else ():
         values, offsets = unnested(column)
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-            columns[name] = nested(moved(values, device), [moved(o, device) for o in offsets])
+            columns[name] = nested(
+                to_device(values, device), [to_device(o, device) for o in offsets]
+            )
     return columns
 
 
@@ -270,7 +276,7 @@ def _with_arrow_text(table: TensorTable, schema: Schema) -> TensorTable:
             values = namespace_of(values).ascontiguousarray(values)
         offsets = [namespace_of(each).ascontiguousarray(each) for each in offsets]
         columns[name] = as_arrow(nested(values, offsets), field)
-    return TensorTable._trusted(columns, table.num_rows)
+    return TensorTable._unchecked(columns, table.num_rows)
 
 
 def _weight(table: TensorTable, schema: Schema) -> float:

@@ -77,14 +77,16 @@ class ReferenceBackend:
             parts = [piece[name] for piece in pieces]
             if isinstance(parts[0], Ragged):
                 offsets = self._offsets(xp.concat([_lengths(part.offsets) for part in parts]))
-                columns[name] = Ragged._trusted(xp.concat([part.values for part in parts]), offsets)
+                columns[name] = Ragged._unchecked(
+                    xp.concat([part.values for part in parts]), offsets
+                )
             else:
                 columns[name] = xp.concat(parts)
-        return TensorTable._trusted(columns, sum(piece.num_rows for piece in pieces))
+        return TensorTable._unchecked(columns, sum(piece.num_rows for piece in pieces))
 
     def _take(self, table: TensorTable, rows: Array) -> TensorTable:
         columns = {name: self._take_column(column, rows) for name, column in table.items()}
-        return TensorTable._trusted(columns, rows.shape[0])
+        return TensorTable._unchecked(columns, rows.shape[0])
 
     def _take_column(self, column: Column, rows: Array) -> Column:
         xp = self._xp
@@ -94,7 +96,7 @@ class ReferenceBackend:
         offsets = self._offsets(lengths)
         shifts = xp.repeat(xp.take(column.offsets, rows) - offsets[:-1], lengths)
         items = self._range(0, shifts.shape[0]) + shifts
-        return Ragged._trusted(xp.take(column.values, items, axis=0), offsets)
+        return Ragged._unchecked(xp.take(column.values, items, axis=0), offsets)
 
 
 def _lengths(offsets: Array) -> Array:

@@ -9,7 +9,7 @@ from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any, Literal, TypeAlias
 
-from gpuloader._base.arguments import by_name, explaining_merlin_names, whole_number
+from gpuloader._base.arguments import dict_by_column, explaining_merlin_names, whole_number
 from gpuloader._base.errors import unknown_column
 from gpuloader._loader.base import (
     DEFAULT_BUCKET_BATCHES,
@@ -68,9 +68,11 @@ class FrameworkLoader(BaseLoader[Any], ABC):
         forms = lists.values() if isinstance(lists, Mapping) else [lists]
         self._pads_lists = any(form not in ("flat", "ragged", "keyed") for form in forms)
         self._keyed_name = (
-            keyed_name if isinstance(keyed_name, str) else dict(by_name("keyed_name", keyed_name))
+            keyed_name
+            if isinstance(keyed_name, str)
+            else dict(dict_by_column("keyed_name", keyed_name))
         )
-        self._keyed_weights = dict(by_name("keyed_weights", keyed_weights))
+        self._keyed_weights = dict(dict_by_column("keyed_weights", keyed_weights))
         super().__init__(
             dataset,
             batch_size,
@@ -111,7 +113,7 @@ class FrameworkLoader(BaseLoader[Any], ABC):
     def _grids(self, padded: Padded) -> Iterable[Any]: ...
 
     def _ragged(self, lists: Lists) -> Iterable[Any]:
-        return self._joined(lists, Ragged._trusted)
+        return self._joined(lists, Ragged._unchecked)
 
     def _joined(self, column: Dense | Lists, join: Callable[[Any, Any], Any]) -> Iterable[Any]:
         """Each batch as `join(values, offsets)`, at every level."""

@@ -12,12 +12,12 @@ from itertools import islice, repeat
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from gpuloader._base.arguments import explaining_merlin_names, one_of, whole_number
-from gpuloader._base.cores import own_cores
+from gpuloader._base.cores import cores_for_rank
 from gpuloader._base.memory import release_unused
 from gpuloader._base.stats import Stats
 from gpuloader._dataset.cache.ordering import warn_of_unordered_queries
 from gpuloader._dataset.dataset import Dataset, as_dataset
-from gpuloader._dataset.readers import Demand, Reader, Reading
+from gpuloader._dataset.readers import LaneDemand, PassSettings, Reader
 from gpuloader._dataset.readers.mapped import unchained
 from gpuloader._dataset.steps import Purpose, Transform, takes_rng
 from gpuloader._devices import Device, Workload, give_back, open_device
@@ -454,19 +454,19 @@ class BaseLoader(Generic[Batch]):
         device, delivery = placement.builds_on, self._delivery(placement)
         self._dataset._reader.require_fills()
         expect_job(self._planner.work_bytes)
-        threads, cudf_bytes = self._threads or own_cores(), None
+        threads, cudf_bytes = self._threads or cores_for_rank(), None
         if device is not None and not why_host_decodes(planned, threads):
             budget, cudf_bytes = budget.with_large_tasks(), budget.piece_bytes
         demand = None
         if plan.lanes:
             demand = demand_of(reader, budget, plan.legs[0].world_size, plan.lanes)
-        reading = Reading(plan.seed, plan.epoch, cudf_bytes, demand, budget.keep_bytes)
-        frugal = Reading(plan.seed, plan.epoch, demand=Demand(1, 0, 0))
+        reading = PassSettings(plan.seed, plan.epoch, cudf_bytes, demand, budget.keep_bytes)
+        frugal = PassSettings(plan.seed, plan.epoch, demand=LaneDemand(1, 0, 0))
         base, planned_transforms = reader, self._transforms
         why_32_bits = self._consumer.why_32_bits()
         on_host = reader.device is None and cudf_bytes is None
 
-        def arranged(reading: Reading) -> tuple[Reader, Transforms]:
+        def arranged(reading: PassSettings) -> tuple[Reader, Transforms]:
             return planned_transforms.arranged(base.for_pass(reading), on_host, why_32_bits)
 
         reader, transforms = arranged(reading)

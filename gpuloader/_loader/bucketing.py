@@ -13,7 +13,7 @@ from gpuloader._plan import Permutation
 from gpuloader._plan.epoch import even_cuts
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, Ragged, Schema, TensorTable
-from gpuloader._table.devices import moved
+from gpuloader._table.devices import to_device
 from gpuloader._table.rows.order import permuted
 from gpuloader._table.text import bytes_of
 
@@ -35,7 +35,7 @@ class Bucketing(NamedTuple):
     def lengths(self, piece: TensorTable) -> Array:
         column = piece[self.column]
         offsets = column.offsets if isinstance(column, Ragged) else bytes_of(column)[1]
-        return np.diff(moved(offsets, None))
+        return np.diff(to_device(offsets, None))
 
     def order(self, lengths: Array, shuffle: Permutation, sizes: list[int]) -> Array:
         """`shuffle`, with each buffer's rows sorted and then cut into batches in a random order.

@@ -15,7 +15,7 @@ from gpuloader._loader.bucketing import Bucketing
 from gpuloader._loader.delivery import Delivery
 from gpuloader._loader.layout import Layout
 from gpuloader._loader.transforming import Transforms
-from gpuloader._plan import Batches, Permutation, Plan
+from gpuloader._plan import BlockPlan, Permutation, Plan
 from gpuloader._table import Array, TensorTable
 
 
@@ -66,7 +66,7 @@ class BlockBuilder:
             with self._timing("gather"):
                 return StagedPiece(self._backend.stage(table), lengths)
 
-    def copy(self, batches: Batches, skip: int, *pieces: TensorTable) -> Block:
+    def copy(self, batches: BlockPlan, skip: int, *pieces: TensorTable) -> Block:
         with self._timing("gather"), self.device.filling():
             table = self._backend.concatenate(pieces, skip + batches.start, batches.rows)
             return self._finish(table, batches)
@@ -92,24 +92,24 @@ class BlockBuilder:
             backend: Any = self._backend
             return JoinedWindow(backend.join_runs(piece.rows, runs), order)
 
-    def gather(self, batches: Batches, window: JoinedWindow, *fragments: TensorTable) -> Block:
+    def gather(self, batches: BlockPlan, window: JoinedWindow, *fragments: TensorTable) -> Block:
         with self._timing("gather"), self.device.filling():
             table = self._backend.gather(window.rows, window.order, batches.start, batches.rows)
             if fragments:
                 table = self._backend.concatenate([*fragments, table], 0, sum(batches.sizes))
             return self._finish(table, batches)
 
-    def fragment(self, batches: Batches, window: JoinedWindow) -> TensorTable:
+    def fragment(self, batches: BlockPlan, window: JoinedWindow) -> TensorTable:
         """Rows for a batch that a later window completes."""
         with self._timing("gather"), self.device.filling():
             return self._backend.gather(window.rows, window.order, batches.start, batches.rows)
 
-    def take(self, take: Callable[[], TensorTable], batches: Batches) -> Block:
+    def take(self, take: Callable[[], TensorTable], batches: BlockPlan) -> Block:
         """If it `takes_tables`: a block of rows that a reader has gathered itself."""
         with self._timing("gather"):
             return self._finish(take(), batches)
 
-    def of_table(self, table: TensorTable, batches: Batches) -> Block:
+    def of_table(self, table: TensorTable, batches: BlockPlan) -> Block:
         """A block of rows that are in their order already, on the host."""
         return self.copy(
             batches._replace(start=0, rows=table.num_rows), 0, self.read(iter([table]))
@@ -124,7 +124,7 @@ class BlockBuilder:
         with self._timing("decode"):
             return next(tables)
 
-    def _finish(self, table: TensorTable, batches: Batches) -> Block:
+    def _finish(self, table: TensorTable, batches: BlockPlan) -> Block:
         plan, sizes = self._plan, batches.sizes
         if self._transforms.steps:
             with self._timing("transform"):

@@ -15,9 +15,9 @@ from __future__ import annotations
 import numpy as np
 
 from gpuloader._base.settings import setting
-from gpuloader._dataset.readers import Reader, Subset
+from gpuloader._dataset.readers import Reader, SubsetReader
 from gpuloader._dataset.readers.parquet import ParquetReader
-from gpuloader._dataset.readers.weighted import Weighted
+from gpuloader._dataset.readers.weighted import WeightedReader
 from gpuloader._kernels.parquet.records import SNAPPY, UNCOMPRESSED
 from gpuloader._loader.placement import why_no_cudf
 from gpuloader._loader.planner import Planned
@@ -50,7 +50,7 @@ def why_too_many(threads: int) -> str | None:
 
 def _why_impossible(planned: Planned) -> str | None:
     reader = planned.reader
-    while isinstance(reader, Subset | Weighted):
+    while isinstance(reader, SubsetReader | WeightedReader):
         reader = reader.parents[0]
     if not isinstance(reader, ParquetReader):
         return "the rows do not come straight from Parquet"

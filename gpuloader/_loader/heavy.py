@@ -14,21 +14,21 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuloader._base.allowance import Allowance, TooHeavyError
-from gpuloader._base.workers import never
+from gpuloader._base.workers import no_background
 from gpuloader._dataset.readers import Reader
 from gpuloader._loader.block import Block
 from gpuloader._loader.builder import BlockBuilder
-from gpuloader._plan import Batches, Plan, Slice, Window
+from gpuloader._plan import BlockPlan, Plan, Slice, Window
 from gpuloader._plan.budget import Budget
 from gpuloader._table import Array, TensorTable
-from gpuloader._table.rows import concat, plain, take, take_from
+from gpuloader._table.rows import concat, take, take_from, to_plain
 from gpuloader._table.rows.order import permuted
 from gpuloader._table.weights import row_bytes
 
 _RESIZING = 8  # by this factor, pieces shrink when they are too heavy, and grow when they are light
 
 
-class _Stretch(NamedTuple):
+class _RowSpan(NamedTuple):
     """A slice, and the position of its first row among all the plan's slices."""
 
     position: int
@@ -38,7 +38,7 @@ class _Stretch(NamedTuple):
 class _Wanted(NamedTuple):
     """Some batches, the positions of their rows, and what those weigh."""
 
-    batches: Batches
+    batches: BlockPlan
     positions: Array
     nbytes: float
 
@@ -75,7 +75,7 @@ class HeavyWindows:
         return windows
 
     def _wanted(
-        self, windows: list[Window], stretches: list[_Stretch], steps_done: int
+        self, windows: list[Window], stretches: list[_RowSpan], steps_done: int
     ) -> Iterator[_Wanted]:
         bucketing, weights, lengths = self._builder.bucketing, [], []
         for _, piece in chain.from_iterable(map(self._pieces, stretches)):
@@ -108,7 +108,7 @@ class HeavyWindows:
             if nbytes >= self._budget.heavy_block_bytes or stop == batches.rows:
                 sizes, step = batches.sizes[first : index + 1], batches.step + first
                 if step + len(sizes) > steps_done:
-                    part = Batches(0, stop - start, sizes, step)
+                    part = BlockPlan(0, stop - start, sizes, step)
                     yield _Wanted(part, block.positions[start:stop], nbytes)
                 first, start, nbytes = index + 1, stop, 0
 
@@ -125,7 +125,7 @@ class HeavyWindows:
         self.passes = len(runs) + 1
         return runs
 
-    def _tables(self, run: list[_Wanted], stretches: list[_Stretch]) -> Iterator[TensorTable]:
+    def _tables(self, run: list[_Wanted], stretches: list[_RowSpan]) -> Iterator[TensorTable]:
         """For each block, its rows in their order."""
         positions = np.sort(np.concatenate([block.positions for block in run]))
         tables = []
@@ -134,7 +134,7 @@ class HeavyWindows:
             if not len(own):
                 continue
             lowest, highest, shift = int(own[0]), int(own[-1]), start - position
-            needed = _Stretch(lowest, Slice(partition, lowest + shift, highest + 1 + shift))
+            needed = _RowSpan(lowest, Slice(partition, lowest + shift, highest + 1 + shift))
             for first, piece in self._pieces(needed):
                 if len(rows := _between(positions, first, first + piece.num_rows)):
                     tables.append(take(piece, rows - first))
@@ -143,20 +143,20 @@ class HeavyWindows:
         for block in run:
             places = positions.searchsorted(block.positions)
             which = firsts.searchsorted(places, "right") - 1
-            yield plain(take_from(tables, which, places - firsts[which]))
+            yield to_plain(take_from(tables, which, places - firsts[which]))
 
-    def _pieces(self, stretch: _Stretch) -> Iterator[tuple[int, TensorTable]]:
+    def _pieces(self, stretch: _RowSpan) -> Iterator[tuple[int, TensorTable]]:
         """Each with its position. Their size follows the weight of the rows."""
         position, (partition, start, stop) = stretch
         most_rows, light_bytes = self._budget.piece_rows(partition), self._budget.heavy_piece_bytes
         while start < stop:
             self._piece_rows = piece_rows = int(min(self._piece_rows, most_rows))
-            pieces = self.reader.read(Slice(partition, start, stop), piece_rows, never)
+            pieces = self.reader.read(Slice(partition, start, stop), piece_rows, no_background)
             allowance = Allowance(light_bytes if piece_rows > 1 else math.inf)
             while start < stop and self._piece_rows == piece_rows:
                 try:
                     with allowance.decoding(None), self._builder.decoding():
-                        piece = [plain(next(pieces))._on_host()]
+                        piece = [to_plain(next(pieces))._on_host()]
                 except TooHeavyError:
                     self._piece_rows = max(min(piece_rows, stop - start) // _RESIZING, 1)
                     break
@@ -169,14 +169,14 @@ class HeavyWindows:
                 position, start = position + rows, start + rows
 
 
-def _stretches(plan: Plan, start: int, stop: int) -> list[_Stretch]:
+def _stretches(plan: Plan, start: int, stop: int) -> list[_RowSpan]:
     """Those positions of the plan's slices."""
     stretches, position = [], 0
     for partition, first, end in plan.slices():
         skipped, kept = max(start - position, 0), min(stop - position, end - first)
         if skipped < kept:
             slice_ = Slice(partition, first + skipped, first + kept)
-            stretches.append(_Stretch(position + skipped, slice_))
+            stretches.append(_RowSpan(position + skipped, slice_))
         position += end - first
         if position >= stop:
             break

@@ -14,7 +14,7 @@ from gpuloader._devices import Backend
 from gpuloader._loader.block import Dense, Keyed, borders_of
 from gpuloader._table import Array, Ragged, Schema, TensorTable, unnested
 from gpuloader._table.devices import namespace_of
-from gpuloader._table.floats import converted
+from gpuloader._table.floats import cast_exactly
 
 DEFAULT_KEYED_NAME = "keyed"
 
@@ -102,7 +102,7 @@ class Keys(NamedTuple):
                 "each id needs one weight"
             )
         weights = weights.reshape(-1)
-        return weights if weights.dtype == np.float32 else converted(weights, np.float32)
+        return weights if weights.dtype == np.float32 else cast_exactly(weights, np.float32)
 
 
 def grouped_keys(

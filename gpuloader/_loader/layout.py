@@ -162,12 +162,12 @@ def _padded_alone(
         stand_ins = items.offsets[1:] - items.offsets[:-1]
     else:
         stand_ins = np.arange(1, len(items) + 1) if described.is_text else items
-    grids = _grids(Ragged._trusted(stand_ins, column.offsets), sizes, widths)
+    grids = _grids(Ragged._unchecked(stand_ins, column.offsets), sizes, widths)
     (array,) = backend.pad([grids], borders)
 
     if isinstance(items, Ragged):
         # The padded lengths describe the same items, with an empty list in each cell of padding.
-        cells = Ragged._trusted(items.values, offsets_of(array))
+        cells = Ragged._unchecked(items.values, offsets_of(array))
         (inner,) = backend.restart_offsets([cells.offsets], grids.starts)
         return _padded_alone(
             cells, described, form, np.diff(grids.starts).tolist(), inner, axes, backend

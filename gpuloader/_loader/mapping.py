@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._base.progress import ahead
+from gpuloader._base.progress import run_ahead
 from gpuloader._base.workers import Workers
 from gpuloader._dataset.steps import Purpose, generator_for
 from gpuloader._loader.placement import Consumer
@@ -103,7 +103,7 @@ class BatchFunction:
                 partial(self._call_on_stream, stream_setter and stream_setter(), *pair)
                 for pair in pairs
             )
-            for task in ahead(map(worker.submit, calls), deque(), _BATCHES_AHEAD):
+            for task in run_ahead(map(worker.submit, calls), deque(), _BATCHES_AHEAD):
                 yield worker.result(task)
 
     def _call_on_stream(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuloader._dataset.readers import Demand, Reader
+from gpuloader._dataset.readers import LaneDemand, Reader
 from gpuloader._plan.budget import Budget
 from gpuloader._plan.lanes import ENOUGH_LANES, MOST_LANES
 
@@ -33,9 +33,9 @@ def count_lanes(reader: Reader, budget: Budget, world_size: int, partitions: flo
     return lanes if lanes > max(partitions, 1) or is_stuck or reader.has_own_borders else 0
 
 
-def demand_of(reader: Reader, budget: Budget, world_size: int, lanes: int) -> Demand:
+def demand_of(reader: Reader, budget: Budget, world_size: int, lanes: int) -> LaneDemand:
     share = _window_rows(reader, budget, world_size) / max(reader.rows, 1)
-    return Demand(lanes, share, budget.keep_bytes)
+    return LaneDemand(lanes, share, budget.keep_bytes)
 
 
 def weak_mix_warning(

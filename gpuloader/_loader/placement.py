@@ -17,8 +17,8 @@ from gpuloader._table import Array
 from gpuloader._table.devices import (
     device_name,
     device_of,
-    moved,
     parse_device,
+    to_device,
     why_no_cuda,
     why_no_cupy,
 )
@@ -83,11 +83,11 @@ class Consumer:
 
     def values_on_host(self, tensor: Any) -> Array:
         """A batch's tensor as a NumPy array. Of a ragged tensor, that is its values."""
-        return moved(tensor, None)
+        return to_device(tensor, None)
 
     def tensor_beside(self, array: Array, other: Any) -> Any:
         """A NumPy array as a tensor, on the device of the `other` tensor."""
-        return moved(array, device_of(other))
+        return to_device(array, device_of(other))
 
     def delivery(self, placement: Placement) -> Delivery:
         is_aligning = self.needs_alignment and placement.builds_on is not None

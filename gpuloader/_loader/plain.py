@@ -45,7 +45,7 @@ class Loader(BaseLoader[TensorTable]):
     def _batches(self, block: Block) -> Iterable[TensorTable]:
         columns = {name: _views(column) for name, column in block.columns.items()}
         if not block.bundles:
-            return map(TensorTable._trusted, rows_of(columns), block.sizes)
+            return map(TensorTable._unchecked, rows_of(columns), block.sizes)
         names = [*chain.from_iterable(bundle.names for bundle in block.bundles), *columns]
         parts: list[Iterable[Sequence[Column]]] = [
             chain.from_iterable(run.by_batch(run.views()) for run in bundle.runs())
@@ -78,11 +78,11 @@ class Loader(BaseLoader[TensorTable]):
         for name, flat in lists:
             values, *offsets = map(columns.pop, flat)
             columns[name] = nested(values, offsets)
-        return TensorTable._trusted(columns, rows)
+        return TensorTable._unchecked(columns, rows)
 
 
 def _views(column: BlockColumn) -> Iterable[Column]:
     if isinstance(column, Lists):
-        return map(Ragged._trusted, _views(column.values), column.offsets.views())
+        return map(Ragged._unchecked, _views(column.values), column.offsets.views())
     assert isinstance(column, Dense | Padded)
     return column.views()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gpuloader._dataset.readers import Permuted, Reader
+from gpuloader._dataset.readers import PermutedReader, Reader
 from gpuloader._loader import mixing
 from gpuloader._loader.bucketing import Bucketing
 from gpuloader._loader.ranks import Ranks
@@ -227,4 +227,4 @@ def _permuted(reader: Reader) -> Reader:
         raise ValueError(
             f"shuffle='global' takes up to {Permutation.MAX_SIZE:,} rows; pass shuffle=True"
         )
-    return Permuted(reader)
+    return PermutedReader(reader)

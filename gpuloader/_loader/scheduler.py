@@ -18,8 +18,8 @@ from typing import NamedTuple
 from gpuloader._base.allowance import Allowance, TooHeavyError
 from gpuloader._base.memory import release_unused
 from gpuloader._base.workers import FETCH_THREADS, Task, Workers
-from gpuloader._dataset.readers import Demand, Permuted, Reader
-from gpuloader._dataset.readers.base import cuts_of
+from gpuloader._dataset.readers import LaneDemand, PermutedReader, Reader
+from gpuloader._dataset.readers.base import piece_bounds
 from gpuloader._loader.block import Block
 from gpuloader._loader.builder import BlockBuilder
 from gpuloader._loader.heavy import HeavyWindows
@@ -31,7 +31,7 @@ from gpuloader._table import TensorTable
 _PASSES_TO_WARN_OF = 4
 
 
-class _Piece(NamedTuple):
+class _ScheduledPiece(NamedTuple):
     """Rows `start` to `stop` of the plan's slices, decoded or on their way."""
 
     start: int
@@ -135,7 +135,7 @@ class Scheduler:
     def _new_allowance(self) -> Allowance | None:
         """Rows in memory need none, and random ones must be read in their usual company."""
         reader = self._reader
-        if reader.is_in_memory or reader.is_stored or reader.is_random:
+        if reader.is_in_memory or reader.is_row_major or reader.is_random:
             return None
         has_uneven_rows = any(field.is_list or field.is_text for field in reader.schema.values())
         return Allowance(self._budget.excess_bytes) if has_uneven_rows else None
@@ -156,7 +156,11 @@ class Scheduler:
 
     def _block_tasks(self, read_ahead: bool) -> Iterator[Task]:
         reader = self._reader
-        if isinstance(reader, Permuted) and reader.fills_blocks and self._builder.takes_tables:
+        if (
+            isinstance(reader, PermutedReader)
+            and reader.fills_blocks
+            and self._builder.takes_tables
+        ):
             return self._taking_tasks(reader)
         if not self._builder.bucketing and (table := reader.resident) is not None:
             return self._resident_tasks(table)
@@ -175,7 +179,7 @@ class Scheduler:
             join = partial(self._builder.join_runs, runs, window.order)
             yield from self._gather_tasks(window, self._workers.submit(join, [whole]))
 
-    def _taking_tasks(self, reader: Permuted) -> Iterator[Task]:
+    def _taking_tasks(self, reader: PermutedReader) -> Iterator[Task]:
         """A true permutation of a cache needs no window: each block takes its own rows."""
         line = self._rows_to_read()
         for window in self._plan.windows():
@@ -185,7 +189,7 @@ class Scheduler:
     def _reading_tasks(self, read_ahead: bool) -> Iterator[Task]:
         room_made: list[Task] = []
         unfinished: list[Task] = []  # of the last window's blocks
-        unread, pieces, read_to = self._pieces(room_made), deque[_Piece](), 0
+        unread, pieces, read_to = self._pieces(room_made), deque[_ScheduledPiece](), 0
         for window in self._plan.windows():
             if window.order and window.start:
                 # What is read ahead now takes the last window's memory, so it waits for those.
@@ -218,7 +222,7 @@ class Scheduler:
                 del piece
             unfinished += yield from _followed(tasks)
 
-    def _pieces(self, room_made: list[Task]) -> Iterator[_Piece]:
+    def _pieces(self, room_made: list[Task]) -> Iterator[_ScheduledPiece]:
         """The slices' pieces in order. One that is asked for is decoded after `room_made`."""
         read = self._builder.stage if self._plan.shuffle else self._builder.read
         position = 0
@@ -234,7 +238,7 @@ class Scheduler:
                     reader = self._heavy.reader  # the usual one would skip through the heavy rows
                 piece_rows = reader.best_piece_rows(partition, self._budget.piece_rows(partition))
                 tables = reader.read(slices[0], piece_rows, self._fetchers.submit)
-                sizes = [stop - start for start, stop in cuts_of(slices[0], piece_rows)]
+                sizes = [stop - start for start, stop in piece_bounds(slices[0], piece_rows)]
             # A reader goes on from where its last piece ended, so each waits for the one before.
             previous = previous if is_one_stream else []
             row_bytes = sum(self._budget.expected_bytes(at, b - a) for at, a, b in slices) / sum(
@@ -243,14 +247,14 @@ class Scheduler:
             for rows in sizes:
                 piece = _weighed(tables, self._allowance, position, rows * row_bytes)
                 previous = [self._workers.submit(partial(read, piece), previous + room_made)]
-                yield _Piece(position, position + rows, previous[0])
+                yield _ScheduledPiece(position, position + rows, previous[0])
                 position += rows
 
     def _is_one_stream(self) -> bool:
         """Whether each slice goes on in a source where the last one ended, and so must wait."""
         if self._plan.lanes:
             return self._plan.lanes == 1
-        demand = Demand(1, 1, self._budget.keep_bytes)
+        demand = LaneDemand(1, 1, self._budget.keep_bytes)
         return self._reader.has_own_borders and self._reader.most_lanes(demand) < 2
 
     def _slices_by_task(self) -> Iterator[list[Slice]]:

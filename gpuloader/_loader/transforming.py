@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpuloader._dataset.readers import Mapped, Reader
+from gpuloader._dataset.readers import MappedReader, Reader
 from gpuloader._dataset.readers.mapped import sample_of
-from gpuloader._dataset.steps import Purpose, Step, Transform
+from gpuloader._dataset.steps import Purpose, Transform, TransformStep
 from gpuloader._devices import Backend
 from gpuloader._table import Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.casting import dtype_in_32_bits, in_32_bits
-from gpuloader._table.devices import using
+from gpuloader._table.devices import using_device
 from gpuloader._table.rows import no_rows, slice_rows
 
 
@@ -27,7 +27,7 @@ def listed_transforms(transforms: Any) -> list[Any]:
 class Transforms:
     """`schema` is what comes out of them, and `growth` how many times heavier that is at most."""
 
-    def __init__(self, given: Schema, steps: Sequence[Step] = ()) -> None:
+    def __init__(self, given: Schema, steps: Sequence[TransformStep] = ()) -> None:
         self.steps = list(steps)
         self.schema = self.steps[-1].schema if steps else given
         growths = [step.growth for step in steps]
@@ -38,10 +38,10 @@ class Transforms:
         if not transforms:
             return cls(reader.schema)
         steps, schema = [], reader.schema
-        with using(device):
+        with using_device(device):
             sample = sample_of(reader)._on(device)
             for transform in transforms:
-                steps.append(step := Step(transform, schema, sample))
+                steps.append(step := TransformStep(transform, schema, sample))
                 schema, sample = step.schema, step.sample._on(device)
         return cls(reader.schema, steps)
 
@@ -50,14 +50,14 @@ class Transforms:
     ) -> tuple[Reader, Transforms]:
         """The same work, with what is cheaper before the gather moved into the reader."""
         steps = list(self.steps)
-        while steps and decodes_on_host and not reader.is_stored:
+        while steps and decodes_on_host and not reader.is_row_major:
             if not (steps[0].saves_gathering or reader.fuse(steps[0])):
                 break
-            reader = Mapped(reader, steps.pop(0))
+            reader = MappedReader(reader, steps.pop(0))
         if why_32_bits and (narrowing := _In32Bits(why_32_bits, self.schema)).fields:
-            last = Step(narrowing, self.schema, no_rows(self.schema))
+            last = TransformStep(narrowing, self.schema, no_rows(self.schema))
             # In the reader, an error can name the file.
-            reader, steps = (reader, [*steps, last]) if steps else (Mapped(reader, last), [])
+            reader, steps = (reader, [*steps, last]) if steps else (MappedReader(reader, last), [])
         return reader, Transforms(reader.schema, steps)
 
     def apply(
@@ -78,7 +78,7 @@ class Transforms:
             if not (is_own or self.schema[name].is_text):
                 values = backend.end_to_end([values.reshape(-1)]).reshape(values.shape)
             columns[name] = nested(values, offsets)
-        return TensorTable._trusted(columns, table.num_rows - skip)
+        return TensorTable._unchecked(columns, table.num_rows - skip)
 
 
 class _In32Bits(Transform):

@@ -28,7 +28,7 @@ Shuffle: TypeAlias = bool | Literal["local"]
 _FIRST_BLOCK_PART = 16
 
 
-class Batches(NamedTuple):
+class BlockPlan(NamedTuple):
     """`rows` rows from `start` in a window's order, which complete a block of batches of `sizes`.
 
     With no `sizes`, they are a fragment, and go in front of the next rows. `step` is that of the
@@ -50,11 +50,11 @@ class Window(NamedTuple):
     start: int
     stop: int
     order: Permutation | None
-    blocks: Iterator[Batches]
+    blocks: Iterator[BlockPlan]
     first_sizes: list[int]
 
 
-class _Part(NamedTuple):
+class _WindowPart(NamedTuple):
     """Positions within one window, which come `before` rows into the share."""
 
     window: range
@@ -135,7 +135,7 @@ class Plan:
             # Nothing is gained by waiting for more rows than a block needs.
             for steps in self._block_cuts(0, self.share.steps):
                 sizes = self.share.batch_sizes(*steps)
-                block = Batches(0, sum(sizes), sizes, steps[0])
+                block = BlockPlan(0, sum(sizes), sizes, steps[0])
                 yield Window(start, start := start + block.rows, None, iter([block]), sizes)
             return
         for parts in self._parts_by_window:
@@ -174,7 +174,7 @@ class Plan:
         )
 
     @cached_property
-    def _parts_by_window(self) -> list[list[_Part]]:
+    def _parts_by_window(self) -> list[list[_WindowPart]]:
         """Those that have rows still to emit."""
         shares = self._first_shares
         parts, before, done = [], 0, self.share.rows_before(self.legs[-1].steps)
@@ -185,7 +185,7 @@ class Plan:
                     break
                 own = range(max(window.start, positions.start), min(window.stop, positions.stop))
                 if own and before + len(own) > done:
-                    parts.append(_Part(window, own, before))
+                    parts.append(_WindowPart(window, own, before))
                 before += len(own)
         return [list(group) for _, group in groupby(parts, lambda part: part.window)]
 
@@ -195,7 +195,7 @@ class Plan:
             stop = share.rows if stop_step == share.steps else share.rows_before(stop_step)
             yield range(share.start + share.rows_before(first_step), share.start + stop)
 
-    def _blocks(self, parts: list[_Part]) -> Iterator[Batches]:
+    def _blocks(self, parts: list[_WindowPart]) -> Iterator[BlockPlan]:
         share, done = self.share, self.legs[-1].steps
         for window, positions, start in parts:
             stop, shift = start + len(positions), positions.start - window.start - start
@@ -203,12 +203,14 @@ class Plan:
             whole_start, whole_stop = share.rows_before(first_step), share.rows_before(stop_step)
             if start < whole_start and first_step > done:
                 sizes = share.batch_sizes(first_step - 1, first_step) if whole_start <= stop else []
-                yield Batches(start + shift, min(whole_start, stop) - start, sizes, first_step - 1)
+                yield BlockPlan(
+                    start + shift, min(whole_start, stop) - start, sizes, first_step - 1
+                )
             for steps in self._block_cuts(first_step, stop_step):
                 sizes = share.batch_sizes(*steps)
-                yield Batches(share.rows_before(steps[0]) + shift, sum(sizes), sizes, steps[0])
+                yield BlockPlan(share.rows_before(steps[0]) + shift, sum(sizes), sizes, steps[0])
             if whole_start <= whole_stop < stop:
-                yield Batches(whole_stop + shift, stop - whole_stop, [], stop_step)
+                yield BlockPlan(whole_stop + shift, stop - whole_stop, [], stop_step)
 
     def _block_cuts(self, first_step: int, stop_step: int) -> Iterator[tuple[int, int]]:
         """The borders are those of the unbroken run, wherever it is resumed."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpuloader._sources.base import BaseSource, Format, Note
+from gpuloader._sources.base import BaseSource, ColumnMetadata, Format
 from gpuloader._sources.dispatch import open_files
 from gpuloader._sources.filtered import ROW_NUMBER, FilteredSource
 from gpuloader._sources.indexed import FileSource
@@ -27,8 +27,8 @@ from gpuloader._table.dataframes import is_a, named_columns, to_table
 __all__ = [
     "ROW_NUMBER",
     "BaseSource",
+    "ColumnMetadata",
     "FilteredSource",
-    "Note",
     "RowFilter",
     "Source",
     "column_names",

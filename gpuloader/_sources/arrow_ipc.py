@@ -11,8 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._base.cores import own_cores
-from gpuloader._base.errors import DataError, UnreadableError, naming, one_line
+from gpuloader._base.cores import cores_for_rank
+from gpuloader._base.errors import DataError, UnreadableError, error_context, one_line
 from gpuloader._base.progress import map_with_progress
 from gpuloader._sources.columns.hugging_face import ClassNames, class_names_in
 from gpuloader._sources.indexed import FileSource, IsWanted
@@ -39,7 +39,7 @@ class ArrowIpcSource(FileSource):
 
     def _survey_files(self, is_wanted: IsWanted) -> list[FileSurvey]:
         survey, files = partial(self._survey, is_wanted), range(len(self.files))
-        return map_with_progress(survey, files, own_cores(), "Indexing")
+        return map_with_progress(survey, files, cores_for_rank(), "Indexing")
 
     def _settle(
         self, is_wanted: IsWanted, casts: Mapping[str, Item]
@@ -108,7 +108,7 @@ class ArrowIpcSource(FileSource):
             else:
                 raise pa.ArrowInvalid("it does not begin as one")
         except DataError:
-            with naming(name):
+            with error_context(name):
                 raise
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise UnreadableError(

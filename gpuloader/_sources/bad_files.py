@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from gpuloader._base.errors import DataError, RemovedError, UnreadableError
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.storage.paths import FoundFiles
 
 Result = TypeVar("Result")
 
@@ -38,7 +38,7 @@ class BadFile(NamedTuple):
         return cls(name, message, type(error))
 
 
-def unless_inaccessible(found: Found, error: OSError) -> BadFile:
+def unless_inaccessible(found: FoundFiles, error: OSError) -> BadFile:
     """For a local file that is missing or forbidden. Any other error is raised again."""
     name = found.entry.path
     if not found.store.is_remote and error.filename == name:

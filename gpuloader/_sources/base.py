@@ -16,12 +16,12 @@ from gpuloader._sources.columns.hugging_face import ClassNames, class_names_in
 from gpuloader._sources.deletions import Deletions
 from gpuloader._sources.interface import ASSUMED_LENGTH, Source
 from gpuloader._sources.lake.snapshot import Snapshot
-from gpuloader._sources.storage.paths import Found, Paths, Places, find_files, places_of
+from gpuloader._sources.storage.paths import FoundFiles, Paths, Places, find_files, places_of
 from gpuloader._table import Array, Field, Path
 from gpuloader._table.device_table import DeviceTable
 
 
-class Note(NamedTuple):
+class ColumnMetadata(NamedTuple):
     """What a source knows of a column beyond its type."""
 
     tags: frozenset[str] = frozenset()
@@ -49,7 +49,7 @@ class BaseSource(Source):
     is_remote = False
     is_in_memory = False
     is_seekable = False  # whether any row can be had without reading those around it
-    notes: Mapping[str, Note] = {}
+    notes: Mapping[str, ColumnMetadata] = {}
     optional: Collection[str] = ()  # columns that are loaded only if they are named
     declares_types = False  # whether `schema` has the right types, whatever the files store
     deletions: Deletions | None = None  # rows that its partitions hold, and that are no data
@@ -158,7 +158,7 @@ class Format:
 
     def _search(
         self, paths: Paths, options: Mapping[str, Any] | None, index: Any
-    ) -> list[list[Found]]:
+    ) -> list[list[FoundFiles]]:
         self._places, self._index = places_of(paths, options), index
         return find_files(self._places) if index is None else []
 

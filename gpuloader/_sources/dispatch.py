@@ -15,7 +15,7 @@ from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.splits import warn_of_splits
 from gpuloader._sources.storage.file import File
 from gpuloader._sources.storage.paths import (
-    Found,
+    FoundFiles,
     Paths,
     Places,
     find_files,
@@ -49,17 +49,17 @@ def open_files(
     return source
 
 
-def find_data(places: Places) -> list[list[Found]]:
+def find_data(places: Places) -> list[list[FoundFiles]]:
     return list(map(without_leftovers, find_files(places)))
 
 
-def is_image_folder(searches: list[list[Found]], is_one_path: bool) -> bool:
+def is_image_folder(searches: list[list[FoundFiles]], is_one_path: bool) -> bool:
     return is_one_path and not _names_parquet(searches[0]) and is_mostly_images(searches[0])
 
 
-def format_of(searches: list[list[Found]]) -> type[FileSource] | None:
+def format_of(searches: list[list[FoundFiles]]) -> type[FileSource] | None:
     """None is Parquet."""
-    examples: dict[Any, Found] = {}
+    examples: dict[Any, FoundFiles] = {}
     for search in searches:
         examples |= _formats_in(search)
     if len(examples) > 1:
@@ -81,7 +81,7 @@ def file_formats() -> list[type[FileSource]]:
     return [CsvSource, JsonLinesSource, LinesSource, ArrowIpcSource]
 
 
-def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
+def _formats_in(search: list[FoundFiles]) -> dict[type[FileSource] | None, FoundFiles]:
     """A file of each. None is Parquet, beside which other files are taken for notes."""
     if _names_parquet(search):
         return {None: search[0]}
@@ -89,7 +89,7 @@ def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
     from gpuloader._sources.text.json_lines import JsonLinesSource
     from gpuloader._sources.text.json_suffix import is_named_json, warn_if_lines
 
-    formats: dict[type[FileSource] | None, Found] = {}
+    formats: dict[type[FileSource] | None, FoundFiles] = {}
     classes, named_json, unclaimed = file_formats(), [], []
     for file in filter(is_data, search):
         if source_class := next((each for each in classes if each.claims(file)), None):
@@ -106,11 +106,11 @@ def _formats_in(search: list[Found]) -> dict[type[FileSource] | None, Found]:
     return formats or {JsonLinesSource: named_json[0]}
 
 
-def _names_parquet(search: list[Found]) -> bool:
+def _names_parquet(search: list[FoundFiles]) -> bool:
     return any(PARQUET_NAME.search(name_of(file)) for file in search)
 
 
-def _is_parquet(found: Found) -> bool:
+def _is_parquet(found: FoundFiles) -> bool:
     """Hive writes it with no suffix."""
     file = File(found, {})
     return file.read(0, min(file.size, 4)) in (b"PAR1", b"PARE")

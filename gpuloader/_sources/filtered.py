@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._base.cores import own_cores
-from gpuloader._base.errors import DataError, naming, one_line
+from gpuloader._base.cores import cores_for_rank
+from gpuloader._base.errors import DataError, error_context, one_line
 from gpuloader._base.progress import RunJobs, map_with_progress
-from gpuloader._base.workers import FETCH_THREADS, Background, Workers, never
+from gpuloader._base.workers import FETCH_THREADS, Background, Workers, no_background
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import in_pieces, taken
 from gpuloader._sources.row_filter import RowFilter
@@ -29,7 +29,7 @@ _PARTITIONS_IN_A_JOB = 16
 _REMOTE_COUNTING_THREADS = 16  # fewer than the requests in flight, since each holds decoded rows
 
 
-class Kept(NamedTuple):
+class KeptRows(NamedTuple):
     """For each partition: how many rows the filter keeps, and if only some, a checksum of which."""
 
     rows: list[int]
@@ -43,7 +43,7 @@ class FilteredSource(BaseSource):
     """
 
     def __init__(
-        self, source: BaseSource, row_filter: RowFilter | None, kept: Kept | None = None
+        self, source: BaseSource, row_filter: RowFilter | None, kept: KeptRows | None = None
     ) -> None:
         if source.device is not None:
             raise ValueError("filter: Arrow cannot filter data on a GPU; filter it there first")
@@ -60,12 +60,12 @@ class FilteredSource(BaseSource):
     def partition_rows(self) -> list[int]:  # type: ignore[override]
         return self.kept().rows
 
-    def kept(self, run_jobs: RunJobs | None = None) -> Kept:
+    def kept(self, run_jobs: RunJobs | None = None) -> KeptRows:
         if self._kept is None:
             self._kept = self._count_all(run_jobs)
         return self._kept
 
-    def _count_all(self, run_jobs: RunJobs | None) -> Kept:
+    def _count_all(self, run_jobs: RunJobs | None) -> KeptRows:
         rows = list(self._source.partition_rows)
         verdicts = self._verdicts() if self._filter else [True] * len(rows)
         if deletions := self._source.deletions:
@@ -79,7 +79,7 @@ class FilteredSource(BaseSource):
             counts = list(chain.from_iterable(run_jobs(self._count_some, jobs, "Filtering")))
         else:
             counts = self._count_some(unknown, "Filtering")
-        kept = Kept([size if verdicts[index] else 0 for index, size in enumerate(rows)], {})
+        kept = KeptRows([size if verdicts[index] else 0 for index, size in enumerate(rows)], {})
         for index, (found, checksum) in zip(unknown, counts, strict=True):
             kept.rows[index] = found
             if 0 < found < rows[index]:
@@ -96,7 +96,7 @@ class FilteredSource(BaseSource):
         return self._source.verdicts()
 
     def _count_some(self, partitions: list[int], doing: str | None = None) -> list[tuple[int, int]]:
-        threads = _REMOTE_COUNTING_THREADS if self._source.is_remote else own_cores()
+        threads = _REMOTE_COUNTING_THREADS if self._source.is_remote else cores_for_rank()
         fetchers = Workers(FETCH_THREADS)
         try:
             counting = partial(self._count, fetchers.submit)
@@ -105,7 +105,9 @@ class FilteredSource(BaseSource):
             fetchers.close()
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
-        return next(self.pieces(partition, columns, self._source.partition_rows[partition], never))
+        return next(
+            self.pieces(partition, columns, self._source.partition_rows[partition], no_background)
+        )
 
     def describe(self, partition: int | None = None) -> str:
         return self._source.describe(partition)
@@ -179,7 +181,7 @@ class FilteredSource(BaseSource):
         """The number of rows kept, and a checksum of their positions."""
         if not self._inputs and not len(self._rows_kept(pa.table({"": [0]}))):  # a constant
             return 0, 0
-        with naming(self.describe(partition)):
+        with error_context(self.describe(partition)):
             kept = checksum = 0
             for positions in self.positions_kept(partition, _COUNTING_ROWS, background):
                 kept, checksum = kept + len(positions), zlib.crc32(positions.tobytes(), checksum)

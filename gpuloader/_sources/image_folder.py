@@ -14,8 +14,8 @@ from gpuloader._base.arguments import name_list
 from gpuloader._base.errors import DataError, RemovedError
 from gpuloader._base.progress import map_with_progress
 from gpuloader._base.stats import timing
-from gpuloader._sources.base import Note, SeekableSource, Sizes
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.base import ColumnMetadata, SeekableSource, Sizes
+from gpuloader._sources.storage.paths import FoundFiles
 from gpuloader._table import Array, Field, Path
 
 IMAGE_NAME = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp)$", re.IGNORECASE)
@@ -26,7 +26,7 @@ _MOST_ROWS = 256
 class ImageSource(SeekableSource):
     schema = pa.schema({"image": pa.large_binary(), "label": pa.int64(), "path": pa.string()})
 
-    def __init__(self, found: list[Found], classes: Iterable[str] | None = None) -> None:
+    def __init__(self, found: list[FoundFiles], classes: Iterable[str] | None = None) -> None:
         self._store, self._root = found[0].store, found[0].root
         self._paths = [file.entry.path for file in found if IMAGE_NAME.search(file.entry.path)]
         if not self._paths:
@@ -37,7 +37,7 @@ class ImageSource(SeekableSource):
         if unknown := next((name for name in owners if name not in labels), None):
             raise ValueError(f"{self.describe()} has a folder {unknown!r}; add it to classes")
         self._labels = np.array([labels[name] for name in owners], np.int64)
-        self.notes = {"label": Note(cardinality=len(self.classes))}
+        self.notes = {"label": ColumnMetadata(cardinality=len(self.classes))}
         self.is_remote = self._store.is_remote
         sample = self._versions(self._paths[:: len(self._paths) // _SAMPLE_FILES + 1])
         self._file_bytes = float(np.mean([version["size"] for version in sample]))
@@ -108,5 +108,5 @@ class ImageSource(SeekableSource):
         return fetched.data
 
 
-def is_mostly_images(search: list[Found]) -> bool:
+def is_mostly_images(search: list[FoundFiles]) -> bool:
     return 2 * sum(bool(IMAGE_NAME.search(file.entry.path)) for file in search) > len(search)

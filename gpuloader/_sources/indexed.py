@@ -29,7 +29,7 @@ from gpuloader._sources.scan import FileSurvey, Partition, Scan, Stretch, Totals
 from gpuloader._sources.storage.compression import COMPRESSED_SUFFIX
 from gpuloader._sources.storage.file import File, is_index
 from gpuloader._sources.storage.hive import keys_of, with_keys
-from gpuloader._sources.storage.paths import Found, is_data, name_of
+from gpuloader._sources.storage.paths import FoundFiles, is_data, name_of
 from gpuloader._sources.storage.saved import without_leftovers
 from gpuloader._table import Field, Item, Path
 
@@ -54,7 +54,7 @@ class FileSource(BaseSource):
     names: list[str]  # of all columns
     _schemas: list[pa.Schema]  # of the wanted columns, for each of the scan's layouts
 
-    def __init__(self, searches: list[list[Found]]) -> None:
+    def __init__(self, searches: list[list[FoundFiles]]) -> None:
         if "arrow" in self.suffixes:
             searches = list(map(without_leftovers, searches))
         found = [file for search in searches for file in self._among(search)]
@@ -78,7 +78,7 @@ class FileSource(BaseSource):
         source.is_remote = any(file.store.is_remote for file in files)
         return source
 
-    def over_searches(self, searches: list[list[Found]]) -> Self:
+    def over_searches(self, searches: list[list[FoundFiles]]) -> Self:
         source = copy.copy(self)
         FileSource.__init__(source, searches)
         return source
@@ -88,11 +88,11 @@ class FileSource(BaseSource):
         return {}
 
     @classmethod
-    def claims(cls, file: Found) -> bool:
+    def claims(cls, file: FoundFiles) -> bool:
         pattern = rf"\.({'|'.join(cls.suffixes)}){COMPRESSED_SUFFIX}?$"
         return is_data(file) and bool(re.search(pattern, name_of(file), re.IGNORECASE))
 
-    def _among(self, search: list[Found]) -> list[Found]:
+    def _among(self, search: list[FoundFiles]) -> list[FoundFiles]:
         if claimed := list(filter(self.claims, search)):
             return claimed
         files = [file for file in search if file.was_named or not is_index(file)]
@@ -124,7 +124,7 @@ class FileSource(BaseSource):
     ) -> FileSource:
         source, scan, bad_files = self.scanned(is_wanted, skips_bad_files)
         warn_of_skipped(bad_files)
-        return source.settled(scan, is_wanted, casts)
+        return source.to_column(scan, is_wanted, casts)
 
     def scanned(
         self, is_wanted: IsWanted, skips_bad_files: bool, run_jobs: RunJobs | None = None
@@ -160,10 +160,10 @@ class FileSource(BaseSource):
         return map_with_progress(survey_one, indices, _FILES_AT_ONCE, "Finding bad files")
 
     def with_checks_done(self, scan: Scan) -> Scan:
-        """The scan, with the results of any further pass that `settled` might have to make."""
+        """The scan, with the results of any further pass that `to_column` might have to make."""
         return scan
 
-    def settled(self, scan: Scan, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Self:
+    def to_column(self, scan: Scan, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Self:
         """With rows and types. The scan must have wanted at least these columns."""
         source = copy.copy(self)
         source._scan = scan

@@ -165,7 +165,7 @@ class ArenaTable(TensorTable):
         self._views: dict[str, Column] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorTable._trusted, (self._columns, self._num_rows)
+        return TensorTable._unchecked, (self._columns, self._num_rows)
 
     @property
     def _columns(self) -> dict[str, Column]:  # type: ignore[override]

@@ -12,10 +12,10 @@ from gpuloader._table.casting import cast_and_fill, rescale
 from gpuloader._table.device_table import DeviceColumn
 from gpuloader._table.leaves import LISTS, NUMBER_DTYPES, Path, item_of, leaves_of
 from gpuloader._table.nesting import (
+    as_single_array,
     descend,
     fixed_lists,
     items_of_equal_lists,
-    joined,
     nulls_of,
     other_length,
     raw_numbers,
@@ -25,21 +25,21 @@ from gpuloader._table.ragged import Array, Column, Ragged, nested
 from gpuloader._table.schema import Field
 
 
-class Settled(NamedTuple):
+class ColumnWithMasks(NamedTuple):
     """If asked for, `masks` says what was null: among the rows, then at each level inside."""
 
     column: Column
     masks: list[Column]
 
 
-def settled_column(
+def column_from_arrow(
     data: pa.ChunkedArray | DeviceColumn,
     path: Path,
     field: Field,
     fill: Any = None,
     masked: bool = False,
     is_dense: bool = False,
-) -> Settled:
+) -> ColumnWithMasks:
     """The leaf of `data` at `path`, as `field` describes it.
 
     The result may share the memory of `data`, and be read-only. Text stays an Arrow array.
@@ -51,14 +51,14 @@ def settled_column(
         found = next(leaves_of(field.name, data.type)).field()
         if (found.shape, found.depth) != (field.shape, field.depth) or field.is_text:
             raise _mismatch(data.type, field)
-        return Settled(data.settled(field, fill), data.masks() if masked else [])
+        return ColumnWithMasks(data.to_column(field, fill), data.masks() if masked else [])
 
     if not (field.depth or field.shape or masked or data.null_count) and data.num_chunks == 1:
         is_plain = data.type.id in NUMBER_DTYPES and NUMBER_DTYPES[data.type.id] == field.dtype
         if is_plain and len(data) and field.dtype != bool:  # most columns, so worth a short cut
-            return Settled(raw_numbers(data.chunk(0), field.dtype), [])
+            return ColumnWithMasks(raw_numbers(data.chunk(0), field.dtype), [])
 
-    array, path = descend(joined(data), path[1:])
+    array, path = descend(as_single_array(data), path[1:])
     levels: list[Array] = []
     masks = []
     for _ in range(field.depth):
@@ -86,7 +86,7 @@ def settled_column(
         values = cast_and_fill(_numbers(array, nulls, field), nulls, field, fill).reshape(shape)
     if masked:
         masks.append(nested(_mask(nulls, shape), levels))
-    return Settled(nested(values, levels), masks)
+    return ColumnWithMasks(nested(values, levels), masks)
 
 
 def column_to_arrow(column: Column) -> pa.Array:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from gpuloader._base.errors import DataError
 from gpuloader._base.memory import empty
 from gpuloader._table.devices import namespace_of
-from gpuloader._table.floats import converted
+from gpuloader._table.floats import cast_exactly
 from gpuloader._table.leaves import item_of
 from gpuloader._table.ragged import Array, Column, nested, unnested
 from gpuloader._table.schema import TEXT, Field, Item
@@ -44,16 +44,16 @@ def as_item(wanted: Any, column: str) -> Item:
     )
 
 
-def suits(field: Field, fill: Any) -> bool:
+def is_valid_fill(field: Field, fill: Any) -> bool:
     """Whether `fill` can stand for a null in the column."""
     if field.kind == "object":
         return False  # its null is None
     if field.is_text:
         return isinstance(fill, str if field.kind == "string" else str | bytes)
-    return holds(field.dtype, fill)
+    return can_hold(field.dtype, fill)
 
 
-def holds(dtype: np.dtype[Any], value: Any) -> bool:
+def can_hold(dtype: np.dtype[Any], value: Any) -> bool:
     """Whether `value` fits. A float type may round, but not overflow."""
     # Python compares its ints and floats exactly, where NumPy would round to float64.
     value = value.item() if isinstance(value, np.generic) else value
@@ -131,13 +131,13 @@ def _cast(
 ) -> Array:
     """A copy of `values` as `dtype`, refusing to overflow or to cut a fraction off."""
     if not isinstance(values, np.ndarray) and values.dtype == np.float32 and dtype.kind != "f":
-        values = converted(values, np.float64)  # a GPU would take a subnormal for a whole zero
+        values = cast_exactly(values, np.float64)  # a GPU would take a subnormal for a whole zero
     if values.size and not np.can_cast(values.dtype, dtype):
         for value in _hardest_to_hold(values, dtype):
-            if not holds(dtype, value):
+            if not can_hold(dtype, value):
                 raise DataError(f"column {column!r} holds {value}, which {dtype} cannot; {remedy}")
     if not isinstance(values, np.ndarray):
-        return converted(values, dtype)
+        return cast_exactly(values, dtype)
     result = empty(values.shape, dtype)
     np.copyto(result, values, casting="unsafe")
     return result

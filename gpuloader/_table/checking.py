@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError, one_line
-from gpuloader._table.devices import device_of, moved, namespace_of, using
+from gpuloader._table.devices import device_of, namespace_of, to_device, using_device
 from gpuloader._table.ragged import (
     Array,
     Column,
@@ -88,9 +88,9 @@ def _levels(column: Column) -> Iterator[Ragged]:
 
 def _on_host(arrays: list[Array]) -> list[Array]:
     device = device_of(arrays[0])
-    with using(device):
-        joined = namespace_of(arrays[0]).concatenate([moved(array, device) for array in arrays])
-    return np.split(moved(joined, None), np.cumsum([len(array) for array in arrays[:-1]]))
+    with using_device(device):
+        joined = namespace_of(arrays[0]).concatenate([to_device(array, device) for array in arrays])
+    return np.split(to_device(joined, None), np.cumsum([len(array) for array in arrays[:-1]]))
 
 
 def _require_spanning(name: str, level: Ragged, offsets: Array) -> None:

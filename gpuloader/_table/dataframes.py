@@ -16,7 +16,7 @@ from gpuloader._base.errors import DataError
 from gpuloader._table.arrow import column_to_arrow
 from gpuloader._table.checking import checked_lists, require_sound_offsets
 from gpuloader._table.device_table import DeviceColumn, DeviceTable, served_field, with_columns
-from gpuloader._table.devices import as_array, is_on_gpu, moved, require_cuda
+from gpuloader._table.devices import as_array, is_on_gpu, require_cuda, to_device
 from gpuloader._table.ragged import Ragged, checked_array, nested, unnested
 from gpuloader._table.text import to_json
 
@@ -135,7 +135,9 @@ def _from_gpu(name: str, column: Any) -> DeviceColumn | pa.Array:
         return view
     values, offsets = unnested(column)
     if len(offsets) > 1:  # only Arrow's side knows lists of lists
-        return column_to_arrow(nested(moved(values, None), [moved(each, None) for each in offsets]))
+        return column_to_arrow(
+            nested(to_device(values, None), [to_device(each, None) for each in offsets])
+        )
     contiguous = require_cuda().ascontiguousarray
     return DeviceColumn(contiguous(checked_array(values, "it")), None, *map(contiguous, offsets))
 

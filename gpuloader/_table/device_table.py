@@ -100,14 +100,14 @@ class DeviceColumn:
             marks = namespace_of(self.values).zeros(shape, bool)
         if self.offsets is None:
             return [marks]
-        return [marks, Ragged._trusted(self.items().masks()[0], self._own_offsets())]
+        return [marks, Ragged._unchecked(self.items().masks()[0], self._own_offsets())]
 
     def _own_offsets(self) -> Array:
         assert self.offsets is not None
         offsets = self.offsets if self.is_exact else self.offsets - self.offsets[:1]
         return offsets.astype(np.int64, copy=False)
 
-    def as_it_lies(self, field: Field) -> Column | None:
+    def view_without_copy(self, field: Field) -> Column | None:
         """The column itself, if it is what `field` describes with no cast and no fill."""
         values, offsets = self.values, self.offsets
         found = values.dtype, values.shape[1:], int(offsets is not None)
@@ -115,7 +115,7 @@ class DeviceColumn:
             return None
         if offsets is None:
             return values
-        return Ragged._trusted(values, offsets) if offsets.dtype == np.int64 else None
+        return Ragged._unchecked(values, offsets) if offsets.dtype == np.int64 else None
 
     def values_in(self, borders: list[int]) -> list[int]:
         """How many values the rows between each two borders have. Waits for the current stream."""
@@ -125,9 +125,9 @@ class DeviceColumn:
                 items = self.offsets[namespace_of(self.offsets).asarray(items)].get()
         return (np.diff(items).astype(np.int64) * math.prod(self.values.shape[1:])).tolist()
 
-    def settled(self, field: Field, fill: Any = None) -> Column:
+    def to_column(self, field: Field, fill: Any = None) -> Column:
         if self.offsets is not None:
-            return Ragged._trusted(self.items().settled(field, fill), self._own_offsets())
+            return Ragged._unchecked(self.items().to_column(field, fill), self._own_offsets())
         has_nulls = self.nulls is not None and (self.is_exact or bool(self.nulls.any()))
         return cast_and_fill(self.values, self.nulls if has_nulls else None, field, fill)
 

@@ -114,7 +114,7 @@ def namespace_of(array: Any) -> Any:
     return cupy
 
 
-def moved(array: Any, device: int | None) -> Any:
+def to_device(array: Any, device: int | None) -> Any:
     """`array` on `device`, ready on that device's current stream."""
     if device_of(array) == device:
         return array
@@ -128,21 +128,21 @@ def moved(array: Any, device: int | None) -> Any:
         return cupy.asarray(array, blocking=True)
 
 
-def kept_on(array: Any, device: int) -> Any:
-    """As `moved`, but not in memory from a pass's own pool, since it outlives the pass."""
+def to_device_unpooled(array: Any, device: int) -> Any:
+    """As `to_device`, but not in memory from a pass's own pool, since it outlives the pass."""
     cupy = require_cuda(device)
     with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
-        return moved(array, device)
+        return to_device(array, device)
 
 
-def using(device: int | None) -> AbstractContextManager[Any]:
+def using_device(device: int | None) -> AbstractContextManager[Any]:
     """Makes `device` the current one."""
     return nullcontext() if device is None else require_cuda(device).cuda.Device(device)
 
 
 @contextmanager
-def holding() -> Iterator[None]:
-    """What this thread passes to `hold` stays alive until the block ends."""
+def keeping_alive() -> Iterator[None]:
+    """What this thread passes to `keep_alive` stays alive until the block ends."""
     token = _HELD.set([])
     try:
         yield
@@ -150,11 +150,11 @@ def holding() -> Iterator[None]:
         _HELD.reset(token)
 
 
-def is_holding() -> bool:
+def is_keeping_alive() -> bool:
     return _HELD.get() is not None
 
 
-def hold(owner: object) -> None:
+def keep_alive(owner: object) -> None:
     """For memory that queued work reads, and that its library would reuse once it is dropped."""
     if (held := _HELD.get()) is not None:
         held.append(owner)

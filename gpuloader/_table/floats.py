@@ -39,7 +39,7 @@ KERNEL narrow(const double* source, float* target, long long count) {
 _KERNEL_NAMES = {("float32", "float64"): "widen", ("float64", "float32"): "narrow"}
 
 
-def converted(values: Array, dtype: Any) -> Array:
+def cast_exactly(values: Array, dtype: Any) -> Array:
     """A copy as `dtype`, with the values that NumPy's `astype` gives."""
     if isinstance(values, np.ndarray) or not values.size:
         return values.astype(dtype)

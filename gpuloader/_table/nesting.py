@@ -12,7 +12,7 @@ from gpuloader._table.leaves import NUMBER_DTYPES, Path
 from gpuloader._table.ragged import Array
 
 
-def joined(data: pa.ChunkedArray) -> pa.Array:
+def as_single_array(data: pa.ChunkedArray) -> pa.Array:
     if data.num_chunks == 1:
         return data.chunk(0)
     # Together, the chunks' dictionaries may have more entries than their indices can count.

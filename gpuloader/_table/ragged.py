@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpuloader._base.arrays import Array as Array
-from gpuloader._table.devices import as_array, device_of, moved
+from gpuloader._table.devices import as_array, device_of, to_device
 
 
 class Ragged:
@@ -33,10 +33,10 @@ class Ragged:
         values = values if isinstance(values, Ragged) else checked_array(values, "values")
         self.values: Array = values
         self.offsets: Array = checked_offsets(offsets, device_of(unnested(values)[0]))
-        require_spanning(moved(self.offsets, None), len(values))
+        require_spanning(to_device(self.offsets, None), len(values))
 
     @classmethod
-    def _trusted(cls, values: Array, offsets: Array) -> Ragged:
+    def _unchecked(cls, values: Array, offsets: Array) -> Ragged:
         ragged = cls.__new__(cls)
         ragged.values = values
         ragged.offsets = offsets
@@ -74,7 +74,7 @@ class Ragged:
         """Consecutive rows. They share this one's values."""
         offsets = self.offsets[start : stop + 1]
         values = self.values[int(offsets[0]) : int(offsets[-1])]  # on a GPU, this waits
-        return Ragged._trusted(values, offsets - offsets[:1])
+        return Ragged._unchecked(values, offsets - offsets[:1])
 
     def _take(self, rows: Array) -> Ragged:
         """A copy of some rows. It only indexes the arrays, since they may be a framework's."""
@@ -84,7 +84,9 @@ class Ragged:
         places = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
         # An empty list is put first, so that the running sum begins at 0.
         stops, starts = self.offsets[np.r_[0, rows + 1]], self.offsets[np.r_[0, rows]]
-        return Ragged._trusted(self.values[places], (stops - starts).cumsum(0))
+        is_torch = hasattr(stops, "dim")
+        offsets = (stops - starts).cumsum(0 if is_torch else None)
+        return Ragged._unchecked(self.values[places], offsets)
 
     @property
     def lengths(self) -> Array:
@@ -110,13 +112,13 @@ Column: TypeAlias = Array | Ragged
 
 
 def _on_host(array: Any) -> Array:
-    return moved(as_array(array), None)
+    return to_device(as_array(array), None)
 
 
 def nested(values: Array, offsets: Sequence[Array]) -> Column:
     """`values` inside a list for each of `offsets`, outermost first. Nothing is checked."""
     for each in reversed(offsets):
-        values = Ragged._trusted(values, each)
+        values = Ragged._unchecked(values, each)
     return values
 
 
@@ -143,12 +145,12 @@ def text_kind(array: Array) -> str:
 
 def checked_offsets(data: Any, device: int | None) -> Array:
     """`data` as an array of int64 on `device`. Its numbers are not looked at."""
-    offsets = moved(as_array(data), device)
+    offsets = to_device(as_array(data), device)
     if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not len(offsets):
         raise ValueError("offsets must be a flat array of integers, one more than the rows")
     if offsets.dtype == np.int64:
         return offsets
-    return moved(moved(offsets, None).astype(np.int64), device)
+    return to_device(to_device(offsets, None).astype(np.int64), device)
 
 
 def require_spanning(offsets: Array, values: int) -> None:

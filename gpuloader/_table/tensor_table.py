@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from gpuloader._base.errors import unknown_column
-from gpuloader._table.arrow import column_to_arrow, settled_column
+from gpuloader._table.arrow import column_from_arrow, column_to_arrow
 from gpuloader._table.checking import require_sound_offsets
 from gpuloader._table.dataframes import (
     named_columns,
@@ -19,8 +19,8 @@ from gpuloader._table.dataframes import (
 from gpuloader._table.devices import (
     common_device,
     device_name,
-    moved,
     ordinal_of,
+    to_device,
 )
 from gpuloader._table.leaves import leaves_in
 from gpuloader._table.ragged import (
@@ -66,7 +66,7 @@ class TensorTable(Mapping[str, Any]):
         _ = self.device
 
     @classmethod
-    def _trusted(cls, columns: dict[str, Column], num_rows: int) -> TensorTable:
+    def _unchecked(cls, columns: dict[str, Column], num_rows: int) -> TensorTable:
         table = cls.__new__(cls)
         table._columns = columns
         table._num_rows = num_rows
@@ -93,7 +93,9 @@ class TensorTable(Mapping[str, Any]):
         columns = {}
         for leaf in leaves:
             field = leaf.field()
-            values, offsets = unnested(settled_column(table[leaf.path[0]], leaf.path, field).column)
+            values, offsets = unnested(
+                column_from_arrow(table[leaf.path[0]], leaf.path, field).column
+            )
             if field.is_text:
                 values = values.to_numpy(zero_copy_only=False)
             columns[leaf.name] = nested(values, offsets)
@@ -149,7 +151,7 @@ class TensorTable(Mapping[str, Any]):
         return self if device_name(ordinal) == self.device else self._on(ordinal)
 
     def _on(self, ordinal: int | None) -> TensorTable:
-        return self._with_arrays(lambda array: moved(array, ordinal))
+        return self._with_arrays(lambda array: to_device(array, ordinal))
 
     def _on_host(self) -> TensorTable:
         return self._on(None)
@@ -161,7 +163,7 @@ class TensorTable(Mapping[str, Any]):
             values, offsets = unnested(column)
             if not (is_text(values) or isinstance(values, pa.Array)):
                 columns[name] = nested(replace(values), list(map(replace, offsets)))
-        return TensorTable._trusted(columns, self._num_rows)
+        return TensorTable._unchecked(columns, self._num_rows)
 
     def to_dict(self) -> dict[str, Array]:
         """Plain arrays: a list column becomes `name__values` and `name__offsets`.

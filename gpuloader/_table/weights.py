@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from gpuloader._base import limits
 from gpuloader._base.errors import DataError
-from gpuloader._table.devices import moved
+from gpuloader._table.devices import to_device
 from gpuloader._table.ragged import Array, Column, unnested
 from gpuloader._table.tensor_table import TensorTable
 
@@ -40,7 +40,7 @@ def _row_bytes(column: Column) -> Array:
     values, levels = unnested(column)
     starts = np.arange(len(column) + 1)
     for offsets in levels:
-        starts = moved(offsets, None)[starts]
+        starts = to_device(offsets, None)[starts]
     if isinstance(values, pa.Array):
         import pyarrow.compute as pc
 

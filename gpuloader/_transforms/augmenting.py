@@ -14,8 +14,8 @@ import numpy as np
 from gpuloader._base.arguments import whole_number
 from gpuloader._dataset.steps import RandomTransform
 from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable
-from gpuloader._table.casting import holds
-from gpuloader._table.devices import device_of, moved, namespace_of
+from gpuloader._table.casting import can_hold
+from gpuloader._table.devices import device_of, namespace_of, to_device
 from gpuloader._table.rows import offsets_of, take_spans
 from gpuloader._transforms.columnwise import Columnwise
 
@@ -44,7 +44,7 @@ class RandomCrop(RandomTransform, Columnwise):
 
     def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
         self._require_aligned(table, "crop")
-        offsets = moved(table[self.columns[0]].offsets, None)
+        offsets = to_device(table[self.columns[0]].offsets, None)
         lengths = np.diff(offsets)
         kept = np.minimum(lengths, self._length)
         starts = offsets[:-1] + rng.integers(0, lengths - kept, endpoint=True)
@@ -52,7 +52,9 @@ class RandomCrop(RandomTransform, Columnwise):
         for name in self.columns:
             lists = table[name]
             device = device_of(lists.offsets)
-            columns[name] = take_spans(lists.values, moved(starts, device), moved(kept, device))
+            columns[name] = take_spans(
+                lists.values, to_device(starts, device), to_device(kept, device)
+            )
         return columns
 
 
@@ -90,7 +92,7 @@ class MaskItems(RandomTransform, Columnwise):
         if set(by_column) != set(self.columns):
             raise ValueError(f"mask_id needs an id for each of {list(self.columns)}, and no other")
         self._mask_ids = {name: whole_number("mask_id", by_column[name]) for name in self.columns}
-        if not (holds(np.dtype(float), probability) and 0 < probability <= 1):
+        if not (can_hold(np.dtype(float), probability) and 0 < probability <= 1):
             raise ValueError(f"probability must be above 0 and at most 1, not {probability!r}")
         self._probability = float(probability)
         self._ignore_id = whole_number("ignore_id", ignore_id)
@@ -109,13 +111,17 @@ class MaskItems(RandomTransform, Columnwise):
             mask_id = self._mask_ids[field.name]
             if field.depth != 1 or field.is_text:
                 raise self._unfit(field, "a list of numbers")
-            if not holds(field.dtype, mask_id):
+            if not can_hold(field.dtype, mask_id):
                 raise self._unfit(field, f"of a type that can hold {mask_id}; cast it with dtypes=")
             cardinality = field.cardinality and max(field.cardinality, mask_id + 1)
             fields[field.name] = replace(field, cardinality=cardinality)
 
         items = schema[self.columns[0]]
-        if items.dtype.kind not in "iu" or items.shape or not holds(items.dtype, self._ignore_id):
+        if (
+            items.dtype.kind not in "iu"
+            or items.shape
+            or not can_hold(items.dtype, self._ignore_id)
+        ):
             raise self._unfit(items, f"a list of integer ids that can hold {self._ignore_id}")
         name = self._new_name(schema, f"{items.name}__labels")
         padding = items.padding and items.padding._replace(value=self._ignore_id)
@@ -125,21 +131,21 @@ class MaskItems(RandomTransform, Columnwise):
         self._require_aligned(table, "mask")
         items = table[self.columns[0]]
         xp = namespace_of(items.values)
-        is_masked = moved(self._choose(items, rng), device_of(items.values))
+        is_masked = to_device(self._choose(items, rng), device_of(items.values))
         labels = xp.where(is_masked, items.values, items.values.dtype.type(self._ignore_id))
-        columns = {f"{self.columns[0]}__labels": Ragged._trusted(labels, items.offsets)}
+        columns = {f"{self.columns[0]}__labels": Ragged._unchecked(labels, items.offsets)}
         for name in self.columns:
             values = table[name].values
             where = is_masked.reshape(-1, *[1] * (values.ndim - 1))
             masked = xp.where(where, values.dtype.type(self._mask_ids[name]), values)
-            columns[name] = Ragged._trusted(masked, table[name].offsets)
+            columns[name] = Ragged._unchecked(masked, table[name].offsets)
         return columns
 
     def _choose(self, items: Ragged, rng: np.random.Generator) -> Array:
         """Whether each item is masked, on the host."""
         is_masked = np.zeros(len(items.values), bool)
-        candidates = np.flatnonzero(moved(items.values != self._ignore_id, None))
-        offsets = np.searchsorted(candidates, moved(items.offsets, None))  # into the candidates
+        candidates = np.flatnonzero(to_device(items.values != self._ignore_id, None))
+        offsets = np.searchsorted(candidates, to_device(items.offsets, None))  # into the candidates
         is_drawn = rng.random(len(candidates), np.float32) < self._probability
 
         drawn_counts = np.diff(offsets_of(is_drawn)[offsets])

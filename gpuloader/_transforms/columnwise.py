@@ -11,7 +11,7 @@ from gpuloader._base.arguments import name_list
 from gpuloader._base.errors import DataError
 from gpuloader._dataset.steps import Transform
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
-from gpuloader._table.devices import device_of, moved
+from gpuloader._table.devices import device_of, to_device
 
 
 class Columnwise(Transform):
@@ -32,6 +32,10 @@ class Columnwise(Transform):
     @classmethod
     def _from_arguments(cls, **arguments: Any) -> Self:
         return cls(**arguments)
+
+    def _cache_key_parts(self) -> Any:
+        # Transforms that were released before `_arguments` override this, to keep their keys.
+        return self._arguments()
 
     def _for_serving(self, present: Collection[str]) -> Self | None:
         """The same transform for those of its columns that are `present`, if there are any."""
@@ -62,7 +66,7 @@ class Columnwise(Transform):
         expected = unnested(table[first])[1][:levels]
         for name in others:
             for wanted, found in zip(expected, unnested(table[name])[1], strict=False):
-                if (moved(wanted, device_of(found)) != found).any():
+                if (to_device(wanted, device_of(found)) != found).any():
                     raise DataError(
                         f"in some row, {name!r} is not as long as {first!r}; {verb} only "
                         "aligned lists together"

@@ -12,7 +12,7 @@ import numpy as np
 from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import DataError
 from gpuloader._table import Array, Column, Field, Schema, TensorTable
-from gpuloader._table.devices import as_array, device_of, moved, namespace_of
+from gpuloader._table.devices import as_array, device_of, namespace_of, to_device
 from gpuloader._transforms.columnwise import Columnwise, flat, shape_of
 from gpuloader._transforms.index import Index, as_keys, first_where
 
@@ -70,7 +70,7 @@ class Embeddings(Columnwise):
     def _arguments(self) -> dict[str, Any]:
         return {
             "columns": self.columns,
-            "table": moved(self._table, None),
+            "table": to_device(self._table, None),
             "ids": self._index.keys if self._index else None,
             "unknown": self._unknown,
         }
@@ -105,7 +105,7 @@ class Embeddings(Columnwise):
     def _rows(self, values: Array, name: str) -> Array:
         table, ids = self._table, flat(values)
         rows = self._index.find(ids, 0, -1) if self._index else ids.astype(np.int64)
-        rows, xp = moved(rows, device_of(table)), namespace_of(table)
+        rows, xp = to_device(rows, device_of(table)), namespace_of(table)
         is_unknown = (rows < 0) | (rows >= len(table))
         if has_unknown := bool(is_unknown.any()):
             if self._unknown == "error":

@@ -12,7 +12,7 @@ from gpuloader._base.arguments import one_of, whole_number
 from gpuloader._base.errors import DataError, needs_extra, one_line
 from gpuloader._base.memory import empty
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested
-from gpuloader._table.casting import as_item, holds
+from gpuloader._table.casting import as_item, can_hold
 from gpuloader._table.rows import offsets_of
 from gpuloader._transforms.columnwise import Columnwise
 
@@ -54,7 +54,7 @@ class DecodeImages(Columnwise):
             raise ValueError(f"size must be a side or (height, width), not {size!r}")
         self._crop, self._mode = bool(crop), one_of("mode", mode, "RGB", "RGBA", "L")
         self._dtype = as_item(dtype, self.columns[0]).dtype
-        if self._dtype.hasobject or not holds(self._dtype, 255):
+        if self._dtype.hasobject or not can_hold(self._dtype, 255):
             raise ValueError(f"dtype must be able to hold 255, which {self._dtype} cannot")
 
     def _arguments(self) -> dict[str, Any]:
@@ -64,6 +64,15 @@ class DecodeImages(Columnwise):
             "crop": self._crop,
             "mode": self._mode,
             "dtype": self._dtype.name,
+        }
+
+    def _cache_key_parts(self) -> Any:
+        return {
+            "columns": self.columns,
+            "_size": self._size,
+            "_crop": self._crop,
+            "_mode": self._mode,
+            "_dtype": self._dtype,
         }
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:

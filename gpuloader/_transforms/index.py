@@ -13,8 +13,8 @@ from gpuloader._base.errors import DataError
 from gpuloader._base.memory import address_of, empty
 from gpuloader._kernels import LARGE_JOB_BYTES, compiled_kernels, expect_job
 from gpuloader._table import Array, Field
-from gpuloader._table.devices import device_of, kept_on, moved, namespace_of
-from gpuloader._table.nesting import joined, nulls_of
+from gpuloader._table.devices import device_of, namespace_of, to_device, to_device_unpooled
+from gpuloader._table.nesting import as_single_array, nulls_of
 
 # A dict is quicker than a kernel for so few values, and takes some 100 bytes for each key.
 _FEW_VALUES, _MOST_KEYS_IN_DICT = 32, 1 << 16
@@ -29,7 +29,7 @@ def as_keys(values: Any, what: str) -> pa.Array:
             values = pa.array(
                 values.get() if hasattr(values, "__cuda_array_interface__") else values
             )
-        array = joined(values) if isinstance(values, pa.ChunkedArray) else values
+        array = as_single_array(values) if isinstance(values, pa.ChunkedArray) else values
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise TypeError(f"{what} must be a list of integers or of strings ({error})") from None
     kind = array.type
@@ -133,7 +133,10 @@ class Index:
     def _find_on_gpu(self, values: Array, device: int, first: int, absent: int) -> Array:
         if device not in self._on_gpus:
             order = np.argsort(keys := self.keys.to_numpy())
-            self._on_gpus[device] = kept_on(keys[order], device), kept_on(order, device)
+            self._on_gpus[device] = (
+                to_device_unpooled(keys[order], device),
+                to_device_unpooled(order, device),
+            )
         (rising, places), xp = self._on_gpus[device], namespace_of(values)
         values = values.astype(rising.dtype, copy=False)
         nearest = xp.minimum(xp.searchsorted(rising, values), len(rising) - 1)
@@ -179,7 +182,7 @@ def _empty_slots(values: int) -> Array:
 
 def first_where(values: Array, marks: Array) -> Any:
     """For an error message."""
-    place = int(moved(marks, None).argmax())
+    place = int(to_device(marks, None).argmax())
     return values[place].as_py() if isinstance(values, pa.Array) else values[place].item()
 
 

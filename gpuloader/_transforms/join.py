@@ -14,9 +14,9 @@ from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._dataset.dataset import Dataset
 from gpuloader._dataset.readers import Reader
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
-from gpuloader._table.casting import holds, suits
-from gpuloader._table.devices import device_of, moved, using
-from gpuloader._table.rows import no_rows, plain, select_columns, take_from, with_padding
+from gpuloader._table.casting import can_hold, is_valid_fill
+from gpuloader._table.devices import device_of, to_device, using_device
+from gpuloader._table.rows import no_rows, select_columns, take_from, to_plain, with_padding
 from gpuloader._table.text import text_type
 from gpuloader._transforms.columnwise import Columnwise, flat, shape_of
 from gpuloader._transforms.index import Index, as_keys, first_where
@@ -76,8 +76,8 @@ class Join(Columnwise):
         self._require_ids(field)
         if field.is_list or field.shape:
             raise self._unfit(field, "one id a row")
-        with using(reader.device):
-            ids = plain(reader.project([on]).take(np.arange(reader.rows)))[on]
+        with using_device(reader.device):
+            ids = to_plain(reader.project([on]).take(np.arange(reader.rows)))[on]
         keys = as_keys(ids, "on")
         _require_distinct(keys, reader, on)
         return keys
@@ -110,7 +110,7 @@ class Join(Columnwise):
     def _from_arguments(cls, **arguments: Any) -> Self:
         join, keys = cls.__new__(cls), arguments["keys"]
         Columnwise.__init__(join, arguments["columns"])
-        table = TensorTable._trusted(arguments["table"], len(keys))
+        table = TensorTable._unchecked(arguments["table"], len(keys))
         join._set_up(keys, HeldRows(table, Schema(arguments["features"])), arguments["unknown"])
         return join
 
@@ -157,7 +157,7 @@ class Join(Columnwise):
 
     def _rows_for(self, ids: Array, name: str) -> TensorTable:
         """A row of features for each of the flat `ids`."""
-        places = moved(self._index.find(ids, 0, -1), None)
+        places = to_device(self._index.find(ids, 0, -1), None)
         if not len(places) or places.min() >= 0:
             return with_padding(self._rows.take(places), self._rows.schema)[0]
         is_known = places >= 0
@@ -170,7 +170,7 @@ class Join(Columnwise):
         tables = [self._fill_row]
         if is_known.any():
             known = self._rows.take(places[is_known])._on_host()
-            tables.append(select_columns(plain(known), self._rows.schema))
+            tables.append(select_columns(to_plain(known), self._rows.schema))
         rows = (np.cumsum(is_known) - 1) * is_known
         filled = take_from(tables, is_known.astype(np.uint32), rows)
         return with_padding(filled, self._rows.schema)[0]
@@ -196,7 +196,7 @@ def _fills_by_feature(unknown: Any, features: Schema) -> dict[str, Any] | None:
     if isinstance(unknown, str) and unknown == "error":
         return None
     singles = [field for field in features.values() if not field.is_list]
-    if holds(np.dtype(float), unknown):
+    if can_hold(np.dtype(float), unknown):
         unknown = {field.name: unknown for field in singles if not field.is_text}
     if not isinstance(unknown, Mapping):
         raise ValueError(f"unknown must be 'error', a number or a dict of fills, not {unknown!r}")
@@ -208,7 +208,7 @@ def _fills_by_feature(unknown: Any, features: Schema) -> dict[str, Any] | None:
     fills = {}
     for field in singles:
         fill = unknown.get(field.name)
-        if not (suits(field, fill) or (field.is_text and fill is None)):
+        if not (is_valid_fill(field, fill) or (field.is_text and fill is None)):
             raise ValueError(
                 f"unknown: feature {field.name!r} is {field.type}, which cannot hold {fill!r}; "
                 "pass a dict with a fill for each feature"
@@ -226,7 +226,7 @@ def _row_of(fills: Mapping[str, Any], features: Schema) -> TensorTable:
             columns[name] = pa.array([fills[name]], text_type(field))
         else:
             columns[name] = np.full((1, *field.shape), fills[name], field.dtype)
-    return TensorTable._trusted(columns, 1)
+    return TensorTable._unchecked(columns, 1)
 
 
 def _shaped_like(
@@ -241,4 +241,4 @@ def _shaped_like(
     else:
         values = unnested(found)[0]
         found = values.reshape(shape + values.shape[1:])
-    return nested(found, [moved(level, device) for level in levels])
+    return nested(found, [to_device(level, device) for level in levels])

@@ -11,7 +11,7 @@ import numpy as np
 from gpuloader._base.arguments import name_list, one_of, whole_number
 from gpuloader._base.errors import unknown_column
 from gpuloader._table import Column, Field, Ragged, Schema, TensorTable
-from gpuloader._table.casting import holds
+from gpuloader._table.casting import can_hold
 from gpuloader._table.devices import namespace_of
 from gpuloader._table.rows import take_spans
 from gpuloader._table.schema import Padding
@@ -38,6 +38,9 @@ class Truncate(Columnwise):
 
     def _arguments(self) -> dict[str, Any]:
         return {"columns": self.columns, "max_length": self._cap, "keep": self._keep}
+
+    def _cache_key_parts(self) -> Any:
+        return {"columns": self.columns, "_cap": self._cap, "_keep": self._keep}
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         for field in self._inputs(schema):
@@ -102,12 +105,22 @@ class Pad(Columnwise):
             "mask": self._has_mask,
         }
 
+    def _cache_key_parts(self) -> Any:
+        return {
+            "columns": self.columns,
+            "_cap": self._cap,
+            "_padding": self._padding,
+            "_keep": self._keep,
+            "_has_lengths": self._has_lengths,
+            "_has_mask": self._has_mask,
+        }
+
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields = []
         for field in self._inputs(schema):
             if field.depth != 1 or field.is_text:
                 raise self._unfit(field, "a list of numbers; a loader's lists='padded' takes any")
-            if not holds(field.dtype, self._padding.value):
+            if not can_hold(field.dtype, self._padding.value):
                 raise self._unfit(field, f"of a type that can hold {self._padding.value!r}")
             fields.append(replace(field, padding=self._padding))
             if self._has_lengths:
@@ -128,7 +141,7 @@ class Pad(Columnwise):
                 columns[f"{name}__lengths"] = lists.lengths
             if self._has_mask:
                 ones = namespace_of(lists.offsets).ones(len(lists.values), bool)
-                columns[f"{name}__mask"] = Ragged._trusted(ones, lists.offsets)
+                columns[f"{name}__mask"] = Ragged._unchecked(ones, lists.offsets)
         return columns
 
 
@@ -159,6 +172,9 @@ class Shift(Columnwise):
         if served := super()._for_serving(present):
             served._targets = [name for name in self._targets if name in present]
         return served
+
+    def _cache_key_parts(self) -> Any:
+        return {"columns": self.columns, "_targets": self._targets}
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         self._require_unpadded_lists(schema)

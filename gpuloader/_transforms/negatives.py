@@ -10,13 +10,13 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from gpuloader._base.arguments import name_list, one_of, whole_number
-from gpuloader._base.errors import naming
+from gpuloader._base.errors import error_context
 from gpuloader._dataset.steps import RandomTransform
 from gpuloader._loader.mapping import BatchForm, BatchTransform
 from gpuloader._loader.placement import Consumer
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
-from gpuloader._table.casting import holds
-from gpuloader._table.devices import device_of, moved
+from gpuloader._table.casting import can_hold
+from gpuloader._table.devices import device_of, to_device
 from gpuloader._transforms.columnwise import Columnwise
 from gpuloader._transforms.sampling import Exclusions, Sampler
 from gpuloader._transforms.vocabulary import Vocabulary
@@ -91,9 +91,6 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
         loaded._weights, loaded._sampler = weights, Sampler(ids, weights)
         return loaded
 
-    def _cache_key_parts(self) -> Any:
-        return self._arguments()
-
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         if self._per == "batch":
             raise ValueError(
@@ -137,18 +134,18 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
 
         device = device_of(positives)
         columns = {
-            key: nested(moved(array, device), offsets if is_per_item else [])
+            key: nested(to_device(array, device), offsets if is_per_item else [])
             for key, array in self._named(negatives).items()
         }
         if self._has_log_probs:
-            log_probs = self._sampler.log_probabilities(moved(positives, None))
-            columns[f"{name}__log_prob"] = nested(moved(log_probs, device), offsets)
+            log_probs = self._sampler.log_probabilities(to_device(positives, None))
+            columns[f"{name}__log_prob"] = nested(to_device(log_probs, device), offsets)
         return columns
 
     def _excluded(self, table: TensorTable) -> Exclusions:
         columns = [table[name] for name in self._exclude]
         rows = np.concatenate([_row_of_each_value(column) for column in columns])
-        ids = _joined_ids(moved(unnested(column)[0], None) for column in columns)
+        ids = _joined_ids(to_device(unnested(column)[0], None) for column in columns)
         return Exclusions(rows, ids, self._range)
 
     def _named(self, negatives: Array) -> dict[str, Array]:
@@ -166,7 +163,7 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
     def _with_pool(self, form: BatchForm, *batch: Any, rng: np.random.Generator) -> Any:
         (name,) = self.columns
         pool = self._sampler.draw((self._count,), rng)
-        with naming(self._label, "in"):
+        with error_context(self._label, "in"):
             if self._exclude:
                 ids = _joined_ids(form.values_on_host(batch, column) for column in self._exclude)
                 excluded = Exclusions(np.zeros_like(ids), ids, self._range)  # as if of one row
@@ -192,7 +189,7 @@ def _as_range(ids: Vocabulary | range | int) -> range:
 
 def _weights_of(ids: Vocabulary | range | int, power: float) -> Array | None:
     """The weight of each id, or None for uniform draws. An id that was never seen has none."""
-    if not (holds(np.dtype(float), power) and math.isfinite(power)):
+    if not (can_hold(np.dtype(float), power) and math.isfinite(power)):
         raise TypeError(f"power must be a number, not {power!r}")
     if power == 0:
         return None
@@ -207,7 +204,7 @@ def _row_of_each_value(column: Column) -> Array:
     values, levels = unnested(column)
     rows = np.arange(len(column))
     for offsets in levels:
-        rows = np.repeat(rows, np.diff(moved(offsets, None)))
+        rows = np.repeat(rows, np.diff(to_device(offsets, None)))
     return np.repeat(rows, math.prod(values.shape[1:]))
 
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpuloader._base.arguments import by_name, name_list, whole_number
+from gpuloader._base.arguments import dict_by_column, name_list, whole_number
 from gpuloader._base.errors import DataError
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._dataset.steps import IdMap
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
-from gpuloader._table.casting import as_item, cast_and_fill, holds
-from gpuloader._table.devices import device_of, moved, namespace_of
-from gpuloader._table.floats import converted
-from gpuloader._table.rows.forms import interleaved
-from gpuloader._table.rows.hashing import hashed
+from gpuloader._table.casting import as_item, can_hold, cast_and_fill
+from gpuloader._table.devices import device_of, namespace_of, to_device
+from gpuloader._table.floats import cast_exactly
+from gpuloader._table.rows.forms import interleave_columns
+from gpuloader._table.rows.hashing import hash_values
 from gpuloader._transforms.columnwise import Columnwise
 
 _ROUNDING = 1e-13  # of its mean: what a constant column can seem to deviate by
@@ -52,6 +52,14 @@ class Hash(Columnwise):
             "seed": self._seed,
         }
 
+    def _cache_key_parts(self) -> Any:
+        return {
+            "columns": self.columns,
+            "_buckets": self._buckets,
+            "_first_id": self._first_id,
+            "_seed": self._seed,
+        }
+
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields = {}
         for field in self._inputs(schema):
@@ -66,7 +74,7 @@ class Hash(Columnwise):
         return IdMap(partial(self._ids, name=""), may_fail=False)
 
     def _ids(self, values: Array, name: str) -> Array:
-        ids = hashed(values, self._seed, "hash", buckets=self._buckets).view(np.int64)
+        ids = hash_values(values, self._seed, "hash", buckets=self._buckets).view(np.int64)
         return ids + self._first_id if self._first_id else ids
 
 
@@ -106,7 +114,7 @@ class Normalize(Columnwise):
     """
 
     def __init__(self, statistics: Mapping[str, tuple[Any, Any]], *, log1p: bool = False) -> None:
-        super().__init__(by_name("statistics", statistics))
+        super().__init__(dict_by_column("statistics", statistics))
         self.statistics, self._log1p = dict(statistics), bool(log1p)
         for name, pair in self.statistics.items():
             if not _is_mean_and_deviation(pair):
@@ -153,6 +161,9 @@ class Normalize(Columnwise):
         pairs = {name: tuple(pair) for name, pair in arguments["statistics"].items()}
         return cls(pairs, log1p=arguments["log1p"])
 
+    def _cache_key_parts(self) -> Any:
+        return {"columns": self.columns, "statistics": self.statistics, "_log1p": self._log1p}
+
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         for field in self._inputs(schema):
             if field.is_text:
@@ -173,13 +184,13 @@ class Normalize(Columnwise):
         else:
             mean, deviation = np.asarray(mean, np.float64), np.asarray(deviation, np.float64)
             mean, scale = (
-                moved(array, device_of(values)) if array.ndim else array.item()
+                to_device(array, device_of(values)) if array.ndim else array.item()
                 for array in (mean, np.where(deviation, deviation, 1.0))
             )
-        return converted((self._floats(values, name) - mean) / scale, np.float32)
+        return cast_exactly((self._floats(values, name) - mean) / scale, np.float32)
 
     def _floats(self, values: Array, name: str) -> Array:
-        floats = converted(values, np.float64)
+        floats = cast_exactly(values, np.float64)
         if self._log1p and (floats <= -1).any():
             raise DataError(
                 f"column {name!r} has a value of -1 or less, which has no log1p; clip it with map"
@@ -236,6 +247,9 @@ class Stack(Columnwise):
     def _for_serving(self, present: Collection[str]) -> Self | None:
         return self if any(name in present for name in self.columns) else None
 
+    def _cache_key_parts(self) -> Any:
+        return {"columns": self.columns, "_name": self._name, "_dtype": self._dtype}
+
     def _fields(self, schema: Schema) -> Mapping[str, Field | None]:
         first = self._field(schema, self.columns[0])
         for field in self._inputs(schema):
@@ -248,7 +262,7 @@ class Stack(Columnwise):
                 raise self._unfit(field, f"{first.dtype} like {first.name!r}; pass dtype=")
         name = self._name if self._name in self.columns else self._new_name(schema, self._name)
         dtype = first.dtype if self._dtype is None else self._dtype
-        if first.padding and not holds(dtype, first.padding.value):
+        if first.padding and not can_hold(dtype, first.padding.value):
             raise self._unfit(first, f"padded with a value that {dtype} can hold")
         stacked = Field(name, dtype, (len(self.columns),), first.depth, padding=first.padding)
         return dict.fromkeys(self.columns) | {name: stacked}
@@ -262,5 +276,5 @@ class Stack(Columnwise):
             casts = zip(arrays, (Field(name, self._dtype) for name in self.columns), strict=True)
             arrays = [cast_and_fill(array, None, field, None) for array, field in casts]
         xp = namespace_of(arrays[0])
-        stacked = interleaved(arrays) if xp is np else xp.stack(arrays, 1)
+        stacked = interleave_columns(arrays) if xp is np else xp.stack(arrays, 1)
         return {self._name: nested(stacked, offsets)}

@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._base.errors import naming
+from gpuloader._base.errors import error_context
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.steps import Chain
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import TensorTable
 from gpuloader._transforms import pipeline_file
 from gpuloader._transforms.serving import Server
@@ -46,7 +46,7 @@ class Pipeline(Chain):
                 raise TypeError(f"Pipeline takes transforms or functions, not {transform!r:.60}")
             singles += transform._transforms if isinstance(transform, Chain) else [transform]
         self._transforms = tuple(singles)
-        self._inputs: list[Selected] | None = None
+        self._inputs: list[SelectedColumn] | None = None
         self._targets: tuple[str, ...] = ()
         if dataset is not None:
             self._keep_inputs_of(dataset)
@@ -67,7 +67,7 @@ class Pipeline(Chain):
 
     def __call__(self, rows: Any) -> TensorTable:
         """Prepare a request: a dict of lists or arrays, or a table, with the source's names."""
-        with naming("the pipeline", "in"):
+        with error_context("the pipeline", "in"):
             return self._server.serve(rows)
 
     def __repr__(self) -> str:
@@ -111,7 +111,7 @@ class Pipeline(Chain):
         pipeline._server = Server(*contents)
         return pipeline
 
-    def _require_same_inputs(self, selected: Sequence[Selected]) -> None:
+    def _require_same_inputs(self, selected: Sequence[SelectedColumn]) -> None:
         expected = {column.batch_name: column for column in self._inputs or ()}
         for found in selected:
             wanted = expected.get(found.batch_name)
@@ -123,17 +123,17 @@ class Pipeline(Chain):
                 )
 
 
-def _are_loaded_alike(first: Selected, second: Selected) -> bool:
+def _are_loaded_alike(first: SelectedColumn, second: SelectedColumn) -> bool:
     are_both_nan = first.fill != first.fill and second.fill != second.fill
     return first.field.type == second.field.type and (first.fill == second.fill or are_both_nan)
 
 
-def _describe(column: Selected) -> str:
+def _describe(column: SelectedColumn) -> str:
     fill = "no fill" if column.fill is None else f"the fill {column.fill!r}"
     return f"{column.field.type} with {fill}"
 
 
-def _cast_of(column: Selected) -> Any:
+def _cast_of(column: SelectedColumn) -> Any:
     """What `dtypes=` takes for the type of this column's values."""
     field = column.field
     if field.is_text:

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError, one_line, require_version
 from gpuloader._dataset.steps import name_of
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table import Field, Ragged
 from gpuloader._table.ragged import require_spanning
@@ -58,7 +58,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, OSE
 
 class Contents(NamedTuple):
     transforms: Sequence[Any]
-    inputs: list[Selected] | None
+    inputs: list[SelectedColumn] | None
     targets: tuple[str, ...]
 
 
@@ -120,7 +120,7 @@ def _each_value(convert: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: convert(value) for name, value in values.items()}
 
 
-def _encode_input(column: Selected, encode: Any) -> dict[str, Any]:
+def _encode_input(column: SelectedColumn, encode: Any) -> dict[str, Any]:
     return {
         "path": column.path,
         "field": encode(column.field),
@@ -132,9 +132,11 @@ def _encode_input(column: Selected, encode: Any) -> dict[str, Any]:
     }
 
 
-def _decode_input(stored: Mapping[str, Any], decode: Any) -> Selected:
+def _decode_input(stored: Mapping[str, Any], decode: Any) -> SelectedColumn:
     field, fill = decode(stored["field"]), decode(stored["fill"])
-    column = Selected(tuple(stored["path"]), field, stored["name"], fill, stored["null_masks"])
+    column = SelectedColumn(
+        tuple(stored["path"]), field, stored["name"], fill, stored["null_masks"]
+    )
     return replace(column, stored=decode(stored["before_dense"]), is_cast=stored["cast"])
 
 
@@ -210,7 +212,7 @@ class _Decoder:
     @staticmethod
     def _ragged(values: Any, offsets: Any) -> Ragged:
         require_spanning(offsets, len(values))  # kernels follow offsets without looking
-        return Ragged._trusted(values, offsets)
+        return Ragged._unchecked(values, offsets)
 
     def _read(self, name: str) -> Any:
         if name.endswith(".npy"):

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Column, Field, Path, TensorTable, leaves_in, nested, unnested
-from gpuloader._table.arrow import settled_column
+from gpuloader._table.arrow import column_from_arrow
 from gpuloader._table.dataframes import require_equal_lengths, to_table
-from gpuloader._table.devices import moved
+from gpuloader._table.devices import to_device
 
 _FEW_ROWS = 32  # up to so many, checking each value in Python is quicker than calling Arrow
 _MAP_ENTRY = "key", "value"
@@ -24,11 +24,11 @@ _LARGE_STRING = pa.large_string()
 class RequestReader:
     """Applies a dataset's renames, casts and fills to whichever of its columns a request has."""
 
-    def __init__(self, inputs: list[Selected]) -> None:
+    def __init__(self, inputs: list[SelectedColumn]) -> None:
         self._inputs = [(column, _ShortCut.for_column(column)) for column in inputs]
         self._source_names = dict.fromkeys(column.path[0] for column in inputs)
 
-    def read(self, request: Mapping[str, Any]) -> tuple[TensorTable, list[Selected]]:
+    def read(self, request: Mapping[str, Any]) -> tuple[TensorTable, list[SelectedColumn]]:
         """The table, and which of the inputs it has."""
         columns: dict[str, Column] = {}
         present = []
@@ -44,9 +44,9 @@ class RequestReader:
         if not present:
             names = list(self._source_names)
             raise ValueError(f"the request has none of its columns, which are {names!r:.200}")
-        return TensorTable._trusted(columns, require_equal_lengths(columns)), present
+        return TensorTable._unchecked(columns, require_equal_lengths(columns)), present
 
-    def _path_in(self, request: Mapping[str, Any], column: Selected) -> Path:
+    def _path_in(self, request: Mapping[str, Any], column: SelectedColumn) -> Path:
         """Where the request has a column: under its name in the source, or else in a batch."""
         if column.path[0] in request:
             return column.path
@@ -72,7 +72,7 @@ class _ShortCut:
         self._is_text = field.is_text
 
     @classmethod
-    def for_column(cls, column: Selected) -> _ShortCut | None:
+    def for_column(cls, column: SelectedColumn) -> _ShortCut | None:
         field = column.field
         if field.is_list or field.shape or column.is_masked or len(column.path) > 1:
             return None
@@ -94,7 +94,7 @@ class _ShortCut:
         return pa.array(filled, _LARGE_STRING) if self._is_text else np.array(filled, self._dtype)
 
 
-def read_untyped(request: Mapping[str, Any]) -> tuple[TensorTable, list[Selected]]:
+def read_untyped(request: Mapping[str, Any]) -> tuple[TensorTable, list[SelectedColumn]]:
     """As `RequestReader.read`, with the types that Arrow infers."""
     table = to_table(request)
     inputs = []
@@ -104,12 +104,12 @@ def read_untyped(request: Mapping[str, Any]) -> tuple[TensorTable, list[Selected
                 f"column {leaf.name!r} has only nulls or empty lists, so its type is unknown; "
                 "make the pipeline with dataset=, which tells it the types"
             )
-        inputs.append(Selected(leaf.path, leaf.field(), leaf.name, None, False))
-    columns = {column.batch_name: _own(column.settled(table).column) for column in inputs}
-    return TensorTable._trusted(columns, table.num_rows), inputs
+        inputs.append(SelectedColumn(leaf.path, leaf.field(), leaf.name, None, False))
+    columns = {column.batch_name: _own(column.to_column(table).column) for column in inputs}
+    return TensorTable._unchecked(columns, table.num_rows), inputs
 
 
-def _read_column(column: Selected, path: Path, values: Any) -> dict[str, Column]:
+def _read_column(column: SelectedColumn, path: Path, values: Any) -> dict[str, Column]:
     """The column and its null masks, by their names in a batch."""
     name, field = path[0], column.field
     if type(values) is list and path[1:]:
@@ -117,7 +117,7 @@ def _read_column(column: Selected, path: Path, values: Any) -> dict[str, Column]
         levels = field.depth + len(field.shape)
         values, path = [_leaf_of(value, path[1:], levels, name) for value in values], path[:1]
     data, is_dense = _as_arrow(name, values, field), column.stored is not None
-    loaded, masks = settled_column(data, path, field, column.fill, column.is_masked, is_dense)
+    loaded, masks = column_from_arrow(data, path, field, column.fill, column.is_masked, is_dense)
     names = [field.name for field in column.batch_fields()]
     return dict(zip(names, map(_own, [loaded, *masks]), strict=True))
 
@@ -157,5 +157,5 @@ def _own(column: Column) -> Column:
     """A writable copy on the host. Like a batch, a result shares no memory with its source."""
     values, levels = unnested(column)
     if not isinstance(values, pa.Array):
-        values = moved(values, None).copy()
-    return nested(values, [moved(offsets, None).copy() for offsets in levels])
+        values = to_device(values, None).copy()
+    return nested(values, [to_device(offsets, None).copy() for offsets in levels])

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuloader._base.errors import DataError
-from gpuloader._dataset.steps import RandomTransform, Step, takes_rng
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._dataset.steps import RandomTransform, TransformStep, takes_rng
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Schema, TensorTable
 from gpuloader._table.dataframes import named_columns
 from gpuloader._table.rows import with_padding, with_python_text
@@ -17,10 +17,10 @@ from gpuloader._transforms.requests import RequestReader, read_untyped
 _MOST_PLANS = 64
 
 
-class _Plan(NamedTuple):
+class _ServingPlan(NamedTuple):
     """What to do for requests that have one set of columns."""
 
-    steps: list[Step]
+    steps: list[TransformStep]
     schema: Schema
     is_final: bool  # whether the result needs neither padding nor Python strings
 
@@ -32,11 +32,14 @@ class Server:
     """
 
     def __init__(
-        self, transforms: Sequence[Any], inputs: list[Selected] | None, targets: tuple[str, ...]
+        self,
+        transforms: Sequence[Any],
+        inputs: list[SelectedColumn] | None,
+        targets: tuple[str, ...],
     ) -> None:
         self._transforms, self._inputs, self._targets = transforms, inputs, targets
         self._reader = None if inputs is None else RequestReader(inputs)
-        self._plans: dict[tuple[object, ...], _Plan] = {}
+        self._plans: dict[tuple[object, ...], _ServingPlan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Server, (self._transforms, self._inputs, self._targets)
@@ -61,7 +64,7 @@ class Server:
                 self._plans[key] = plan
         return _run(plan, table)
 
-    def _plan_for(self, inputs: list[Selected], sample: TensorTable) -> _Plan:
+    def _plan_for(self, inputs: list[SelectedColumn], sample: TensorTable) -> _ServingPlan:
         """Leave out the random transforms, and the work on columns that only training has."""
         schema = Schema(field for column in inputs for field in column.batch_fields())
         absent = {
@@ -82,27 +85,29 @@ class Server:
                     schema if may_lack_columns else transform.columns
                 )
             if transform is not None:
-                steps.append(Step(transform, schema, sample))
+                steps.append(TransformStep(transform, schema, sample))
                 schema, sample = steps[-1].schema, steps[-1].sample
         is_final = not any(field.padding or field.is_text for field in schema.values())
-        return _Plan(steps, schema, is_final)
+        return _ServingPlan(steps, schema, is_final)
 
 
-def _run(plan: _Plan, table: TensorTable) -> TensorTable:
+def _run(plan: _ServingPlan, table: TensorTable) -> TensorTable:
     columns, rows = table._columns, table.num_rows
     for step in plan.steps:
         if step.is_ours:
             # Columns that it drops stay until the end, which saves a new table for each step.
             columns.update(step.transform._columns(table))
         else:
-            table = TensorTable._trusted({name: columns[name] for name in step.given}, rows)
+            table = TensorTable._unchecked({name: columns[name] for name in step.given}, rows)
             table = step.apply(table, ())
             columns = table._columns
-    table = TensorTable._trusted({name: columns[name] for name in plan.schema}, rows)
+    table = TensorTable._unchecked({name: columns[name] for name in plan.schema}, rows)
     return table if plan.is_final else with_python_text(*with_padding(table, plan.schema))
 
 
-def _require_present(transform: Columnwise, schema: Schema, absent: Mapping[str, Selected]) -> None:
+def _require_present(
+    transform: Columnwise, schema: Schema, absent: Mapping[str, SelectedColumn]
+) -> None:
     for name in transform.columns:
         if name in absent and name not in schema:
             raise DataError(

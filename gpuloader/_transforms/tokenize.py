@@ -108,7 +108,7 @@ class Tokenize(Columnwise):
         )
         lists = [each.ids for each in encoded]
         offsets = np.cumsum([0, *map(len, lists)], dtype=np.int64)
-        return Ragged._trusted(np.fromiter(chain(*lists), np.int64, offsets[-1]), offsets)
+        return Ragged._unchecked(np.fromiter(chain(*lists), np.int64, offsets[-1]), offsets)
 
 
 def _file_of(name: str | os.PathLike[str]) -> str | None:

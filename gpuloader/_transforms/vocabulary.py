@@ -21,7 +21,7 @@ from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._dataset.steps import IdMap
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
-from gpuloader._table.devices import as_array, moved
+from gpuloader._table.devices import as_array, to_device
 from gpuloader._transforms.columnwise import Columnwise, flat, shape_of
 from gpuloader._transforms.counting import counts_in, merged
 from gpuloader._transforms.index import Index, as_keys, first_where, key_type, rising_order
@@ -154,13 +154,13 @@ class Vocabulary(Columnwise):
         ['b', 'a', None]
         """
         ids, offsets = unnested(ids)
-        ids = moved(as_array(ids), None)
+        ids = to_device(as_array(ids), None)
         if ids.size and (ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < len(self)):
             raise ValueError(f"ids must be integers from 0 to {len(self) - 1}")
         places = ids.reshape(-1).astype(np.int64) - self.first_id
         found = self._index.keys.take(pa.array(places, mask=places < 0)).to_pylist()
         objects = np.fromiter(found, object, len(found)).reshape(ids.shape)
-        return nested(objects, [moved(each, None) for each in offsets])
+        return nested(objects, [to_device(each, None) for each in offsets])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a Parquet file of `value`, `id` and `count`. It appears whole or not at all.

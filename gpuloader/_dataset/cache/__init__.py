@@ -12,11 +12,11 @@ from gpuloader._dataset.cache.making import (
     with_raw_bytes,
 )
 from gpuloader._dataset.cache.manifest import cache_folders, folder_of, only_cache_in
-from gpuloader._dataset.cache.reader import Cached
+from gpuloader._dataset.cache.reader import CachedReader
 
 __all__ = [
     "CacheStore",
-    "Cached",
+    "CachedReader",
     "DiskStore",
     "cache_folders",
     "cached",

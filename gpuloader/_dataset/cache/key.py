@@ -30,7 +30,7 @@ from gpuloader._dataset.cache.opaque import (
     may_hide_something,
     pure_library_name,
 )
-from gpuloader._dataset.readers.base import Unknown
+from gpuloader._dataset.readers.base import UnknownInput
 from gpuloader._dataset.steps import Transform
 from gpuloader._sources.pieces import serialised
 from gpuloader._table import Field, Ragged, Schema, TensorTable
@@ -52,7 +52,7 @@ def key_of(makings: Iterable[Any], version: str | None) -> str:
         raise TypeError(f"version must be a string, not {version!r}")
     state = xxhash.xxh3_128(repr(version).encode())
     for mark in (mark for each in makings for mark in _outermost_marks(each)):
-        if not isinstance(mark, Unknown):
+        if not isinstance(mark, UnknownInput):
             state.update(mark.encode(errors="surrogatepass") if isinstance(mark, str) else mark)
             state.update(b"\0")
         elif version is None:
@@ -77,7 +77,7 @@ def _outermost_marks(value: Any) -> Iterator[Any]:
 
 
 def _marks(value: Any, inside: tuple[Any, ...]) -> Iterator[Any]:
-    """Text, buffers and `Unknown`s. `inside` has what we are in the midst of."""
+    """Text, buffers and `UnknownInput`s. `inside` has what we are in the midst of."""
     if any(value is each for each in inside):
         yield "itself"
         return
@@ -85,7 +85,7 @@ def _marks(value: Any, inside: tuple[Any, ...]) -> Iterator[Any]:
     may_be_called = callable(value) or (inside and _is_users_code(inside[0]))
     if may_be_called and isinstance(value, _READ_AS_BASE) and may_hide_something(type(value)):
         yield _unknown(f"a {type(value).__name__}", inside)
-    if isinstance(value, Unknown | bytes | pa.Buffer):
+    if isinstance(value, UnknownInput | bytes | pa.Buffer):
         yield value
     elif isinstance(value, _SHOWN_BY_REPR):
         yield repr(value)
@@ -109,9 +109,9 @@ def _is_users_code(value: Any) -> bool:
     return callable(value) and not isinstance(value, Transform)
 
 
-def _unknown(what: str, inside: tuple[Any, ...]) -> Unknown:
+def _unknown(what: str, inside: tuple[Any, ...]) -> UnknownInput:
     users = [each.__name__ for each in inside if isinstance(each, FunctionType)]
-    return Unknown(f"{what}, which {users[0]} uses," if users else what)
+    return UnknownInput(f"{what}, which {users[0]} uses," if users else what)
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -127,7 +127,7 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     if isinstance(value, PurePath):
-        return [str(value), Unknown(f"the file {value}")]
+        return [str(value), UnknownInput(f"the file {value}")]
     if isinstance(value, Ragged):
         return [value.values, value.offsets]
     if isinstance(value, Field):
@@ -151,7 +151,7 @@ def _further_parts(value: Any) -> Iterator[Any]:
         # Bytecode numbers the arguments, and a caller may pass them by name.
         if len(arguments.args) > 1 or arguments.varargs or arguments.varkw:
             yield repr(arguments)
-    elif isinstance(value, tuple) and not isinstance(value, Unknown):
+    elif isinstance(value, tuple) and not isinstance(value, UnknownInput):
         yield from getattr(value, "_fields", ())
     elif isinstance(value, Enum | Counter | OrderedDict | partial):
         yield from (item for item in vars(value).items() if not is_special_name(item[0]))
@@ -181,7 +181,7 @@ def _contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return Unknown("a variable that has no value yet")
+        return UnknownInput("a variable that has no value yet")
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuloader._base.errors import require_version
-from gpuloader._dataset.cache.part import DamagedError, checksum
+from gpuloader._dataset.cache.part import DamagedCacheError, checksum
 from gpuloader._table import Field, Schema
 from gpuloader._table.schema import Padding
 
@@ -56,11 +56,11 @@ class Manifest:
                 and _checksum(names) == summed.get("class_names_checksum", _checksum({}))
             )
         except FileNotFoundError:
-            raise DamagedError(f"{folder} is unfinished; build it again to go on") from None
+            raise DamagedCacheError(f"{folder} is unfinished; build it again to go on") from None
         except (ValueError, KeyError, TypeError):
             is_sound = False
         if not is_sound:
-            raise DamagedError(f"{folder / MANIFEST} is damaged; build the cache again")
+            raise DamagedCacheError(f"{folder / MANIFEST} is damaged; build the cache again")
         require_version(folder, version, VERSION)
         schema = Schema(_field_from_json(stored, names) for stored in contents["schema"])
         return cls(**{**contents, "schema": schema, "targets": tuple(contents["targets"])})

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import warnings
 
-from gpuloader._dataset.cache.reader import Cached
+from gpuloader._dataset.cache.reader import CachedReader
 from gpuloader._dataset.readers import Reader, SourceReader
 from gpuloader._sources import FilteredSource
 from gpuloader._sources.python.stream import QuerySource
 
 
 def warn_of_unordered_queries(reader: Reader, consequence: str) -> None:
-    if isinstance(reader, Cached) and reader.shelf.parent:
-        warn_of_unordered_queries(reader.shelf.parent, consequence)
+    if isinstance(reader, CachedReader) and reader.part_cache.parent:
+        warn_of_unordered_queries(reader.part_cache.parent, consequence)
     for parent in reader.parents:
         warn_of_unordered_queries(parent, consequence)
     if not isinstance(reader, SourceReader):

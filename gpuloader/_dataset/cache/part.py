@@ -13,7 +13,7 @@ from gpuloader._base.errors import DataError
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.arrow import column_to_arrow
 from gpuloader._table.nesting import nulls_of
-from gpuloader._table.stored import Stored, records_of
+from gpuloader._table.row_major import RowMajorTable, records_of
 from gpuloader._table.text import bytes_of
 
 MAX_BYTES = 1 << 31
@@ -21,12 +21,12 @@ _BLOCK_BYTES = 1 << 20  # under one checksum
 _FAULT_BYTES = 1 << 16  # the least that Linux brings in around a fault
 
 
-class DamagedError(DataError):
+class DamagedCacheError(DataError):
     """A part is not what was written."""
 
 
 def encode(table: TensorTable, name: str) -> list[Any]:
-    """The file's bytes, in runs that share the memory of `table`, which is `Stored` and tight."""
+    """The file's bytes, in runs that share the memory of `table`, which is `RowMajorTable` and tight."""
     records = records_of(table)
     grouped = {column for names in records for column in names}
     entries = [(list(names), array) for names, array in records.items()]
@@ -86,11 +86,11 @@ class FilePart(Part):
                 self._entries.append([_Checked(each, next(sums)) for each in _arrays(column)])
                 if field.is_text:
                     self._entries[-1].pop().require(0, rows * MAX_BYTES)
-            super().__init__(Stored({each: columns[each] for each in schema}, records, rows))
+            super().__init__(RowMajorTable({each: columns[each] for each in schema}, records, rows))
         except MemoryError:
             raise
         except Exception as error:  # damage can make any step fail in any way
-            raise DamagedError(f"it cannot be opened ({error})") from None
+            raise DamagedCacheError(f"it cannot be opened ({error})") from None
         self.is_checked = False
 
     def prepare(self, start: int, stop: int) -> None:
@@ -120,7 +120,7 @@ class _Checked:
         for block in blocks if self.unchecked else ():
             if (expected := self.unchecked.get(block)) is not None:
                 if _checksums(self._bytes[block * _BLOCK_BYTES :][:_BLOCK_BYTES]) != [expected]:
-                    raise DamagedError("a checksum does not match")
+                    raise DamagedCacheError("a checksum does not match")
                 self.unchecked.pop(block, None)
         if stop - start > _FAULT_BYTES:
             self._bytes[start:stop:_FAULT_BYTES].max()

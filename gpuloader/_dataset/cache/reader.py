@@ -12,50 +12,52 @@ from typing import Any
 import numpy as np
 
 from gpuloader._base.workers import Background
-from gpuloader._dataset.cache.shelf import Shelf
-from gpuloader._dataset.readers import Demand, Reader, Reading
-from gpuloader._dataset.readers.base import cuts_of, digest
+from gpuloader._dataset.cache.part_cache import PartCache
+from gpuloader._dataset.readers import LaneDemand, PassSettings, Reader
+from gpuloader._dataset.readers.base import digest, piece_bounds
 from gpuloader._plan import Slice
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table.row_major import records_of
 from gpuloader._table.rows import (
     concat,
     no_rows,
-    plain,
     select_columns,
     slice_rows,
-    stored,
     take_from,
+    to_plain,
+    to_row_major,
 )
-from gpuloader._table.stored import records_of
 
 
-class Cached(Reader):
+class CachedReader(Reader):
     """One that is expected to hold everything is seekable. Others keep their source's partitions.
 
     That is settled from metadata, so the order of an epoch does not depend on what is held.
     """
 
-    def __init__(self, shelf: Shelf, is_whole: bool) -> None:
-        super().__init__(shelf.manifest.schema)
-        self.shelf, self.is_seekable = shelf, is_whole
-        self.device = shelf.store.device
-        self._source = shelf.parent  # for rows that do not fit
-        self.is_stored = self.device is None
+    def __init__(self, part_cache: PartCache, is_whole: bool) -> None:
+        super().__init__(part_cache.manifest.schema)
+        self.part_cache, self.is_seekable = part_cache, is_whole
+        self.device = part_cache.store.device
+        self._source = part_cache.parent  # for rows that do not fit
+        self.is_row_major = self.device is None
         self.is_in_memory = is_whole
-        self.fills_blocks = self.is_stored and is_whole
-        self._borders = np.array(shelf.manifest.borders, np.int64)
-        if is_whole or shelf.parent is None:
-            self._set_partitions(np.diff(self._borders), np.array(shelf.manifest.part_bytes))
+        self.fills_blocks = self.is_row_major and is_whole
+        self._borders = np.array(part_cache.manifest.borders, np.int64)
+        if is_whole or part_cache.parent is None:
+            self._set_partitions(np.diff(self._borders), np.array(part_cache.manifest.part_bytes))
         else:
-            self._set_partitions(shelf.parent.partition_rows, shelf.parent.partition_bytes)
+            self._set_partitions(
+                part_cache.parent.partition_rows, part_cache.parent.partition_bytes
+            )
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
-        first, borders = int(self.first_rows[slice_.partition]), self.shelf.manifest.borders
-        for start, stop in cuts_of(slice_, piece_rows):
+        first, borders = int(self.first_rows[slice_.partition]), self.part_cache.manifest.borders
+        for start, stop in piece_bounds(slice_, piece_rows):
             start, stop = first + start, first + stop
             wanted = range(bisect_right(borders, start) - 1, bisect_left(borders, stop))
-            if (parts := self.shelf.fetch(wanted, background)) is None:
+            if (parts := self.part_cache.fetch(wanted, background)) is None:
                 rest = slice_._replace(start=start - first)
                 yield from self._from_source(rest, piece_rows, background)
                 return
@@ -63,7 +65,7 @@ class Cached(Reader):
             for index, part in zip(wanted, parts, strict=True):
                 begins, ends = borders[index : index + 2]
                 own = max(start, begins) - begins, min(stop, ends) - begins
-                table = slice_rows(self.shelf.checked(index, part, *own), *own)
+                table = slice_rows(self.part_cache.checked(index, part, *own), *own)
                 tables.append(select_columns(table, self.schema))
             yield concat(tables)
 
@@ -76,13 +78,13 @@ class Cached(Reader):
     def _take(self, numbers: Array, as_plain: bool) -> TensorTable:
         if not len(numbers):
             return no_rows(self.schema)
-        which, rows = self.shelf.locator.locate(numbers.copy())
+        which, rows = self.part_cache.locator.locate(numbers.copy())
         is_needed = np.zeros(len(self._borders), bool)
         is_needed[which] = True
         wanted = np.flatnonzero(is_needed).tolist()
-        if (parts := self.shelf.fetch(wanted)) is None:
-            assert self.shelf.parent
-            table = self._like_ours(self.shelf.parent.take(numbers.astype(np.int64)))
+        if (parts := self.part_cache.fetch(wanted)) is None:
+            assert self.part_cache.parent
+            table = self._like_ours(self.part_cache.parent.take(numbers.astype(np.int64)))
             if as_plain:  # a copy, since a block must be aligned and its own
                 return take_from([table], which * 0, np.arange(len(rows)), as_plain)
             return table
@@ -93,25 +95,27 @@ class Cached(Reader):
             lows, highs = np.full(len(parts), rows.max()), np.zeros(len(parts), np.int64)
             np.minimum.at(lows, which, rows)
             np.maximum.at(highs, which, rows + 1)
-            tables = list(map(self.shelf.checked, wanted, parts, lows.tolist(), highs.tolist()))
+            tables = list(
+                map(self.part_cache.checked, wanted, parts, lows.tolist(), highs.tolist())
+            )
         return select_columns(take_from(self._narrowed(tables), which, rows, as_plain), self.schema)
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         if not self.is_seekable:
             return self
-        ends = pairwise(self.shelf.manifest.borders)
+        ends = pairwise(self.part_cache.manifest.borders)
         cuts = [np.linspace(a, b, -(-(b - a) // rows) + 1)[1:].round() for a, b in ends]
         borders = np.concatenate([[0], *cuts]).astype(np.int64)
         reader = copy.copy(self)
         reader._set_partitions(np.diff(borders), np.diff(self.bytes_before(borders)))
         return reader
 
-    def most_lanes(self, demand: Demand) -> float:
+    def most_lanes(self, demand: LaneDemand) -> float:
         if self.is_seekable or self._source is None:
             return math.inf
         return self._source.most_lanes(demand)
 
-    def for_pass(self, reading: Reading) -> Reader:
+    def for_pass(self, reading: PassSettings) -> Reader:
         reader = copy.copy(self)
         if reading.demand and self._source and not self.is_seekable:
             reader._source = self._source.for_pass(reading._replace(cudf_piece_bytes=None))
@@ -123,27 +127,27 @@ class Cached(Reader):
         return reader
 
     def require_fills(self) -> None:
-        if self.shelf.parent:
-            self.shelf.parent.require_fills()
+        if self.part_cache.parent:
+            self.part_cache.parent.require_fills()
 
-    def selected_columns(self) -> list[Selected] | None:
-        selected = self.shelf.parent.selected_columns() if self.shelf.parent else None
+    def selected_columns(self) -> list[SelectedColumn] | None:
+        selected = self.part_cache.parent.selected_columns() if self.part_cache.parent else None
         return selected and [column for column in selected if column.batch_name in self.schema]
 
     def state_fingerprint(self) -> Iterable[bytes]:
-        manifest = self.shelf.manifest
+        manifest = self.part_cache.manifest
         return [repr(("cached", manifest.data, manifest.borders, self.is_seekable)).encode()]
 
     def digest_of_columns(self) -> str:
-        return digest([repr((self.shelf.manifest.columns, list(self.schema))).encode()])
+        return digest([repr((self.part_cache.manifest.columns, list(self.schema))).encode()])
 
     def cache_key_parts(self) -> Iterator[Any]:
         yield list(self.schema)
-        if key := self.shelf.manifest.key:
+        if key := self.part_cache.manifest.key:
             yield key
         else:
-            assert self.shelf.parent
-            yield from self.shelf.parent.cache_key_parts()
+            assert self.part_cache.parent
+            yield from self.part_cache.parent.cache_key_parts()
 
     def _narrowed(self, tables: list[TensorTable]) -> list[TensorTable]:
         """Without the columns and records that are not wanted at all."""
@@ -160,10 +164,12 @@ class Cached(Reader):
         assert parent
         if self.is_seekable:  # the estimate was too low
             first = self.first_rows[slice_.partition]
-            pieces = (parent.take(first + np.arange(*cut)) for cut in cuts_of(slice_, piece_rows))
+            pieces = (
+                parent.take(first + np.arange(*cut)) for cut in piece_bounds(slice_, piece_rows)
+            )
             return map(self._like_ours, pieces)
         return map(self._like_ours, parent.read(slice_, piece_rows, background))
 
     def _like_ours(self, table: TensorTable) -> TensorTable:
-        table = plain(table)._on(self.device)
-        return select_columns(stored(table) if self.is_stored else table, self.schema)
+        table = to_plain(table)._on(self.device)
+        return select_columns(to_row_major(table) if self.is_row_major else table, self.schema)

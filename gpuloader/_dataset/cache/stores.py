@@ -9,7 +9,7 @@ from typing import Any
 from gpuloader._dataset.cache.interface import CacheStore
 from gpuloader._dataset.cache.part import FilePart, Part, encode
 from gpuloader._table import Schema, TensorTable
-from gpuloader._table.devices import kept_on
+from gpuloader._table.devices import to_device_unpooled
 
 
 class PartStore(CacheStore):
@@ -80,7 +80,7 @@ class MemoryStore(PartStore):
 
     def save(self, name: str, table: TensorTable) -> None:
         if self.device is not None and self.has_room(table.nbytes):
-            table = table._with_arrays(partial(kept_on, device=self.device))
+            table = table._with_arrays(partial(to_device_unpooled, device=self.device))
         self.put(name, table)
 
     def load(self, name: str, schema: Schema, rows: int) -> Part | None:

@@ -1,26 +1,26 @@
 """What a dataset is underneath: a source's reader, perhaps with others stacked on it."""
 
 from gpuloader._dataset.readers import draws
-from gpuloader._dataset.readers.base import Demand, Reader, Reading, Virtual
-from gpuloader._dataset.readers.mapped import Mapped
-from gpuloader._dataset.readers.mixed import Mixed
-from gpuloader._dataset.readers.packed import Packed
+from gpuloader._dataset.readers.base import LaneDemand, PassSettings, Reader, TakingReader
+from gpuloader._dataset.readers.mapped import MappedReader
+from gpuloader._dataset.readers.mixed import MixedReader
+from gpuloader._dataset.readers.packed import PackedReader
 from gpuloader._dataset.readers.picks import Picks
 from gpuloader._dataset.readers.source import SourceReader
-from gpuloader._dataset.readers.subset import Permuted, Subset, subset_of
+from gpuloader._dataset.readers.subset import PermutedReader, SubsetReader, subset_of
 
 __all__ = [
-    "Demand",
-    "Mapped",
-    "Mixed",
-    "Packed",
-    "Permuted",
+    "LaneDemand",
+    "MappedReader",
+    "MixedReader",
+    "PackedReader",
+    "PassSettings",
+    "PermutedReader",
     "Picks",
     "Reader",
-    "Reading",
     "SourceReader",
-    "Subset",
-    "Virtual",
+    "SubsetReader",
+    "TakingReader",
     "draws",
     "subset_of",
 ]

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gpuloader._base.errors import DataError
-from gpuloader._base.workers import Background, never
-from gpuloader._dataset.steps import Step
+from gpuloader._base.workers import Background, no_background
+from gpuloader._dataset.steps import TransformStep
 from gpuloader._plan import Slice
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.rows import concat, no_rows, slice_rows, take
 
 # What is decoded at once where no loader's buffer says otherwise.
 PIECE_BYTES = 32 << 20
-# Without seeking, each partition of a `Virtual` reader decodes some rows only to pass them over.
+# Without seeking, each partition of a `TakingReader` reader decodes some rows only to pass them over.
 _UNSEEKABLE_GRAIN = 16
 # So many threads may be in different partitions of it at once.
 _VIRTUAL_LANES = 8
 
 
-class Demand(NamedTuple):
+class LaneDemand(NamedTuple):
     """A pass reads on from `lanes` places in turn, and takes a `share` of all rows each time round.
 
     It allows `keep_bytes` for what is kept of a partition between its slices.
@@ -39,7 +39,7 @@ class Demand(NamedTuple):
     keep_bytes: int
 
 
-class Reading(NamedTuple):
+class PassSettings(NamedTuple):
     """What is particular to a pass.
 
     Attributes:
@@ -51,18 +51,18 @@ class Reading(NamedTuple):
     seed: int
     epoch: int
     cudf_piece_bytes: int | None = None
-    demand: Demand | None = None
+    demand: LaneDemand | None = None
     keep_bytes: int = 0
 
 
-class Unknown(NamedTuple):
+class UnknownInput(NamedTuple):
     """Among a reader's `cache_key_parts`: something that could change without our seeing it."""
 
     what: str
 
 
 class Reader(ABC):
-    """Its tables have text as Arrow arrays, may be `Stored`, and may share a source's memory.
+    """Its tables have text as Arrow arrays, may be `RowMajorTable`, and may share a source's memory.
 
     Attributes:
         first_rows: Of each partition, and then the number of rows.
@@ -75,16 +75,16 @@ class Reader(ABC):
         is_redrawn: Whether it has other rows in each epoch.
         has_own_borders: Whether its partitions end wherever they happen to in a source's own.
         is_random: Whether a row's values depend on the pass, and on the rows read with it.
-        is_stored: Whether the tables are `Stored`.
+        is_stored: Whether the tables are `RowMajorTable`.
         fills_blocks: Whether it has `take_block`.
     """
 
     partition_rows: list[int]
     first_rows: Array
     partition_bytes: Array
-    is_stored = fills_blocks = is_in_memory = False
+    is_row_major = fills_blocks = is_in_memory = False
     decoded_share = held_share = 1.0
-    _demand: Demand | None = None
+    _demand: LaneDemand | None = None
 
     def __init__(self, schema: Schema, *parents: Reader) -> None:
         self.schema, self.parents = schema, parents
@@ -126,7 +126,7 @@ class Reader(ABC):
         """As `read`, but one piece has all the slices."""
         raise NotImplementedError
 
-    def fuse(self, step: Step) -> Reader | None:
+    def fuse(self, step: TransformStep) -> Reader | None:
         """One that applies `step` as it decodes, if that is cheaper. It serves only to read."""
         return None
 
@@ -147,7 +147,7 @@ class Reader(ABC):
         """As `state_fingerprint`, but at no cost for each row. States from version 2 on have it."""
         return self.state_fingerprint()
 
-    def most_lanes(self, demand: Demand) -> float:
+    def most_lanes(self, demand: LaneDemand) -> float:
         """From how many places in turn it can be read, without decoding it many times over."""
         return min((parent.most_lanes(demand) for parent in self.parents), default=math.inf)
 
@@ -161,7 +161,7 @@ class Reader(ABC):
         for partition in np.flatnonzero(np.diff(cuts)).tolist():
             own = rising[cuts[partition] : cuts[partition + 1]] - self.first_rows[partition]
             slice_ = Slice(partition, int(own[0]), int(own[-1]) + 1)
-            pieces = self.read(slice_, min(slice_.stop, self.piece_rows(partition)), never)
+            pieces = self.read(slice_, min(slice_.stop, self.piece_rows(partition)), no_background)
             tables += picked(pieces, slice_.start, [own])
         if order is None:
             return concat(tables) if tables else no_rows(self.schema)
@@ -173,7 +173,9 @@ class Reader(ABC):
         """As `take`, but on the host, plain and aligned: fit to be handed over as it is."""
         raise NotImplementedError
 
-    def span(self, start: int, stop: int, background: Background = never) -> Iterator[TensorTable]:
+    def span(
+        self, start: int, stop: int, background: Background = no_background
+    ) -> Iterator[TensorTable]:
         """Rows `start` to `stop`, in pieces."""
         first = int(np.searchsorted(self.first_rows, start, "right")) - 1
         for partition in range(first, int(np.searchsorted(self.first_rows, stop))):
@@ -218,7 +220,7 @@ class Reader(ABC):
         """The same partitions, with these columns and as few others as possible."""
         return self
 
-    def for_pass(self, reading: Reading) -> Reader:
+    def for_pass(self, reading: PassSettings) -> Reader:
         reader = self._over(parent.for_pass(reading) for parent in self.parents)
         reader._demand = reading.demand
         return reader
@@ -242,7 +244,7 @@ class Reader(ABC):
         own = self.quick_fingerprint() if quick else self.state_fingerprint()
         return digest([*own, *(parent.digest_of_data(quick).encode() for parent in self.parents)])
 
-    def selected_columns(self) -> list[Selected] | None:
+    def selected_columns(self) -> list[SelectedColumn] | None:
         """How its columns are loaded from the source. None if they are changed after that."""
         first, *others = [parent.selected_columns() for parent in self.parents] or [None]
         if first is None or any(repr(other) != repr(first) for other in others):  # NaN is a fill
@@ -278,7 +280,7 @@ class Reader(ABC):
         return reader
 
 
-class Virtual(Reader):
+class TakingReader(Reader):
     """A reader that only knows how to `take`, and so can be cut anywhere."""
 
     def __init__(self, schema: Schema, rows: int, row_bytes: float, *parents: Reader) -> None:
@@ -292,8 +294,8 @@ class Virtual(Reader):
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
         first = self.first_rows[slice_.partition]
         wider = whole_pieces(self, slice_, piece_rows)
-        pieces = (self.take(first + np.arange(*each)) for each in cuts_of(wider, piece_rows))
-        return trimmed(pieces, wider, slice_)
+        pieces = (self.take(first + np.arange(*each)) for each in piece_bounds(wider, piece_rows))
+        return trim_pieces(pieces, wider, slice_)
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         reader = copy.copy(self)
@@ -301,7 +303,7 @@ class Virtual(Reader):
         reader._cut(self.rows, grain, self.row_bytes)
         return reader
 
-    def for_pass(self, reading: Reading) -> Reader:
+    def for_pass(self, reading: PassSettings) -> Reader:
         reader = self._over(
             parent.for_pass(self._reading_of(index, reading))
             for index, parent in enumerate(self.parents)
@@ -309,7 +311,7 @@ class Virtual(Reader):
         reader._demand = reading.demand
         return reader
 
-    def most_lanes(self, demand: Demand) -> float:
+    def most_lanes(self, demand: LaneDemand) -> float:
         return min(
             parent.most_lanes(self._demand_of(index, demand))
             for index, parent in enumerate(self.parents)
@@ -323,15 +325,15 @@ class Virtual(Reader):
         reader.schema = reader.parents[0].schema
         return reader
 
-    def _reading_of(self, parent: int, reading: Reading) -> Reading:
+    def _reading_of(self, parent: int, reading: PassSettings) -> PassSettings:
         """Even in order, each piece takes up a parent's partition where the last one left it."""
         if self.is_seekable:
             return reading
         share = min(_VIRTUAL_LANES / max(_UNSEEKABLE_GRAIN * len(self.partition_rows), 1), 1)
-        demand = reading.demand or Demand(_VIRTUAL_LANES, share, reading.keep_bytes)
+        demand = reading.demand or LaneDemand(_VIRTUAL_LANES, share, reading.keep_bytes)
         return reading._replace(demand=self._demand_of(parent, demand))
 
-    def _demand_of(self, parent: int, demand: Demand) -> Demand:
+    def _demand_of(self, parent: int, demand: LaneDemand) -> LaneDemand:
         return demand
 
     def _cut(self, rows: int, each: int, row_bytes: float) -> None:
@@ -339,7 +341,7 @@ class Virtual(Reader):
         self._set_partitions(sizes, sizes * row_bytes)
 
 
-def cuts_of(slice_: Slice, piece_rows: int) -> Iterator[tuple[int, int]]:
+def piece_bounds(slice_: Slice, piece_rows: int) -> Iterator[tuple[int, int]]:
     inner = range(slice_.start - slice_.start % piece_rows + piece_rows, slice_.stop, piece_rows)
     return pairwise([slice_.start, *inner, slice_.stop])
 
@@ -356,7 +358,7 @@ def whole_pieces(reader: Reader, slice_: Slice, piece_rows: int) -> Slice:
     return Slice(partition, start - start % piece_rows, stop)
 
 
-def trimmed(pieces: Iterator[TensorTable], read: Slice, wanted: Slice) -> Iterator[TensorTable]:
+def trim_pieces(pieces: Iterator[TensorTable], read: Slice, wanted: Slice) -> Iterator[TensorTable]:
     if read == wanted:
         yield from pieces
         return

@@ -19,12 +19,12 @@ from gpuloader._dataset.readers.dealing import (
 )
 from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._dataset.readers.picks import STRETCH, DrawnPicks, ListedPicks, Picks
-from gpuloader._dataset.readers.redrawn import Redrawn, purpose_in, require_fixed_rows
+from gpuloader._dataset.readers.redrawn import RedrawnReader, purpose_in, require_fixed_rows
 from gpuloader._dataset.readers.subset import subset_of
 from gpuloader._dataset.readers.weighted import with_weights
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, TensorTable
-from gpuloader._table.rows.hashing import chances, hashed
+from gpuloader._table.rows.hashing import hash_to_unit_interval, hash_values
 
 
 def split(
@@ -72,7 +72,7 @@ def resampled(
     if weight_column is not None:
         reader = with_weights(reader, weight_column, draw.correcting_weights())
     first = subset_of(reader, first_picks)
-    return Redrawn(partial(_drawn_for, reader, draw), first) if each_epoch else first
+    return RedrawnReader(partial(_drawn_for, reader, draw), first) if each_epoch else first
 
 
 def _drawn_for(reader: Reader, draw: _Draw, epoch: int) -> Reader:
@@ -86,11 +86,13 @@ def _hands(
     if by is not None:
         borders = np.cumsum(shares)[:-1] / sum(shares)
         for keys in _keys(reader, by, "by"):
-            yield np.searchsorted(borders, chances(keys, seed, "split"), "right")
+            yield np.searchsorted(borders, hash_to_unit_interval(keys, seed, "split"), "right")
     elif stratify is not None:
         for keys, places in _places_in_classes(reader, stratify, "stratify", seed, 0):
             # Or else classes of one row would all go the same way.
-            phases = [chances(keys, seed, "phase", hand) for hand in range(len(shares) - 1)]
+            phases = [
+                hash_to_unit_interval(keys, seed, "phase", hand) for hand in range(len(shares) - 1)
+            ]
             yield dealt(places, shares, phases)[0]
 
 
@@ -223,7 +225,7 @@ def _places_in_classes(
 
 
 def _keys(reader: Reader, column: str, argument: str) -> Iterator[Array]:
-    return _stretches(reader, column, argument, lambda values: hashed(values, "key"))
+    return _stretches(reader, column, argument, lambda values: hash_values(values, "key"))
 
 
 def _stretches(

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from gpuloader._plan.lanes import MOST_LANES
 from gpuloader._table import TensorTable
-from gpuloader._table.rows import concat, plain, slice_rows
+from gpuloader._table.rows import concat, slice_rows, to_plain
 
 Item = TypeVar("Item")
 
@@ -20,7 +20,7 @@ _OPTIONAL_ROUNDS = 2  # the same for an optional item, which is cheaper to lose
 
 
 @dataclass
-class _Entry:
+class _KeptItem:
     item: Any
     weight: float
     progress: float = 0
@@ -45,7 +45,7 @@ class Keeper:
         self._reset()
 
     def _reset(self) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, _KeptItem] = {}
         self._lock, self._process, self._uses = threading.RLock(), os.getpid(), 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,7 +57,7 @@ class Keeper:
             self._uses += 1
             if key not in self._entries:
                 self._make_room(weight)
-                self._entries[key] = _Entry(make(), weight)
+                self._entries[key] = _KeptItem(make(), weight)
             entry = self._entries[key]
             entry.progress, entry.last_use = progress, self._uses
             return entry.item
@@ -80,7 +80,7 @@ class Keeper:
                 }
                 if progress >= 1 or self._total_weight() + weight > self.capacity:
                     return None
-                self._entries[key] = _Entry(make(), weight, is_optional=True)
+                self._entries[key] = _KeptItem(make(), weight, is_optional=True)
             entry = self._entries.pop(key) if progress >= 1 else self._entries[key]
             entry.progress, entry.last_use = progress, self._uses
             return entry.item
@@ -148,7 +148,7 @@ class OpenPartition:
 
     def _advance(self) -> None:
         try:
-            self._piece = plain(next(self._pieces))
+            self._piece = to_plain(next(self._pieces))
         except BaseException:
             self._start = self._stop = self._num_rows  # so the next caller gets this error too
             raise

@@ -8,39 +8,39 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._base.errors import naming
+from gpuloader._base.errors import error_context
 from gpuloader._base.stats import timing
 from gpuloader._base.workers import Background
 from gpuloader._dataset.readers.base import (
-    Demand,
+    LaneDemand,
+    PassSettings,
     Reader,
-    Reading,
-    cuts_of,
     digest,
-    trimmed,
+    piece_bounds,
+    trim_pieces,
     whole_pieces,
 )
-from gpuloader._dataset.steps import Chain, Step, Transform
+from gpuloader._dataset.steps import Chain, Transform, TransformStep
 from gpuloader._plan import Slice
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Column, Schema, TensorTable
-from gpuloader._table.devices import using
-from gpuloader._table.rows import no_rows, plain
+from gpuloader._table.devices import using_device
+from gpuloader._table.rows import no_rows, to_plain
 
 _SAMPLE_ROWS = 64
 
 
 def sample_of(reader: Reader) -> TensorTable:
     """A few rows, to learn what a transform makes of them."""
-    with using(reader.device):
-        return plain(reader.take(np.arange(min(reader.rows, _SAMPLE_ROWS))))
+    with using_device(reader.device):
+        return to_plain(reader.take(np.arange(min(reader.rows, _SAMPLE_ROWS))))
 
 
-class Mapped(Reader):
-    def __init__(self, parent: Reader, step: Step) -> None:
+class MappedReader(Reader):
+    def __init__(self, parent: Reader, step: TransformStep) -> None:
         super().__init__(step.schema, parent)
         self.is_random |= step.is_random
-        self._step, self._reading = step, Reading(0, 0)
+        self._step, self._reading = step, PassSettings(0, 0)
         self._depth = self._count_maps(parent)
         self._fused = parent.fuse(step)
         if self._fused and step.growth <= 1:
@@ -54,14 +54,14 @@ class Mapped(Reader):
             return self._fused.read(slice_, piece_rows, background)
         wider = whole_pieces(self, slice_, piece_rows)
         first = int(self.first_rows[slice_.partition])
-        starts = (first + start for start, _ in cuts_of(wider, piece_rows))
+        starts = (first + start for start, _ in piece_bounds(wider, piece_rows))
         pieces = self.parents[0].read(wider, piece_rows, background)
 
         def apply(piece: TensorTable, start: int) -> TensorTable:
-            with naming(self.describe(slice_.partition)):
+            with error_context(self.describe(slice_.partition)):
                 return self._apply(piece, start)
 
-        return trimmed(map(apply, pieces, starts), wider, slice_)
+        return trim_pieces(map(apply, pieces, starts), wider, slice_)
 
     def best_piece_rows(self, partition: int, allowed: int) -> int:
         return self._fused.best_piece_rows(partition, allowed) if self._fused else allowed
@@ -87,7 +87,7 @@ class Mapped(Reader):
             return self._fused.read_many(slices, background)
         return map(apply, self.parents[0].read_many(slices, background))
 
-    def fuse(self, step: Step) -> Reader | None:
+    def fuse(self, step: TransformStep) -> Reader | None:
         return self._fused.fuse(step) if self._fused else None
 
     def describe(self, partition: int) -> str:
@@ -99,7 +99,7 @@ class Mapped(Reader):
         position = digest([np.ascontiguousarray(rows)]) if self.is_random else ""
         return self._apply(self.parents[0].take(rows), position)
 
-    def most_lanes(self, demand: Demand) -> float:
+    def most_lanes(self, demand: LaneDemand) -> float:
         return (self._fused or self.parents[0]).most_lanes(demand)
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
@@ -113,7 +113,7 @@ class Mapped(Reader):
             return self.parents[0].project(names)
         return self
 
-    def for_pass(self, reading: Reading) -> Reader:
+    def for_pass(self, reading: PassSettings) -> Reader:
         # A transform gets rows where they are kept, so that it sees one kind of array.
         reader = self._over([self.parents[0].for_pass(reading._replace(cudf_piece_bytes=None))])
         reader._reading, reader._demand = reading, reading.demand
@@ -121,7 +121,7 @@ class Mapped(Reader):
             reader._fused = reader.parents[0].fuse(self._step)
         return reader
 
-    def selected_columns(self) -> list[Selected] | None:
+    def selected_columns(self) -> list[SelectedColumn] | None:
         return super().selected_columns() if isinstance(self._step.transform, _Choice) else None
 
     def state_fingerprint(self) -> Iterable[bytes]:
@@ -132,7 +132,7 @@ class Mapped(Reader):
         yield from self.parents[0].cache_key_parts()
 
     def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
-        return self if parents[0] is self.parents[0] else Mapped(parents[0], self._step)
+        return self if parents[0] is self.parents[0] else MappedReader(parents[0], self._step)
 
     def _apply(self, table: TensorTable, position: int | str) -> TensorTable:
         seed, epoch = self._reading.seed, self._reading.epoch
@@ -142,16 +142,16 @@ class Mapped(Reader):
 
     @classmethod
     def _count_maps(cls, reader: Reader) -> int:
-        return isinstance(reader, Mapped) + sum(map(cls._count_maps, reader.parents))
+        return isinstance(reader, MappedReader) + sum(map(cls._count_maps, reader.parents))
 
 
 def mapped(reader: Reader, transform: Any) -> Reader:
     singles = unchained([transform], reader)
-    with using(reader.device):
+    with using_device(reader.device):
         sample = sample_of(reader)
         for single in singles:
-            step = Step(single, reader.schema, sample)
-            reader, sample = Mapped(reader, step), step.sample._on(reader.device)
+            step = TransformStep(single, reader.schema, sample)
+            reader, sample = MappedReader(reader, step), step.sample._on(reader.device)
     return reader
 
 
@@ -180,6 +180,9 @@ class _Choice(Transform):
 
     def _schema(self, given: Schema) -> Schema:
         return Schema(given[name] for name in self._names)
+
+    def _cache_key_parts(self) -> Any:
+        return {"_names": self._names}
 
     def _fields(self, schema: Schema) -> Mapping[str, None]:
         return {name: None for name in schema if name not in self._names}

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._dataset.readers.base import Demand, Reader, Virtual
+from gpuloader._dataset.readers.base import LaneDemand, Reader, TakingReader
 from gpuloader._dataset.readers.dealing import dealt, hand_sizes, spread_before
 from gpuloader._dataset.readers.picks import DrawnPicks, Picks
 from gpuloader._dataset.readers.redrawn import purpose_in
 from gpuloader._dataset.readers.subset import subset_of
 from gpuloader._sources.columns.labels import agreed_class_names
 from gpuloader._table import Array, Field, Schema, TensorTable
-from gpuloader._table.rows import no_rows, plain, select_columns, take_from
+from gpuloader._table.rows import no_rows, select_columns, take_from, to_plain
 
 
 class _Hand(NamedTuple):
@@ -32,7 +32,7 @@ class _Hand(NamedTuple):
     extra: Picks
 
 
-class Mixed(Virtual):
+class MixedReader(TakingReader):
     """Any stretch of rows has every parent's share.
 
     A parent gives all its rows in order as often as they fit in its share, and then a random
@@ -63,7 +63,7 @@ class Mixed(Virtual):
         for index, hand in enumerate(self._hands):
             for chosen, table in self._take_from(hand, np.flatnonzero(hands == index), places):
                 which[chosen], places[chosen] = len(tables), np.arange(len(chosen))
-                tables.append(plain(select_columns(table, self.schema)))
+                tables.append(to_plain(select_columns(table, self.schema)))
         return take_from(tables, which, places) if tables else no_rows(self.schema)
 
     def in_source_order(self) -> Reader:
@@ -116,7 +116,7 @@ class Mixed(Virtual):
             rows = hand.extra[places[extra] - hand.whole_rows]
             yield extra, self.parents[hand.extra_parent].take(rows)
 
-    def _demand_of(self, parent: int, demand: Demand) -> Demand:
+    def _demand_of(self, parent: int, demand: LaneDemand) -> LaneDemand:
         """A parent is gone through once for each repeat, and shares the memory with the others."""
         passes = [0.0] * len(self.parents)
         for hand in self._hands:
@@ -126,7 +126,7 @@ class Mixed(Virtual):
             return demand._replace(share=1)
         used = compress(self.parents, passes)
         sharers = max(sum(not each.is_seekable for each in used), 1)
-        return Demand(demand.lanes, demand.share * passes[parent], demand.keep_bytes // sharers)
+        return LaneDemand(demand.lanes, demand.share * passes[parent], demand.keep_bytes // sharers)
 
     def project(self, names: Collection[str]) -> Reader:
         reader = self._over(parent.project(names) for parent in self.parents)

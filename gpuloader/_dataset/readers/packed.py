@@ -9,16 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from gpuloader._base.errors import DataError, unknown_column
-from gpuloader._dataset.readers.base import Reader, Virtual
+from gpuloader._dataset.readers.base import Reader, TakingReader
 from gpuloader._dataset.readers.passes import over_partitions
 from gpuloader._dataset.readers.redrawn import require_fixed_rows
 from gpuloader._table import Array, Field, Schema, TensorTable
-from gpuloader._table.casting import holds
-from gpuloader._table.devices import moved
-from gpuloader._table.rows import no_rows, offsets_of, plain, select_columns
+from gpuloader._table.casting import can_hold
+from gpuloader._table.devices import to_device
+from gpuloader._table.rows import no_rows, offsets_of, select_columns, to_plain
 
 
-class Packed(Virtual):
+class PackedReader(TakingReader):
     """Opening reads the lists once, to note where each packed row begins: 16 bytes a row."""
 
     def __init__(self, parent: Reader, names: list[str], length: int, end: int | None) -> None:
@@ -28,7 +28,7 @@ class Packed(Virtual):
         if not names:
             raise ValueError("pack: name at least one column")
         fields = [_checked(parent.schema, name) for name in names]
-        if end is not None and not holds(fields[0].dtype, end):
+        if end is not None and not can_hold(fields[0].dtype, end):
             raise ValueError(
                 f"pack: {names[0]!r} is {fields[0].type}, which cannot hold end={end!r}"
             )
@@ -63,7 +63,7 @@ class Packed(Virtual):
         counts = self._starts[rows + 1] - firsts + 1
         spans = offsets_of(counts)
         needed = np.unique(np.arange(spans[-1]) + np.repeat(firsts - spans[:-1], counts))
-        lists = plain(select_columns(self.parents[0].take(needed), self._names))._on_host()
+        lists = to_plain(select_columns(self.parents[0].take(needed), self._names))._on_host()
         offsets = lists[self._names[0]].offsets
         (lengths,) = self._lengths(iter([lists]))
 
@@ -91,8 +91,8 @@ class Packed(Virtual):
             columns[name][~is_token] = 0
         made = np.cumsum(is_new, 1, np.int32), positions.astype(np.int32)
         columns.update(zip(self._made_names, (each * is_token for each in made), strict=True))
-        on_device = {name: moved(array, self.device) for name, array in columns.items()}
-        return TensorTable._trusted(on_device, len(rows))
+        on_device = {name: to_device(array, self.device) for name, array in columns.items()}
+        return TensorTable._unchecked(on_device, len(rows))
 
     def project(self, names: Collection[str]) -> Reader:
         return self

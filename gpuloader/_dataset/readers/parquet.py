@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._base.errors import naming
+from gpuloader._base.errors import error_context
 from gpuloader._base.settings import setting
 from gpuloader._base.stats import note_fallbacks
 from gpuloader._base.workers import Background
-from gpuloader._dataset.readers.base import Reader, cuts_of, picked
+from gpuloader._dataset.readers.base import Reader, picked, piece_bounds
 from gpuloader._dataset.readers.source import ARROW_STRING_BYTES, PYTHON_OBJECT_BYTES, SourceReader
-from gpuloader._dataset.steps import Step
+from gpuloader._dataset.steps import TransformStep
 from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource, FilteredSource
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.cudf.columns import ServedColumns
 from gpuloader._sources.parquet.decoder.chunks import ChunkDecoder, RowGroupBytes
 from gpuloader._sources.parquet.decoder.plan import NOT_STORED, DecodePlan, FallBackToArrow
@@ -58,7 +58,9 @@ class _Division(NamedTuple):
 class ParquetReader(SourceReader):
     """Both decoders give the same tables. If ours gives a column up, both start again there."""
 
-    def __init__(self, source: BaseSource, selected: list[Selected], row_index: str | None) -> None:
+    def __init__(
+        self, source: BaseSource, selected: list[SelectedColumn], row_index: str | None
+    ) -> None:
         super().__init__(source, selected, row_index)
         self._decoded_bytes = self.partition_bytes  # less any Python strings that steps spare
         self._has_entries = any(column.field.is_text for column in selected)
@@ -75,7 +77,7 @@ class ParquetReader(SourceReader):
             self.partition_rows
         )
 
-    def fuse(self, step: Step) -> Reader | None:
+    def fuse(self, step: TransformStep) -> Reader | None:
         mapped = {name for earlier in self._steps for name in earlier.transform.columns}
         columns = {column.batch_name: column for column in self._selected}
         if not step.id_map or not set(step.transform.columns) <= columns.keys() - mapped:
@@ -239,8 +241,8 @@ class ParquetReader(SourceReader):
                     self._sharing(division.arrow, remotes).read(rest, piece_rows, background)
                 )
             try:
-                for _, end in cuts_of(rest, piece_rows):
-                    with naming(self.describe(partition)):
+                for _, end in piece_bounds(rest, piece_rows):
+                    with error_context(self.describe(partition)):
                         tables = list(map(next, streams))
                     start = end
                     if end == stop:  # so that this suspended frame keeps no bytes alive
@@ -294,7 +296,7 @@ class ParquetReader(SourceReader):
             decoder.skip_to(row)
             decoder.release_bytes()
         first_row = int(self._first_stored_rows[slice_.partition])
-        for start, stop in cuts_of(slice_, piece_rows):
+        for start, stop in piece_bounds(slice_, piece_rows):
             tables: list[TensorTable] = [
                 decoder.decode([start], [stop], goes_on=stop < slice_.stop)
             ]
@@ -317,7 +319,9 @@ class ParquetReader(SourceReader):
         assert self._row_index is not None
         if deletions := self._parquet.deletions:
             rows = deletions.renumbered(rows)
-        return TensorTable._trusted({self._row_index: rows.astype(np.int64, copy=False)}, len(rows))
+        return TensorTable._unchecked(
+            {self._row_index: rows.astype(np.int64, copy=False)}, len(rows)
+        )
 
     def _finish(
         self, tables: list[TensorTable], division: _Division, partition: int | None = None
@@ -327,7 +331,7 @@ class ParquetReader(SourceReader):
         table = tables[0] if len(tables) == 1 else side_by_side(self._layout, tables)
         tables.clear()
         if partition is not None:
-            with naming(self.describe(partition)):
+            with error_context(self.describe(partition)):
                 require_loadable_rows(table)
         return table
 
@@ -364,7 +368,7 @@ class ParquetReader(SourceReader):
             self._divisions.setdefault(key, _Division(plan, indices, arrow, shown))
         return self._divisions[key]
 
-    def _with_only(self, selected: list[Selected], row_index: str | None) -> SourceReader:
+    def _with_only(self, selected: list[SelectedColumn], row_index: str | None) -> SourceReader:
         reader = SourceReader(self.source, selected, row_index)
         reader._steps = self._steps
         return reader
@@ -396,7 +400,7 @@ def _fetched_together(parquet: ParquetSource, partitions: list[int]) -> list[lis
 def _recut(kept: Iterator[Array], slice_: Slice, piece_rows: int) -> Iterator[Array]:
     """From the positions kept in each unfiltered piece, the rows of each filtered piece."""
     held, first, passed = np.zeros(0, np.int64), 0, 0
-    for start, stop in cuts_of(slice_, piece_rows):
+    for start, stop in piece_bounds(slice_, piece_rows):
         while first + len(held) < stop:
             unwanted = min(start - first, len(held))
             held = np.concatenate([held[unwanted:], next(kept).astype(np.int64) + passed])

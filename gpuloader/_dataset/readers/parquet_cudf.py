@@ -10,18 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuloader._base.allowance import TooHeavyError
-from gpuloader._base.errors import naming, one_line
-from gpuloader._base.workers import Background, never
+from gpuloader._base.errors import error_context, one_line
+from gpuloader._base.workers import Background, no_background
 from gpuloader._dataset.readers.parquet import ParquetReader
 from gpuloader._dataset.readers.source import SourceReader
 from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.cudf import calls
 from gpuloader._sources.parquet.footers import FileSchema
 from gpuloader._table import Field, TensorTable, unnested
 from gpuloader._table.devices import is_on_gpu, ordinal_of
-from gpuloader._table.rows import concat, plain
+from gpuloader._table.rows import concat, to_plain
 
 # cuDF copies a file's whole footer each time that a call names the file.
 _MOST_FOOTER_BYTES = 64 << 20
@@ -34,7 +34,7 @@ class _Kind(NamedTuple):
     names: tuple[str, ...]
 
 
-class _Halves(NamedTuple):
+class _ColumnsByDecoder(NamedTuple):
     """`gpu` only casts and fills what cuDF has read. `host` reads the other columns, if any."""
 
     gpu: SourceReader
@@ -45,12 +45,16 @@ class CudfParquetReader(ParquetReader):
     """For one pass. It must be read on the GPU's own threads, which have made it current."""
 
     def __init__(
-        self, source: BaseSource, selected: list[Selected], row_index: str | None, piece_bytes: int
+        self,
+        source: BaseSource,
+        selected: list[SelectedColumn],
+        row_index: str | None,
+        piece_bytes: int,
     ) -> None:
         super().__init__(source, selected, row_index)
         self._piece_bytes = piece_bytes
         self._served = self.served_by_cudf()
-        self._halves: dict[tuple[str, ...], _Halves] = {}
+        self._halves: dict[tuple[str, ...], _ColumnsByDecoder] = {}
 
     def best_piece_rows(self, partition: int, allowed: int) -> int:
         return allowed
@@ -78,7 +82,7 @@ class CudfParquetReader(ParquetReader):
 
     def _kind_of(self, partition: int) -> _Kind:
         file, index = self._parquet.row_groups[partition]
-        with naming(file.name):
+        with error_context(file.name):
             return _Kind(file.layout, self._served[file.layout].names_in(file, index))
 
     def _read_together(self, slices: Sequence[Slice]) -> TensorTable:
@@ -135,7 +139,7 @@ class CudfParquetReader(ParquetReader):
                 raise
             except Exception as error:
                 failure = _described(error)
-        for piece in super().read(slice_, piece_rows, never):
+        for piece in super().read(slice_, piece_rows, no_background):
             _warn_of(failure)
             yield piece
 
@@ -148,7 +152,7 @@ class CudfParquetReader(ParquetReader):
         tables = calls.read_in_pieces(file, index, fields, piece_rows, self._piece_bytes)
         streams = [gpu._converted(tables, slice_, piece_rows)]
         if host:
-            streams.append(host.read(slice_, piece_rows, never))
+            streams.append(host.read(slice_, piece_rows, no_background))
         for parts in zip(*streams, strict=True):
             stop = start + parts[0].num_rows
             yield self._all_columns(parts, [Slice(partition, start, stop)])
@@ -156,33 +160,35 @@ class CudfParquetReader(ParquetReader):
 
     def _all_columns(self, parts: Sequence[TensorTable], slices: list[Slice]) -> TensorTable:
         """The parts side by side, and any row numbers."""
-        columns = {name: column for part in parts for name, column in plain(part).items()}
+        columns = {name: column for part in parts for name, column in to_plain(part).items()}
         if self._row_index is not None:
             firsts = self._first_stored_rows
             rows = [firsts[at] + np.arange(start, stop) for at, start, stop in slices]
             columns.update(self._numbers(np.concatenate(rows)))
         in_order = {name: columns[name] for name in self.schema}
-        return TensorTable._trusted(in_order, parts[0].num_rows)
+        return TensorTable._unchecked(in_order, parts[0].num_rows)
 
     def _fields_of(self, kind: _Kind) -> dict[str, Field]:
         return {name: self._served[kind.layout].fields[name] for name in kind.names}
 
-    def _halves_for(self, names: tuple[str, ...]) -> _Halves:
+    def _halves_for(self, names: tuple[str, ...]) -> _ColumnsByDecoder:
         if names not in self._halves:
             paths = {(name,) for name in names}
             served = [column for column in self._selected if column.path in paths]
             others = [column for column in self._selected if column.path not in paths]
             host = ParquetReader(self.source, others, None) if others else None
-            self._halves[names] = _Halves(SourceReader(self.source, served, None), host)
+            self._halves[names] = _ColumnsByDecoder(SourceReader(self.source, served, None), host)
         return self._halves[names]
 
 
 def _on_host(reader: ParquetReader, slices: list[Slice]) -> TensorTable:
     """As one piece. It goes by the base class, whatever `reader` would do itself."""
     if all(ParquetReader.bytes_among_many(reader, each) < math.inf for each in slices):
-        return next(ParquetReader.read_many(reader, slices, never))
+        return next(ParquetReader.read_many(reader, slices, no_background))
     rows = reader.partition_rows
-    streams = (ParquetReader.read(reader, each, rows[each.partition], never) for each in slices)
+    streams = (
+        ParquetReader.read(reader, each, rows[each.partition], no_background) for each in slices
+    )
     return concat(list(map(next, streams)))
 
 
@@ -200,7 +206,7 @@ def _stretches(slices: list[Slice], partition_rows: list[int]) -> list[range]:
 def _joined(tables: list[TensorTable]) -> TensorTable:
     """End to end, though a column may be on the host in some and on the GPU in others."""
     if len(tables) > 1 and len(set(map(_places_of, tables))) > 1:
-        tables = [plain(table)._on(ordinal_of("cuda")) for table in tables]
+        tables = [to_plain(table)._on(ordinal_of("cuda")) for table in tables]
     return concat(tables)
 
 

@@ -10,16 +10,16 @@ from types import ModuleType
 
 import numpy as np
 
-from gpuloader._base.errors import naming
-from gpuloader._base.workers import Background, never
-from gpuloader._dataset.readers.base import Demand, Reader, Reading, cuts_of, picked
+from gpuloader._base.errors import error_context
+from gpuloader._base.workers import Background, no_background
+from gpuloader._dataset.readers.base import LaneDemand, PassSettings, Reader, picked, piece_bounds
 from gpuloader._dataset.readers.keeping import Keeper, Once
 from gpuloader._dataset.readers.parquet import ParquetReader, decoder_kernels, parquet_in
 from gpuloader._dataset.readers.source import SourceReader
 from gpuloader._plan import Slice
 from gpuloader._plan.lanes import ENOUGH_LANES
 from gpuloader._sources import BaseSource, FilteredSource
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.decoder.chunks import OUR_CODECS
 from gpuloader._sources.parquet.decoder.dictionaries import KeptDictionaries, dictionary_bytes
 from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow
@@ -38,20 +38,24 @@ _FILTER_ROWS = 1 << 16
 _MIN_DICTIONARY_BYTES = 1 << 16  # of a row group; less is quicker to read again than to keep
 
 
-def reader_of(source: BaseSource, selected: list[Selected], row_index: str | None) -> SourceReader:
+def reader_of(
+    source: BaseSource, selected: list[SelectedColumn], row_index: str | None
+) -> SourceReader:
     reader_class = SlicingParquetReader if parquet_in(source) else SourceReader
     return reader_class(source, selected, row_index)
 
 
 class SlicingParquetReader(ParquetReader):
-    """Under a `Demand`, a slice is decoded from its own pages, or cut from a kept row group."""
+    """Under a `LaneDemand`, a slice is decoded from its own pages, or cut from a kept row group."""
 
-    def __init__(self, source: BaseSource, selected: list[Selected], row_index: str | None) -> None:
+    def __init__(
+        self, source: BaseSource, selected: list[SelectedColumn], row_index: str | None
+    ) -> None:
         super().__init__(source, selected, row_index)
         self._page_tables = Keeper(0)  # they outlive a pass
         self._copies = Keeper(0)
 
-    def most_lanes(self, demand: Demand) -> float:
+    def most_lanes(self, demand: LaneDemand) -> float:
         rows = np.array(self.partition_rows)
         seek_bytes = np.average(self._seek_bytes, weights=rows) if self.rows else 0
         window_bytes = demand.share * self._held_total
@@ -59,7 +63,7 @@ class SlicingParquetReader(ParquetReader):
         affordable = min(_MOST_WASTE * cheap, ENOUGH_LANES)
         return max(super().most_lanes(demand), cheap, affordable)
 
-    def for_pass(self, reading: Reading) -> Reader:
+    def for_pass(self, reading: PassSettings) -> Reader:
         if reading.cudf_piece_bytes and not reading.demand:
             # Imported here, since cuDF is optional.
             from gpuloader._dataset.readers.parquet_cudf import CudfParquetReader
@@ -97,7 +101,7 @@ class SlicingParquetReader(ParquetReader):
             return super().read(slice_, piece_rows, background)
         if not self._goes_by_pages(slice_.partition):
             return self._read_kept(slice_, piece_rows, background)
-        cuts = cuts_of(slice_, piece_rows)
+        cuts = piece_bounds(slice_, piece_rows)
         return self._read_by_pages([[Slice(slice_.partition, *cut)] for cut in cuts], background)
 
     @cached_property
@@ -131,7 +135,7 @@ class SlicingParquetReader(ParquetReader):
         assert kernels
         source = self._source_with(partition, copy)
         reasons, tables = self._known_reasons([partition]), list[TensorTable]()
-        with naming(self.describe(partition)):
+        with error_context(self.describe(partition)):
             while (division := self._divide(reasons)).plan and not tables:
                 try:
                     tables.append(self._decode_kept_rows(kernels, division.plan, source, slices))
@@ -140,7 +144,9 @@ class SlicingParquetReader(ParquetReader):
         if division.arrow:
             arrow = division.arrow.over(source)
             arrow._demand, arrow._keeper = self._demand, self._keeper
-            streams = (arrow._read_kept(each, each.stop - each.start, never) for each in slices)
+            streams = (
+                arrow._read_kept(each, each.stop - each.start, no_background) for each in slices
+            )
             tables.append(concat(list(chain.from_iterable(streams))))
         return self._finish(tables, division, partition)
 
@@ -169,7 +175,7 @@ class SlicingParquetReader(ParquetReader):
 
     def _positions_kept(self, source: FilteredSource, slice_: Slice) -> Array:
         def find() -> Array:
-            pieces = source.positions_kept(slice_.partition, _FILTER_ROWS, never)
+            pieces = source.positions_kept(slice_.partition, _FILTER_ROWS, no_background)
             shifted = [rows + index * _FILTER_ROWS for index, rows in enumerate(pieces)]
             return np.concatenate(shifted).astype(np.min_scalar_type(stored_rows))
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from gpuloader._base.cores import own_cores
-from gpuloader._base.progress import ahead, on_threads, with_progress
+from gpuloader._base.cores import cores_for_rank
+from gpuloader._base.progress import on_threads, run_ahead, with_progress
 from gpuloader._dataset.readers.base import Reader
 from gpuloader._kernels import expect_job
 from gpuloader._table import TensorTable
-from gpuloader._table.devices import using
-from gpuloader._table.rows import plain, select_columns
+from gpuloader._table.devices import using_device
+from gpuloader._table.rows import select_columns, to_plain
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,7 +39,9 @@ def run_jobs(
     job: Callable[[Item], Result], items: Sequence[Item], doing: str, client: Any
 ) -> Iterator[Result]:
     results = (
-        on_threads(job, items, own_cores()) if client is None else _on_cluster(job, items, client)
+        on_threads(job, items, cores_for_rank())
+        if client is None
+        else _on_cluster(job, items, client)
     )
     return with_progress(results, len(items), doing)
 
@@ -47,9 +49,9 @@ def run_jobs(
 def _of_partition(
     reader: Reader, names: Sequence[str], function: Callable[[Any], Result], partition: int
 ) -> Result:
-    with using(reader.device):
+    with using_device(reader.device):
         pieces = reader.span(*reader.first_rows[partition : partition + 2].tolist())
-        pieces = (plain(select_columns(piece, names)) for piece in pieces)
+        pieces = (to_plain(select_columns(piece, names)) for piece in pieces)
         return function(pieces if reader.device is None else map(TensorTable._on_host, pieces))
 
 
@@ -60,7 +62,7 @@ def _on_cluster(job: Callable[[Item], Result], items: Iterable[Item], client: An
     futures = (client.submit(_call, sent, item, pure=False) for item in items)
     running, count = deque[Any](), _TASKS_AHEAD + 2 * sum(client.nthreads().values())
     try:
-        yield from (future.result() for future in ahead(futures, running, count))
+        yield from (future.result() for future in run_ahead(futures, running, count))
     finally:
         client.cancel(list(running))
 

@@ -10,14 +10,14 @@ from gpuloader._plan import Slice
 from gpuloader._table import Array, TensorTable
 
 
-class Redrawn(Reader):
+class RedrawnReader(Reader):
     """By itself it has the rows of epoch 0. A loader asks for each epoch's own."""
 
     def __init__(self, draw: Callable[[int], Reader], first: Reader) -> None:
         """`draw` takes an epoch, and gives as many rows as `first` has."""
         super().__init__(first.schema, first)
         self._draw, self._names = draw, list[str]()
-        self.is_redrawn, self.is_stored = True, first.is_stored
+        self.is_redrawn, self.is_row_major = True, first.is_row_major
         self.is_in_memory = first.is_in_memory
         self._set_partitions(first.partition_rows, first.partition_bytes)
 
@@ -37,7 +37,7 @@ class Redrawn(Reader):
         return self.parents[0].describe(partition)
 
     def project(self, names: Collection[str]) -> Reader:
-        reader = Redrawn(self._draw, self.parents[0].project(names))
+        reader = RedrawnReader(self._draw, self.parents[0].project(names))
         reader._names = list(names)
         return reader
 

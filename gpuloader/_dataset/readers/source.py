@@ -12,29 +12,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuloader._base.errors import DataError, naming
+from gpuloader._base.errors import DataError, error_context
 from gpuloader._base.stats import timing
-from gpuloader._base.workers import Background, never
+from gpuloader._base.workers import Background, no_background
 from gpuloader._dataset.readers.base import (
-    Demand,
+    LaneDemand,
+    PassSettings,
     Reader,
-    Reading,
-    Unknown,
-    cuts_of,
+    UnknownInput,
     digest,
+    piece_bounds,
     types_of,
 )
 from gpuloader._dataset.readers.keeping import Keeper, OpenPartition
-from gpuloader._dataset.steps import Step
+from gpuloader._dataset.steps import TransformStep
 from gpuloader._plan import Slice
 from gpuloader._plan.lanes import ENOUGH_LANES
 from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
-from gpuloader._table.arrow import settled_column
+from gpuloader._table.arrow import column_from_arrow
 from gpuloader._table.casting import UnfilledError, describe_unfilled
 from gpuloader._table.device_table import DeviceColumn
-from gpuloader._table.devices import hold, moved
+from gpuloader._table.devices import keep_alive, to_device
 from gpuloader._table.weights import require_loadable_rows, require_row_size
 
 PYTHON_OBJECT_BYTES = 64  # what a string costs in a batch, beyond its text
@@ -45,7 +45,9 @@ _INNER_OFFSET_BYTES = 2  # for each value: metadata does not count inner lists, 
 
 
 class SourceReader(Reader):
-    def __init__(self, source: BaseSource, selected: list[Selected], row_index: str | None) -> None:
+    def __init__(
+        self, source: BaseSource, selected: list[SelectedColumn], row_index: str | None
+    ) -> None:
         self.source, self._selected, self._row_index = source, selected, row_index
         fields = [field for column in selected for field in column.batch_fields()]
         self._columns = list(dict.fromkeys(column.path[0] for column in selected))
@@ -54,7 +56,7 @@ class SourceReader(Reader):
             self._columns += [ROW_NUMBER] * isinstance(source, FilteredSource)
         super().__init__(Schema(fields))
         self._names = list(self.schema)
-        self._steps: tuple[Step, ...] = ()  # that turn columns into ids as they are read
+        self._steps: tuple[TransformStep, ...] = ()  # that turn columns into ids as they are read
         self.is_in_memory = source.is_in_memory
         self.device, self.is_seekable = source.device, source.is_seekable
         self._keeper = Keeper(0)
@@ -90,10 +92,10 @@ class SourceReader(Reader):
             data = table[each.path[0]]
             if each.is_masked or not isinstance(data, DeviceColumn):
                 return None
-            if (column := data.as_it_lies(each.field)) is None:
+            if (column := data.view_without_copy(each.field)) is None:
                 return None
             columns[each.batch_name] = column
-        return TensorTable._trusted(columns, self.rows)
+        return TensorTable._unchecked(columns, self.rows)
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         source = self.source.repartitioned(rows)
@@ -107,7 +109,7 @@ class SourceReader(Reader):
         row_index = self._row_index if self._row_index in names else None
         return type(self)(self.source, wanted or self._selected[:1], row_index)
 
-    def most_lanes(self, demand: Demand) -> float:
+    def most_lanes(self, demand: LaneDemand) -> float:
         """Each lane keeps its partition decoded. On a GPU, threads cannot share one."""
         if self.is_seekable:
             return math.inf
@@ -120,7 +122,7 @@ class SourceReader(Reader):
         # in. So with a lane for every two partitions, each is decoded about twice.
         return max(min(kept, max(len(self.partition_rows) / 2, ENOUGH_LANES)), 1)
 
-    def for_pass(self, reading: Reading) -> Reader:
+    def for_pass(self, reading: PassSettings) -> Reader:
         if reading.demand and self.device is None and not self.is_seekable:
             reader = copy.copy(self)
             reader._demand, reader._keeper = reading.demand, Keeper(reading.demand.keep_bytes)
@@ -128,12 +130,12 @@ class SourceReader(Reader):
         return self
 
     def take(self, rows: Array) -> TensorTable:
-        with naming(self.source.describe()):
+        with error_context(self.source.describe()):
             if len(rows) and (table := self.source.take(rows, self._columns)) is not None:
                 return self._convert(table, rows)
         return super().take(rows)
 
-    def selected_columns(self) -> list[Selected] | None:
+    def selected_columns(self) -> list[SelectedColumn] | None:
         return self._selected
 
     def table_versions(self) -> list[tuple[str, int]]:
@@ -155,7 +157,9 @@ class SourceReader(Reader):
         yield self.partition_rows, self.digest_of_columns(), self._row_index
         exact = self.source.fingerprint()
         yield from (
-            [Unknown(self.source.describe()), *self.state_fingerprint()] if exact is None else exact
+            [UnknownInput(self.source.describe()), *self.state_fingerprint()]
+            if exact is None
+            else exact
         )
 
     def _arrays_of(self, table: Any) -> Iterator[bytes]:
@@ -164,14 +168,14 @@ class SourceReader(Reader):
             fill = 0 if each.fill is None and not each.field.is_text else each.fill
             field = each.stored or each.field  # a row that a filter leaves out may have any shape
             values, offsets = unnested(
-                settled_column(table[each.path[0]], each.path, field, fill).column
+                column_from_arrow(table[each.path[0]], each.path, field, fill).column
             )
             yield (
                 repr(values.to_pylist()).encode()
                 if each.field.is_text
-                else moved(values, None).tobytes()
+                else to_device(values, None).tobytes()
             )
-            yield from (moved(array, None).tobytes() for array in offsets)
+            yield from (to_device(array, None).tobytes() for array in offsets)
 
     def require_fills(self) -> None:
         if not self.unfilled:
@@ -183,8 +187,10 @@ class SourceReader(Reader):
             for field, place in self._places_of_unfilled().items()
         }
         # Metadata may not show all of them, as in lists, so look at some rows too.
-        with naming(here):
-            pieces = self.source.pieces(partition, self._columns, self.piece_rows(partition), never)
+        with error_context(here):
+            pieces = self.source.pieces(
+                partition, self._columns, self.piece_rows(partition), no_background
+            )
             places |= dict.fromkeys(self._unfilled_in([next(pieces)]))
         raise DataError(f"{here}: {describe_unfilled(places)}")
 
@@ -216,13 +222,13 @@ class SourceReader(Reader):
             allowed = self._demand.keep_bytes // _OPEN_STREAMS
             # The rest of what is allowed is for the reader's own buffers.
             held_rows = max(rows * (allowed // 4) // max(weight, 1), 1)
-            weight, background = min(weight, allowed), never
+            weight, background = min(weight, allowed), no_background
         pieces = partial(
             self._without_demand.read, Slice(partition, 0, rows), held_rows, background
         )
         key, make = (partition, *self._names), partial(OpenPartition, pieces, rows)
         kept = self._keeper.get(key, make, weight, slice_.stop / rows)
-        return (kept.rows(*cut) for cut in cuts_of(slice_, piece_rows))
+        return (kept.rows(*cut) for cut in piece_bounds(slice_, piece_rows))
 
     @cached_property
     def _without_demand(self) -> SourceReader:
@@ -248,7 +254,7 @@ class SourceReader(Reader):
                 raise DataError(f"partition {partition} does not have the {rows} rows it declares")
             return table
 
-        with naming(self.source.describe(partition)):
+        with error_context(self.source.describe(partition)):
             for first_row in range(0, slice_.stop, piece_rows):
                 start = max(slice_.start, first_row)
                 if start >= first_row + piece_rows:
@@ -263,11 +269,11 @@ class SourceReader(Reader):
     def _convert(self, table: Any, rows: int | Array) -> TensorTable:
         """`rows` has the number of the table's first row, or of each."""
         if self.device is not None:
-            hold(table)
+            keep_alive(table)
         columns: list[Column] = []
         try:
             for each in self._selected:
-                column, masks = each.settled(table)
+                column, masks = each.to_column(table)
                 columns += (column, *masks)
         except UnfilledError:
             raise self._unfilled_error(table) from None
@@ -276,7 +282,7 @@ class SourceReader(Reader):
         elif self._row_index is not None:
             numbers = np.arange(table.num_rows) + rows if isinstance(rows, int) else rows
             columns.append(numbers.astype(np.int64))
-        piece = TensorTable._trusted(dict(zip(self._names, columns, strict=True)), table.num_rows)
+        piece = TensorTable._unchecked(dict(zip(self._names, columns, strict=True)), table.num_rows)
         require_loadable_rows(piece)
         for step in self._steps:
             with timing("transform"):
@@ -305,12 +311,12 @@ class SourceReader(Reader):
         total = (total + rows * max(row_bytes, 1)) * (rows > 0)
         if len(rows):
             heaviest = int((row_sizes := total / np.maximum(rows, 1)).argmax())
-            with naming(self.source.describe(heaviest)):
+            with error_context(self.source.describe(heaviest)):
                 require_row_size(row_sizes[heaviest])
         return total.astype(np.int64), (strings * (rows > 0)).astype(np.int64)
 
     @cached_property
-    def unfilled(self) -> list[tuple[Selected, int]]:
+    def unfilled(self) -> list[tuple[SelectedColumn, int]]:
         """The columns that metadata shows to need a fill, each with a partition that does."""
         found = []
         for column in filter(_takes_no_nulls, self._selected):
@@ -342,13 +348,13 @@ class SourceReader(Reader):
         return DataError(describe_unfilled(places))
 
 
-def _takes_no_nulls(column: Selected) -> bool:
+def _takes_no_nulls(column: SelectedColumn) -> bool:
     return column.fill is None and column.field.dtype.kind in "biu" and all(column.field.shape)
 
 
-def _lacks_fill(column: Selected, table: Any) -> bool:
+def _lacks_fill(column: SelectedColumn, table: Any) -> bool:
     try:
-        settled_column(table[column.path[0]], column.path, column.field, column.fill)
+        column_from_arrow(table[column.path[0]], column.path, column.field, column.fill)
     except DataError as error:
         return isinstance(error, UnfilledError)
     return False

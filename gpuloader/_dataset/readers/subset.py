@@ -9,18 +9,18 @@ import numpy as np
 
 from gpuloader._base.workers import Background
 from gpuloader._dataset.readers.base import (
+    PassSettings,
     Reader,
-    Reading,
-    Virtual,
-    cuts_of,
+    TakingReader,
     digest,
     picked,
-    trimmed,
+    piece_bounds,
+    trim_pieces,
     whole_pieces,
 )
-from gpuloader._dataset.readers.mapped import Mapped
+from gpuloader._dataset.readers.mapped import MappedReader
 from gpuloader._dataset.readers.picks import Picks
-from gpuloader._dataset.steps import Step
+from gpuloader._dataset.steps import TransformStep
 from gpuloader._plan import Permutation, Slice
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, TensorTable
@@ -29,26 +29,26 @@ from gpuloader._table.rows.order import permuted
 
 
 def subset_of(parent: Reader, rows: Picks | range | Array) -> Reader:
-    if isinstance(parent, Reordered):  # so that a shuffle can still sort the rows
+    if isinstance(parent, ReorderedReader):  # so that a shuffle can still sort the rows
         ranks = np.arange(len(rows))
         rows = rows[ranks] if isinstance(rows, Picks) else np.asarray(rows, np.int64)
         return subset_of(parent.parents[0], parent.order[rows])
     if isinstance(rows, range) and rows.step < 0:
         rows = np.arange(rows.start, rows.stop, rows.step)
     if isinstance(rows, np.ndarray) and (rows[1:] < rows[:-1]).any():
-        return Reordered(parent, rows)
-    return Subset(parent, rows if isinstance(rows, Picks) else Picks.of(rows))
+        return ReorderedReader(parent, rows)
+    return SubsetReader(parent, rows if isinstance(rows, Picks) else Picks.of(rows))
 
 
 def _beneath_maps(parent: Reader, picks: Picks) -> Reader | None:
     """The same subset, taken before the maps, if an order lies beneath those."""
-    if isinstance(parent, Mapped):
+    if isinstance(parent, MappedReader):
         inner = _beneath_maps(parent.parents[0], picks)
         return inner and parent._rebuilt([inner])
-    return subset_of(parent, picks) if isinstance(parent, Reordered) else None
+    return subset_of(parent, picks) if isinstance(parent, ReorderedReader) else None
 
 
-class Subset(Reader):
+class SubsetReader(Reader):
     """Rows in their parent's order. A partition is what is picked from one of the parent's.
 
     With `any_order`, repeats that would swell a partition are dealt over several instead, so that
@@ -57,7 +57,7 @@ class Subset(Reader):
 
     def __init__(self, parent: Reader, picks: Picks, any_order: bool = False) -> None:
         super().__init__(parent.schema, parent)
-        self.is_stored, self._picks = parent.is_stored, picks
+        self.is_row_major, self._picks = parent.is_row_major, picks
         self.fills_blocks, self.is_in_memory = parent.fills_blocks, parent.is_in_memory
         self.decoded_share, self.held_share = parent.decoded_share, parent.held_share
         below = picks.count_below(parent.first_rows)
@@ -73,13 +73,15 @@ class Subset(Reader):
         parent, partition = self.parents[0], int(self._sources[slice_.partition])
         first, step = self._first_ranks[slice_.partition], self._steps[slice_.partition]
         wider = whole_pieces(self, slice_, piece_rows)
-        wanted = (self._picks[first + step * np.arange(*cut)] for cut in cuts_of(wider, piece_rows))
+        wanted = (
+            self._picks[first + step * np.arange(*cut)] for cut in piece_bounds(wider, piece_rows)
+        )
         if self.is_seekable:
-            return trimmed(map(parent.take, wanted), wider, slice_)
+            return trim_pieces(map(parent.take, wanted), wider, slice_)
         begins = parent.first_rows[partition]
         start, last = self._picks[first + step * np.array([wider.start, wider.stop - 1])] - begins
         pieces = parent.read(Slice(partition, int(start), int(last) + 1), piece_rows, background)
-        return trimmed(picked(pieces, begins + start, wanted), wider, slice_)
+        return trim_pieces(picked(pieces, begins + start, wanted), wider, slice_)
 
     def best_piece_rows(self, partition: int, allowed: int) -> int:
         return self.parents[0].best_piece_rows(int(self._sources[partition]), allowed)
@@ -119,7 +121,7 @@ class Subset(Reader):
         ranks = self._first_ranks[partition] + self._steps[partition] * places
         return self._picks[ranks] - self.parents[0].first_rows[self._sources[partition]]
 
-    def fuse(self, step: Step) -> Reader | None:
+    def fuse(self, step: TransformStep) -> Reader | None:
         # A value that has no id must not be an error in a row that is left out.
         parent = self.parents[0].fuse(step) if step.id_map and not step.id_map.may_fail else None
         if parent is None:
@@ -140,7 +142,7 @@ class Subset(Reader):
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         parent = self.parents[0]
         inner = parent.repartition(rows * max(parent.rows // max(self.rows, 1), 1))
-        return Subset(inner, self._picks, any_order)
+        return SubsetReader(inner, self._picks, any_order)
 
     def in_source_order(self) -> Reader:
         reader = _beneath_maps(self.parents[0], self._picks)
@@ -158,10 +160,10 @@ class Subset(Reader):
         return [b"subset", self._picks.quick_digest]
 
     def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
-        return Subset(parents[0], self._picks)
+        return SubsetReader(parents[0], self._picks)
 
 
-class Reordered(Virtual):
+class ReorderedReader(TakingReader):
     def __init__(self, parent: Reader, order: Array) -> None:
         super().__init__(parent.schema, len(order), parent.row_bytes, parent)
         self.order = order
@@ -178,29 +180,29 @@ class Reordered(Virtual):
         return self._sorted().in_source_order()
 
     def _sorted(self) -> Reader:
-        return Subset(self.parents[0], Picks.of(np.sort(self.order)))
+        return SubsetReader(self.parents[0], Picks.of(np.sort(self.order)))
 
     def state_fingerprint(self) -> Iterable[bytes]:
         return [b"reordered", digest([self.order]).encode()]
 
 
-class Permuted(Virtual):
+class PermutedReader(TakingReader):
     """A true permutation, drawn anew for each pass."""
 
     _order: Permutation
 
     def __init__(self, parent: Reader) -> None:
         super().__init__(parent.schema, parent.rows, parent.row_bytes, parent)
-        self.is_stored, self.fills_blocks = parent.is_stored, parent.fills_blocks
+        self.is_row_major, self.fills_blocks = parent.is_row_major, parent.fills_blocks
         self.is_in_memory = parent.is_in_memory
 
-    def for_pass(self, reading: Reading) -> Reader:
+    def for_pass(self, reading: PassSettings) -> Reader:
         reader = self._over([self.parents[0].for_pass(reading)])
         reader._order = Permutation(self.rows, derive_keys(reading.seed, reading.epoch, "global"))
         return reader
 
     def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
-        return Permuted(parents[0])
+        return PermutedReader(parents[0])
 
     def take(self, rows: Array) -> TensorTable:
         """Only `read` calls it, and so the rows are consecutive."""

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._base.errors import DataError, naming
+from gpuloader._base.errors import DataError, error_context
 from gpuloader._base.memory import empty
 from gpuloader._dataset.readers.base import Reader
-from gpuloader._dataset.readers.mapped import Mapped
+from gpuloader._dataset.readers.mapped import MappedReader
 from gpuloader._dataset.readers.parquet_slices import reader_of
-from gpuloader._dataset.steps import Step, Transform
+from gpuloader._dataset.steps import Transform, TransformStep
 from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource
 from gpuloader._sources.columns.dense import parts_of, vector_sizes, with_dense_shapes
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.columns.spark import DENSE, SPARSE
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.arrow import null_in_dense_column
@@ -24,7 +24,9 @@ from gpuloader._table.rows import no_rows, select_columns
 from gpuloader._table.weights import require_row_size
 
 
-def dense_reader(source: BaseSource, selected: list[Selected], row_index: str | None) -> Reader:
+def dense_reader(
+    source: BaseSource, selected: list[SelectedColumn], row_index: str | None
+) -> Reader:
     """As `reader_of`, but with the columns that `dense=` names as arrays."""
     selected = with_dense_shapes(selected, source)
     vectors = [column for column in selected if column.is_vector]
@@ -38,11 +40,11 @@ def dense_reader(source: BaseSource, selected: list[Selected], row_index: str | 
     if row_index is not None:
         names.append(row_index)
     added_row_bytes = _expanded_row_bytes(vectors, source)
-    step = Step(_Expand(vectors, names), parent.schema, no_rows(parent.schema))
-    return Expanded(parent, step, added_row_bytes)
+    step = TransformStep(_Expand(vectors, names), parent.schema, no_rows(parent.schema))
+    return DenseVectorReader(parent, step, added_row_bytes)
 
 
-def _expanded_row_bytes(vectors: list[Selected], source: BaseSource) -> float:
+def _expanded_row_bytes(vectors: list[SelectedColumn], source: BaseSource) -> float:
     total = 0.0
     for vector in vectors:
         field, per_row = vector.field, 1.0
@@ -51,21 +53,21 @@ def _expanded_row_bytes(vectors: list[Selected], source: BaseSource) -> float:
             counts = np.asarray(source.sizes(kinds.path, kinds.field).values)
             per_row = float(np.max(counts / np.maximum(source.partition_rows, 1), initial=0))
         total += per_row * field.shape[0] * (field.dtype.itemsize + vector.is_masked)
-    with naming(source.describe()):
+    with error_context(source.describe()):
         require_row_size(total, max(vectors, key=lambda each: each.field.shape).field.name)
     return total
 
 
-class Expanded(Mapped):
+class DenseVectorReader(MappedReader):
     """Its size follows from the vectors' shapes. A sample cannot tell how many rows are sparse."""
 
-    def __init__(self, parent: Reader, step: Step, added_row_bytes: float) -> None:
+    def __init__(self, parent: Reader, step: TransformStep, added_row_bytes: float) -> None:
         super().__init__(parent, step)
         self._added_row_bytes, self.held_share = added_row_bytes, 1
         added = np.multiply(parent.partition_rows, added_row_bytes)
         self._set_partitions(parent.partition_rows, parent.partition_bytes + added)
 
-    def selected_columns(self) -> list[Selected] | None:
+    def selected_columns(self) -> list[SelectedColumn] | None:
         vectors = self._step.transform._vectors
         others = Reader.selected_columns(self) or []
         by_name = {column.batch_name: column for column in [*others, *vectors]}
@@ -87,17 +89,17 @@ class Expanded(Mapped):
         parent = self.parents[0].project({*names, *expand.inputs})
         if not expand.inputs:
             return parent
-        step = Step(expand, parent.schema, no_rows(parent.schema))
-        return Expanded(parent, step, self._added_row_bytes)
+        step = TransformStep(expand, parent.schema, no_rows(parent.schema))
+        return DenseVectorReader(parent, step, self._added_row_bytes)
 
     def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
-        return Expanded(parents[0], self._step, self._added_row_bytes)
+        return DenseVectorReader(parents[0], self._step, self._added_row_bytes)
 
 
 class _Expand(Transform):
     """It turns the parts of the `vectors` into arrays, and gives the columns `names` in order."""
 
-    def __init__(self, vectors: list[Selected], names: list[str]) -> None:
+    def __init__(self, vectors: list[SelectedColumn], names: list[str]) -> None:
         self._vectors, self._names = vectors, names
         self._parts = [parts_of(vector) for vector in vectors]
         self.inputs = [
@@ -146,7 +148,7 @@ class _Expand(Transform):
 
 
 def _as_array(
-    vector: Selected, kinds: Column, sizes: Column, indices: Column, values: Column
+    vector: SelectedColumn, kinds: Column, sizes: Column, indices: Column, values: Column
 ) -> Array:
     """`[vectors, size]`, from the four fields. Any lists around the vectors are ignored."""
     field, (size,) = vector.field, vector.field.shape

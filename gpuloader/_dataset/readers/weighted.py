@@ -7,29 +7,29 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 
 from gpuloader._base.workers import Background
-from gpuloader._dataset.readers.base import Reader, cuts_of, digest
-from gpuloader._dataset.readers.subset import Reordered
+from gpuloader._dataset.readers.base import Reader, digest, piece_bounds
+from gpuloader._dataset.readers.subset import ReorderedReader
 from gpuloader._plan import Slice
 from gpuloader._table import Array, Field, Schema, TensorTable
-from gpuloader._table.devices import moved
-from gpuloader._table.rows import plain
+from gpuloader._table.devices import to_device
+from gpuloader._table.rows import to_plain
 
 
 def with_weights(parent: Reader, name: str, weights: Array) -> Reader:
     """`weights` has a float32 for each row, or is one that they all share."""
     if name in parent.schema:
         raise ValueError(f"weight_column: there is a column {name!r} already; choose another name")
-    if isinstance(parent, Reordered) and len(np.unique(parent.order)) == parent.rows:
+    if isinstance(parent, ReorderedReader) and len(np.unique(parent.order)) == parent.rows:
         # Beneath the order, so that a shuffle can still sort the rows.
         (source,), order = parent.parents, parent.order
         if weights.ndim:
             weights, given = np.zeros(source.rows, np.float32), weights
             weights[order] = given
-        return Reordered(Weighted(source, name, weights), order)
-    return Weighted(parent, name, weights)
+        return ReorderedReader(WeightedReader(source, name, weights), order)
+    return WeightedReader(parent, name, weights)
 
 
-class Weighted(Reader):
+class WeightedReader(Reader):
     def __init__(self, parent: Reader, name: str, weights: Array) -> None:
         super().__init__(Schema([*parent.schema.values(), Field(name, weights.dtype)]), parent)
         self._name, self._weights = name, weights
@@ -39,7 +39,7 @@ class Weighted(Reader):
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
         first = self.first_rows[slice_.partition]
-        rows = (first + np.arange(*cut) for cut in cuts_of(slice_, piece_rows))
+        rows = (first + np.arange(*cut) for cut in piece_bounds(slice_, piece_rows))
         return map(self._add, self.parents[0].read(slice_, piece_rows, background), rows)
 
     def bytes_among_many(self, slice_: Slice) -> float:
@@ -71,9 +71,9 @@ class Weighted(Reader):
         return [b"weighted", self._name.encode(), digest([self._weights]).encode()]
 
     def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
-        return Weighted(parents[0], self._name, self._weights)
+        return WeightedReader(parents[0], self._name, self._weights)
 
     def _add(self, table: TensorTable, rows: Array) -> TensorTable:
         weights = self._weights[rows] if self._weights.ndim else np.full(len(rows), self._weights)
-        columns = {**plain(table), self._name: moved(weights, self.device)}
-        return TensorTable._trusted(columns, len(rows))
+        columns = {**to_plain(table), self._name: to_device(weights, self.device)}
+        return TensorTable._unchecked(columns, len(rows))

@@ -15,8 +15,8 @@ from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Permutation
 from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.arena import layout_of_schema
-from gpuloader._table.rows import concat, copy_column, plain, slice_rows
-from gpuloader._table.rows.gathering import Gatherer, Piece, Pieces
+from gpuloader._table.rows import concat, copy_column, slice_rows, to_plain
+from gpuloader._table.rows.gathering import Gatherer, GatherSource, GatherSources
 from gpuloader._table.rows.order import Locator, permuted
 from gpuloader._table.rows.padding import pad_grids
 from gpuloader._table.rows.taking import take_with_arrays
@@ -47,14 +47,14 @@ class _HostBackend:
         return pad_grids(columns, borders)
 
 
-class _StagedPiece(NamedTuple):
+class _KernelPiece(NamedTuple):
     gatherer: Gatherer
-    piece: Piece
+    piece: GatherSource
 
 
 class _KernelWindow(NamedTuple):
     gatherer: Gatherer
-    pieces: Pieces
+    pieces: GatherSources
     locator: Locator
 
 
@@ -74,11 +74,11 @@ class KernelBackend(_HostBackend):
         tables, starts, stops = map(list, zip(*_slices(pieces, start, rows), strict=True))
         return self._gatherer(tables[0]).concatenate(tables, starts, stops, self._arenas)
 
-    def stage(self, piece: TensorTable) -> _StagedPiece:
+    def stage(self, piece: TensorTable) -> _KernelPiece:
         gatherer = self._gatherer(piece)
-        return _StagedPiece(gatherer, gatherer.stage(piece))
+        return _KernelPiece(gatherer, gatherer.stage(piece))
 
-    def join(self, staged: Sequence[_StagedPiece], skip: int) -> _KernelWindow:
+    def join(self, staged: Sequence[_KernelPiece], skip: int) -> _KernelWindow:
         gatherer, pieces = staged[0].gatherer, [each.piece for each in staged]
         starts = np.cumsum([-skip, *(piece.rows for piece in pieces)], dtype=np.int64)
         return _KernelWindow(gatherer, gatherer.join(pieces), Locator(starts))
@@ -108,10 +108,10 @@ class _NumpyWindow(NamedTuple):
 
 class NumpyBackend(_HostBackend):
     def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
-        parts = [plain(slice_rows(*each)) for each in _slices(pieces, start, rows)]
+        parts = [to_plain(slice_rows(*each)) for each in _slices(pieces, start, rows)]
         if len(parts) > 1:
             return concat(parts)
-        return TensorTable._trusted(
+        return TensorTable._unchecked(
             {name: copy_column(column) for name, column in parts[0].items()}, rows
         )
 
@@ -119,7 +119,7 @@ class NumpyBackend(_HostBackend):
         return piece
 
     def join(self, staged: Sequence[TensorTable], skip: int) -> _NumpyWindow:
-        return _NumpyWindow(concat(list(map(plain, staged))), skip)
+        return _NumpyWindow(concat(list(map(to_plain, staged))), skip)
 
     def gather(self, window: _NumpyWindow, order: Order, start: int, rows: int) -> TensorTable:
         places = _rows_at(order, start, rows).astype(np.int64) + window.skip

@@ -25,7 +25,7 @@ _MAX_COPYING_THREADS = 1 << 22  # for all the runs of a copy together
 _OFFSET_BYTES = 8
 
 
-class _Window(NamedTuple):
+class _CudaWindow(NamedTuple):
     """Runs of the pieces' rows, end to end. The pointers are to tables on the GPU."""
 
     pieces: Sequence[ArenaTable]  # keeps what `addresses` points at alive
@@ -55,16 +55,18 @@ class CudaBackend:
     def stage(self, piece: TensorTable) -> ArenaTable:
         return as_arena(piece, self._layout)
 
-    def join(self, staged: Sequence[ArenaTable], skip: int) -> _Window:
+    def join(self, staged: Sequence[ArenaTable], skip: int) -> _CudaWindow:
         starts = np.cumsum([-skip, *(piece.num_rows for piece in staged[:-1])])
         return self._window(staged, [starts, np.arange(len(staged)), np.zeros_like(starts)])
 
-    def join_runs(self, table: ArenaTable, runs: Sequence[range]) -> _Window:
+    def join_runs(self, table: ArenaTable, runs: Sequence[range]) -> _CudaWindow:
         """A window of stretches of one staged table, which stay where they are."""
         starts = np.cumsum([0, *map(len, runs[:-1])])
         return self._window([table], [starts, np.zeros_like(starts), [run.start for run in runs]])
 
-    def gather(self, window: _Window, order: Order | None, start: int, rows: int) -> TensorTable:
+    def gather(
+        self, window: _CudaWindow, order: Order | None, start: int, rows: int
+    ) -> TensorTable:
         if isinstance(order, Permutation):
             described: Any = [order.size, *order.grid, *order.keys]
         else:
@@ -149,10 +151,10 @@ class CudaBackend:
         threads = min(int(words.max()), _MAX_COPYING_THREADS // count)
         _launch("copy_runs", threads, count, jobs, count)
 
-    def _window(self, pieces: Sequence[ArenaTable], runs: list[Any]) -> _Window:
+    def _window(self, pieces: Sequence[ArenaTable], runs: list[Any]) -> _CudaWindow:
         addresses = np.array([piece.addresses for piece in pieces]).T
         sent_addresses, sent_runs = self._memory.send(addresses, runs)
-        return _Window(pieces, sent_addresses, sent_runs, len(runs[0]))
+        return _CudaWindow(pieces, sent_addresses, sent_runs, len(runs[0]))
 
     def _lend_arenas(self, sizes: list[int]) -> Array:
         buffers = np.empty(len(sizes), object)

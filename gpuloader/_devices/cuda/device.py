@@ -25,8 +25,8 @@ from gpuloader._devices.cuda.memory import PassMemory
 from gpuloader._devices.cuda.streams import wait_for, work_on
 from gpuloader._table import Schema, TensorTable, unnested
 from gpuloader._table.arena import ArenaTable, as_arena, layout_of_table
-from gpuloader._table.devices import holding
-from gpuloader._table.rows import plain
+from gpuloader._table.devices import keeping_alive
+from gpuloader._table.rows import to_plain
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -69,15 +69,15 @@ class CudaDevice:
         """Move the columns of numbers that are on the host, into one allocation."""
         if isinstance(piece, ArenaTable) and not self._has_text:
             return self._memory.upload(piece)
-        piece = plain(piece)
+        piece = to_plain(piece)
         on_host = {name: column for name, column in piece.items() if _is_on_host(column)}
         if not on_host:
             return piece
-        table = TensorTable._trusted(on_host, piece.num_rows)
+        table = TensorTable._unchecked(on_host, piece.num_rows)
         uploaded = self._memory.upload(as_arena(table, layout_of_table(table)))
         if len(uploaded) == len(piece):
             return uploaded
-        return TensorTable._trusted({**piece, **uploaded}, piece.num_rows)
+        return TensorTable._unchecked({**piece, **uploaded}, piece.num_rows)
 
     def note_reader(self, handle: int | None, stream: Any) -> None:
         """The loop queues work on this stream. A handle of None stands for any stream at all."""
@@ -92,7 +92,7 @@ class CudaDevice:
             self._start()
             gpu = self._memory.gpu
             stream = gpu.filling if is_filling else gpu.reading
-            with stream, cupy.cuda.using_allocator(gpu.pool.malloc), holding():
+            with stream, cupy.cuda.using_allocator(gpu.pool.malloc), keeping_alive():
                 try:
                     if is_filling:
                         self._memory.reclaim()

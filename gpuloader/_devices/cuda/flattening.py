@@ -83,10 +83,10 @@ class FlatteningBackend:
         for field in self._number_fields:
             names = (part.name for part in _parts(field))
             columns.update(zip(names, _take_apart(piece[field.name]), strict=True))
-        return TensorTable._trusted(columns, piece.num_rows)
+        return TensorTable._unchecked(columns, piece.num_rows)
 
     def _text_of(self, piece: TensorTable) -> TensorTable:
-        return TensorTable._trusted(
+        return TensorTable._unchecked(
             {name: piece[name] for name in self._text_names}, piece.num_rows
         )
 
@@ -97,7 +97,7 @@ class FlatteningBackend:
                 columns[name] = halves.text[name]
             else:
                 columns[name] = _put_together([halves.numbers[part.name] for part in _parts(field)])
-        return TensorTable._trusted(columns, rows)
+        return TensorTable._unchecked(columns, rows)
 
 
 def _parts(field: Field) -> list[Field]:
@@ -119,7 +119,7 @@ def _take_apart(column: Column) -> list[Column]:
     for offsets in levels[1:]:
         by_row.append(offsets[by_row[-1]])
     lengths = (offsets[1:] - offsets[:-1] for offsets in levels[1:])
-    return [Ragged._trusted(values, by_row[-1]), *map(Ragged._trusted, lengths, by_row)]
+    return [Ragged._unchecked(values, by_row[-1]), *map(Ragged._unchecked, lengths, by_row)]
 
 
 def _put_together(parts: list[Column]) -> Column:

@@ -11,7 +11,7 @@ from itertools import combinations
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._base.errors import DataError, naming
+from gpuloader._base.errors import DataError, error_context
 from gpuloader._table import Field, Item, Leaf, Path, leaves_of
 from gpuloader._table.casting import NANOSECONDS
 
@@ -74,7 +74,7 @@ def common_field(forms: Forms, cast: Item | None) -> Field:
         try:
             items[leaf] = leaf.item()
         except DataError:
-            with naming(place):
+            with error_context(place):
                 raise
     typed = [leaf for leaf in forms if not leaf.is_untyped] or [
         max(forms, key=lambda each: len(each.levels))

@@ -9,17 +9,19 @@ from typing import Any
 
 from gpuloader._sources import BaseSource
 from gpuloader._sources.columns.hugging_face import class_names_of
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 
 
-def with_class_names(selected: list[Selected], source: BaseSource, data: Any) -> list[Selected]:
+def with_class_names(
+    selected: list[SelectedColumn], source: BaseSource, data: Any
+) -> list[SelectedColumn]:
     """`data` is what the user passed, from which `source` was made."""
     by_place = {source.describe(): own} if (own := class_names_of(data)) else source.class_names()
     labelled = {path for class_names in by_place.values() for path in class_names}
     if not labelled:
         return selected
 
-    def named(column: Selected) -> Selected:
+    def named(column: SelectedColumn) -> SelectedColumn:
         found = {place: each.get(column.path) for place, each in by_place.items()}
         if (names := agreed_class_names(column.field.name, found)) is None:
             return column

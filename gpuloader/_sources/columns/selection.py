@@ -11,22 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._base.arguments import by_name, name_list
+from gpuloader._base.arguments import dict_by_column, name_list
 from gpuloader._base.errors import DataError
 from gpuloader._base.limits import MAX_COLUMNS
-from gpuloader._sources import BaseSource, Note
+from gpuloader._sources import BaseSource, ColumnMetadata
 from gpuloader._sources.columns.drift import common_field, find_leaves, require_one_structure
 from gpuloader._sources.columns.names import Names, starts_of
 from gpuloader._sources.columns.spark import find_vectors, warn_of_vectors, with_vectors_as_leaves
 from gpuloader._table import Field, Item, Path
-from gpuloader._table.arrow import Settled, settled_column
-from gpuloader._table.casting import as_item, holds, suits
+from gpuloader._table.arrow import ColumnWithMasks, column_from_arrow
+from gpuloader._table.casting import as_item, can_hold, is_valid_fill
 from gpuloader._table.dataframes import is_pandas_index
 from gpuloader._table.schema import level_name
 
 
 @dataclass(frozen=True)
-class Selected:
+class SelectedColumn:
     """A leaf to load: `field` has its name in the source and the type it is read as.
 
     Attributes:
@@ -48,10 +48,10 @@ class Selected:
     def refuses_null_lists(self) -> bool:
         return self.stored is not None and self.fill is None
 
-    def settled(self, table: Any) -> Settled:
+    def to_column(self, table: Any) -> ColumnWithMasks:
         """This column of a table that the source gave."""
         data, is_dense = table[self.path[0]], self.stored is not None
-        return settled_column(data, self.path, self.field, self.fill, self.is_masked, is_dense)
+        return column_from_arrow(data, self.path, self.field, self.fill, self.is_masked, is_dense)
 
     def batch_fields(self) -> list[Field]:
         """The column, then its null masks from the outermost level in."""
@@ -87,7 +87,7 @@ class Selection:
         self.dense = [] if dense is None else name_list("dense", dense)
         self._columns = None if columns is None else name_list("columns", columns)
         self._targets = None if targets is None else name_list("targets", targets)
-        self._rename = dict(by_name("rename", rename))
+        self._rename = dict(dict_by_column("rename", rename))
         self._old_names = dict(
             zip(name_list("rename", self._rename.values()), self._rename, strict=True)
         )
@@ -103,19 +103,21 @@ class Selection:
         """By the source's names, for formats that must know them before they parse."""
         return {
             name if name in self._rename else self._old_names.get(name, name): as_item(dtype, name)
-            for name, dtype in by_name("dtypes", dtypes).items()
+            for name, dtype in dict_by_column("dtypes", dtypes).items()
         }
 
     def resolve(
         self, source: BaseSource, names: list[str], dtypes: Any, fill_null: Any, null_masks: Any
-    ) -> tuple[list[Selected], tuple[str, ...]]:
+    ) -> tuple[list[SelectedColumn], tuple[str, ...]]:
         """Check every argument against `source`, whose columns are `names`.
 
         Returns what to load, and the targets as batches call them.
         """
         targets = self._targets
         if targets is None:
-            targets = [name for name in names if "target" in source.notes.get(name, Note()).tags]
+            targets = [
+                name for name in names if "target" in source.notes.get(name, ColumnMetadata()).tags
+            ]
         found = find_leaves(source.schemas(), lambda name: self.may_need(name) or name in targets)
         known = Names(names, found, self._rename, source.describe())
         vectors = find_vectors(found)
@@ -134,7 +136,9 @@ class Selection:
         require_one_structure(chosen, found)
         warn_of_vectors(self._misleading(vectors, chosen, known), source.describe())
 
-        casts = {name: as_item(dtype, name) for name, dtype in by_name("dtypes", dtypes).items()}
+        casts = {
+            name: as_item(dtype, name) for name, dtype in dict_by_column("dtypes", dtypes).items()
+        }
         cast_of, fills = known.by_leaf("dtypes", casts), _Fills(fill_null, known)
         masks = [] if isinstance(null_masks, bool) else name_list("null_masks", null_masks)
         masked = known.by_leaf("null_masks", dict.fromkeys(masks))
@@ -146,7 +150,9 @@ class Selection:
             field = _annotated(common_field(found[path], cast), path, source)
             fill, is_masked = fills.of(path, field), null_masks is True or path in masked
             name = known.batch_name(path)
-            selected.append(Selected(path, field, name, fill, is_masked, is_cast=path in cast_of))
+            selected.append(
+                SelectedColumn(path, field, name, fill, is_masked, is_cast=path in cast_of)
+            )
         if self.dense:
             selected = self._with_dense_marked(selected, dense_vectors, known)
 
@@ -177,8 +183,8 @@ class Selection:
         ]
 
     def _with_dense_marked(
-        self, selected: list[Selected], vectors: list[Path], known: Names
-    ) -> list[Selected]:
+        self, selected: list[SelectedColumn], vectors: list[Path], known: Names
+    ) -> list[SelectedColumn]:
         """Of a struct, `dense` means the fields that can be arrays. Shapes are found later."""
         by_path = {column.path: column for column in selected}
         for name in self.dense:
@@ -221,7 +227,9 @@ class _Fills:
     def __init__(self, fill_null: Any, known: Names) -> None:
         given = fill_null if isinstance(fill_null, Mapping) else {}
         self._general = None if given is fill_null else fill_null
-        if not (isinstance(self._general, str | bytes | None) or holds(np.dtype(float), fill_null)):
+        if not (
+            isinstance(self._general, str | bytes | None) or can_hold(np.dtype(float), fill_null)
+        ):
             raise TypeError(
                 f"fill_null must be a number, a bool, text or a dict, not {fill_null!r}"
             )
@@ -235,7 +243,7 @@ class _Fills:
 
     def of(self, path: Path, field: Field) -> Any:
         fill = self._by_leaf.get(path, self._general)
-        if fill is None or suits(field, fill):
+        if fill is None or is_valid_fill(field, fill):
             return fill
         if path in self._exact:
             raise ValueError(

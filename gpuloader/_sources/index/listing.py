@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._sources.filtered import Kept
+from gpuloader._sources.filtered import KeptRows
 from gpuloader._sources.index.archive import Archive, Draft
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import Found, Places
+from gpuloader._sources.storage.paths import FoundFiles, Places
 from gpuloader._sources.storage.stores import Entry, Store
 from gpuloader._table import Array
 
@@ -82,7 +82,7 @@ def load_files(
         store, path = places.stores_and_paths[source]
         if stored is not None:
             path = origins[source] + os.fsdecode(stored)
-        file = kind(Found(store, Entry(path, False, version), "", False), keys)
+        file = kind(FoundFiles(store, Entry(path, False, version), "", False), keys)
         file.index = archive.name
         files.append(file)
     return files, table
@@ -116,16 +116,16 @@ def _keys(table: pa.Table, files: int) -> list[dict[str, pa.Scalar]]:
     return [keys[row] for row in rows]
 
 
-def save_kept(draft: Draft, kept: Kept) -> None:
+def save_kept(draft: Draft, kept: KeptRows) -> None:
     checksums = [kept.checksums.get(index, -1) for index in range(len(kept.rows))]
     columns = {"rows": np.array(kept.rows, np.int64), "checksum": np.array(checksums, np.int64)}
     draft.add_table("filter.arrow", columns)
 
 
-def load_kept(archive: Archive, partitions: Array) -> Kept | None:
+def load_kept(archive: Archive, partitions: Array) -> KeptRows | None:
     """For these of the stored partitions."""
     if archive.manifest["filter"] is None:
         return None
     table = archive.table("filter.arrow")
     rows, checksums = (table[name].to_numpy()[partitions].tolist() for name in ("rows", "checksum"))
-    return Kept(rows, {index: value for index, value in enumerate(checksums) if value >= 0})
+    return KeptRows(rows, {index: value for index, value in enumerate(checksums) if value >= 0})

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from gpuloader._base.progress import RunJobs
 from gpuloader._sources.base import BaseSource, Format
 from gpuloader._sources.dispatch import file_formats, find_data, format_of, is_image_folder
-from gpuloader._sources.filtered import Kept
+from gpuloader._sources.filtered import KeptRows
 from gpuloader._sources.index import parquet, scans
 from gpuloader._sources.index.archive import Archive, Draft
 from gpuloader._sources.index.request import Request, report_bad_files
@@ -21,7 +21,7 @@ from gpuloader._sources.indexed import FileSource
 from gpuloader._sources.parquet.footers import PARQUET_NAME
 from gpuloader._sources.splits import warn_of_splits
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import Found, Places, find_files, places_of, would_find
+from gpuloader._sources.storage.paths import FoundFiles, Places, find_files, places_of, would_find
 from gpuloader._sources.storage.stores import Entry, Store
 from gpuloader._sources.storage.writing import locked, whole_or_nothing
 
@@ -38,7 +38,7 @@ def indexable(data: Any, options: Mapping[str, Any]) -> tuple[Places, FileSource
 
 def open_index(
     index: Any, request: Request, run_jobs: RunJobs | None = None
-) -> tuple[BaseSource, Kept | None]:
+) -> tuple[BaseSource, KeptRows | None]:
     """The source, not yet filtered, and the rows that the request's filter keeps of it."""
     store, path = _place_of(index, request.places)
     if not store.is_remote and not os.path.lexists(path):
@@ -89,7 +89,7 @@ def _opened(store: Store, path: str) -> Iterator[BinaryIO]:
     if entry.is_folder:
         raise IsADirectoryError(f"index: {name} is a folder; pass the path of a file")
     if store.is_remote:
-        remote = File(Found(store, entry, "", True), {})
+        remote = File(FoundFiles(store, entry, "", True), {})
         yield io.BytesIO(remote.read(0, remote.size))
     else:
         with open(path, "rb") as file:
@@ -136,7 +136,7 @@ def _built(path: Path, request: Request, run_jobs: RunJobs | None) -> Draft:
 
 def _require_not_data(path: Path, places: Places) -> None:
     """Searches pass over an index by its first bytes, unless its name says that it is data."""
-    found = Found(Store(), Entry(str(path), False), "", False)
+    found = FoundFiles(Store(), Entry(str(path), False), "", False)
     if not (PARQUET_NAME.search(path.name) or any(kind.claims(found) for kind in file_formats())):
         return
     for store, source in places.stores_and_paths:

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuloader._base.errors import naming
+from gpuloader._base.errors import error_context
 from gpuloader._base.progress import RunJobs
-from gpuloader._sources.base import Note
-from gpuloader._sources.filtered import FilteredSource, Kept
+from gpuloader._sources.base import ColumnMetadata
+from gpuloader._sources.filtered import FilteredSource, KeptRows
 from gpuloader._sources.index.archive import Archive, Draft
 from gpuloader._sources.index.listing import load_files, load_kept, save_files, save_kept
 from gpuloader._sources.index.request import (
@@ -30,14 +30,14 @@ from gpuloader._sources.parquet.opening import (
     read_footers,
     with_targets,
 )
-from gpuloader._sources.parquet.source import ParquetSource, Stack, stacks_by_layout
+from gpuloader._sources.parquet.source import LayoutGroup, ParquetSource, stacks_by_layout
 from gpuloader._sources.parquet.thrift import Chunks
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.storage.paths import FoundFiles
 from gpuloader._table import Array
 
 
 def build(
-    draft: Draft, request: Request, searches: list[list[Found]], run_jobs: RunJobs | None
+    draft: Draft, request: Request, searches: list[list[FoundFiles]], run_jobs: RunJobs | None
 ) -> None:
     def read(is_wanted: IsWanted) -> Footers:
         options = request.row_filter, request.counts_every_row, request.skips_bad_files
@@ -81,7 +81,7 @@ def build(
     }
 
 
-def load(archive: Archive, request: Request) -> tuple[ParquetSource, Kept | None]:
+def load(archive: Archive, request: Request) -> tuple[ParquetSource, KeptRows | None]:
     with archive.reading():
         manifest = archive.manifest
         if request.counts_every_row and manifest["skipped_files"]:
@@ -89,7 +89,7 @@ def load(archive: Archive, request: Request) -> tuple[ParquetSource, Kept | None
                 "was built without row_index, which needs the files that the filter rules out"
             )
         notes = {
-            name: Note(frozenset(note["tags"]), note["cardinality"], note["length"])
+            name: ColumnMetadata(frozenset(note["tags"]), note["cardinality"], note["length"])
             for name, note in manifest["notes"].items()
         }
         is_wanted = with_targets(request.is_wanted, notes)
@@ -109,7 +109,7 @@ def load(archive: Archive, request: Request) -> tuple[ParquetSource, Kept | None
 
 def _summarise(
     archive: Archive, files: list[ParquetFile], table: pa.Table, is_used: Array, is_wanted: IsWanted
-) -> list[Stack]:
+) -> list[LayoutGroup]:
     """Give the files that are used what their footers would, and stack their row groups."""
     layout_of_file, counts = table["layout"].to_numpy(), table["row_groups"].to_numpy()
     rows = archive.table("partitions.arrow")["rows"].to_numpy()
@@ -137,13 +137,13 @@ def _summarise(
         for file in members:
             stop = first + len(file.rows)
             file.layout, file.chunk_table, first = layout, grid[:, first:stop], stop
-        stacks.append(Stack(layout, numbers_if_kept[own], Chunks(*grid)))
+        stacks.append(LayoutGroup(layout, numbers_if_kept[own], Chunks(*grid)))
     return stacks
 
 
 def _layout(archive: Archive, number: int, file: ParquetFile, is_wanted: IsWanted) -> FileSchema:
     parsed: pq.ParquetReader = file.parse(archive.bytes_of(f"layouts/{number}.footer"))
-    with naming(file.name):
+    with error_context(file.name):
         return FileSchema(parsed.schema_arrow, parsed.metadata, is_wanted)
 
 

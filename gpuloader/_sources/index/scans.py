@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuloader._base.progress import RunJobs
 from gpuloader._sources.dispatch import file_formats
-from gpuloader._sources.filtered import FilteredSource, Kept
+from gpuloader._sources.filtered import FilteredSource, KeptRows
 from gpuloader._sources.index.archive import Archive, Draft
 from gpuloader._sources.index.listing import load_files, load_kept, save_files, save_kept
 from gpuloader._sources.index.request import (
@@ -28,7 +28,7 @@ def build(draft: Draft, request: Request, source: FileSource, run_jobs: RunJobs 
     (source, scan, bad_files), is_indexed = request.for_most_columns(read)
     scan = source.with_checks_done(scan)
     # Files that this dataset cannot load leave no index behind.
-    settled = source.settled(scan, request.is_wanted, request.casts)
+    settled = source.to_column(scan, request.is_wanted, request.casts)
     if request.row_filter:
         save_kept(draft, FilteredSource(settled, request.row_filter).kept(run_jobs))
 
@@ -57,7 +57,7 @@ def build(draft: Draft, request: Request, source: FileSource, run_jobs: RunJobs 
     }
 
 
-def load(archive: Archive, request: Request) -> tuple[FileSource, Kept | None]:
+def load(archive: Archive, request: Request) -> tuple[FileSource, KeptRows | None]:
     with archive.reading():
         manifest = archive.manifest
         require_columns(archive, request.is_wanted)
@@ -67,7 +67,7 @@ def load(archive: Archive, request: Request) -> tuple[FileSource, Kept | None]:
         source = without_files.over(files, set(manifest["outer_keys"]))
         scan = _scan(archive, table["layout"].to_numpy().tolist(), request.is_wanted)
         kept = load_kept(archive, np.arange(len(scan.partitions)))
-    source = source.settled(scan, request.is_wanted, request.casts)
+    source = source.to_column(scan, request.is_wanted, request.casts)
     require_filter_types(archive, source.parsed_as(request.is_filtered_on))
     return source, kept
 

@@ -22,7 +22,7 @@ from gpuloader._sources.parquet.opening import Opener
 from gpuloader._sources.python.table import TableSource
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.hive import HiveKeys
-from gpuloader._sources.storage.paths import Found, places_of
+from gpuloader._sources.storage.paths import FoundFiles, places_of
 from gpuloader._sources.storage.stores import open_stores
 from gpuloader._sources.storage.table_folders import (
     DELTA,
@@ -96,7 +96,7 @@ class _TableOpener(Opener):
         self,
         snapshot: Snapshot,
         listed: list[DataFile],
-        found: list[Found],
+        found: list[FoundFiles],
         is_wanted: Callable[[str], bool],
         row_filter: RowFilter | None,
         skips_bad_files: bool,
@@ -122,14 +122,14 @@ class _TableOpener(Opener):
             super()._judge(file, tail)
 
 
-def _find(snapshot: Snapshot, listed: list[DataFile]) -> tuple[dict[int, Found], list[str]]:
+def _find(snapshot: Snapshot, listed: list[DataFile]) -> tuple[dict[int, FoundFiles], list[str]]:
     """The files that exist, by their index in `listed`, and the names of the others."""
     places = open_stores([file.url for file in listed], snapshot.storage_options)
 
-    def find(index: int) -> Found | None:
+    def find(index: int) -> FoundFiles | None:
         store, path = places[index]
         try:
-            return Found(store, store.stat(path), os.path.dirname(path), True)
+            return FoundFiles(store, store.stat(path), os.path.dirname(path), True)
         except FileNotFoundError:
             return None
 

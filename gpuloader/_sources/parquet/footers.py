@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuloader._base.errors import DataError, naming, one_line
+from gpuloader._base.errors import DataError, error_context, one_line
 from gpuloader._kernels.parquet import footer as walk
 from gpuloader._sources.bad_files import DamagedError
 from gpuloader._sources.columns.hugging_face import class_names_in
@@ -185,7 +185,7 @@ class ParquetFile(File):
         try:
             yield
         except DataError:
-            with naming(self.name):
+            with error_context(self.name):
                 raise
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise self.unreadable(f"{one_line(error)}; rewrite it or leave it out") from None

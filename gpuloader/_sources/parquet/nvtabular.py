@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuloader._base.errors import DataError, one_line
-from gpuloader._sources.base import Note
+from gpuloader._sources.base import ColumnMetadata
 from gpuloader._sources.storage.stores import Store
 
 _NAMES = (".merlin/schema.json", "schema.pbtxt")
@@ -29,7 +29,7 @@ _TOKEN = re.compile(r"""#[^\r\n]*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+/
 _CLOSERS = {"{": "}", "<": ">"}
 
 
-def read_notes(store: Store, folder: str) -> dict[str, Note]:
+def read_notes(store: Store, folder: str) -> dict[str, ColumnMetadata]:
     """From `folder` or the one above, where Merlin looks too. With no schema there are none."""
     folders = [folder] if store.is_http else [folder, os.path.dirname(folder)]
     for path in (f"{each}/{name}" for name in _NAMES for each in folders if each):
@@ -49,7 +49,7 @@ def read_notes(store: Store, folder: str) -> dict[str, Note]:
     return {}
 
 
-def _note(feature: Any) -> tuple[str, Note]:
+def _note(feature: Any) -> tuple[str, ColumnMetadata]:
     name = _one(feature, "name")
     if not isinstance(name, str):
         raise ValueError("a feature has no name")
@@ -64,7 +64,9 @@ def _note(feature: Any) -> tuple[str, Note]:
     largest, counts = int(_one(domain, "max", 0)), _one(feature, "value_count", {})
     cardinality = largest + 1 if largest and "categorical" in tags else None
     shortest, longest = int(_one(counts, "min", 0)), int(_one(counts, "max", 0))
-    return name, Note(frozenset(tags), cardinality, longest if 0 < shortest == longest else None)
+    return name, ColumnMetadata(
+        frozenset(tags), cardinality, longest if 0 < shortest == longest else None
+    )
 
 
 def _each(message: Any, field: str) -> list[Any]:

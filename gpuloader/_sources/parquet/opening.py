@@ -22,7 +22,7 @@ from gpuloader._sources.bad_files import (
     unless_inaccessible,
     warn_of_skipped,
 )
-from gpuloader._sources.base import Note
+from gpuloader._sources.base import ColumnMetadata
 from gpuloader._sources.parquet.footers import (
     CONTRADICTORY,
     OTHER_FORMATS,
@@ -36,7 +36,7 @@ from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._sources.parquet.thrift import FOOTER_WEIGHT, Footer, FooterWalker
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.hive import HiveKeys, keys_of, with_keys
-from gpuloader._sources.storage.paths import Found, is_data, name_of
+from gpuloader._sources.storage.paths import FoundFiles, is_data, name_of
 
 # Our own decoder needs no footer, so opening keeps only the first few in case Arrow does.
 _KEPT_AT_OPENING_BYTES = 8 << 20
@@ -54,7 +54,7 @@ class Footers(NamedTuple):
     """
 
     files: list[ParquetFile]
-    notes: dict[str, Note]
+    notes: dict[str, ColumnMetadata]
     outer: set[str]
     ruled_out: set[ParquetFile]
     skipped: int
@@ -62,7 +62,7 @@ class Footers(NamedTuple):
 
 
 def open_parquet(
-    searches: list[list[Found]],
+    searches: list[list[FoundFiles]],
     is_one_path: bool,
     is_wanted: Callable[[str], bool],
     row_filter: RowFilter | None,
@@ -76,7 +76,7 @@ def open_parquet(
 
 
 def read_footers(
-    searches: list[list[Found]],
+    searches: list[list[FoundFiles]],
     is_wanted: Callable[[str], bool],
     row_filter: RowFilter | None,
     counts_every_row: bool,
@@ -104,7 +104,7 @@ def read_footers(
     return Footers(opened, notes, keys.outer, needless, len(spared), opener.bad_files_in_order())
 
 
-def _no_data_in(search: list[Found]) -> FileNotFoundError:
+def _no_data_in(search: list[FoundFiles]) -> FileNotFoundError:
     message = f"{search[0].store.describe(search[0].root)}: no data files found"
     if example := next(filter(is_data, search), None):
         message += (
@@ -114,7 +114,9 @@ def _no_data_in(search: list[Found]) -> FileNotFoundError:
     return FileNotFoundError(message)
 
 
-def with_targets(is_wanted: Callable[[str], bool], notes: dict[str, Note]) -> Callable[[str], bool]:
+def with_targets(
+    is_wanted: Callable[[str], bool], notes: dict[str, ColumnMetadata]
+) -> Callable[[str], bool]:
     targets = {name for name, note in notes.items() if "target" in note.tags}
     return lambda name: name in targets or is_wanted(name)
 
@@ -135,7 +137,7 @@ class Opener:
 
     def __init__(
         self,
-        found: list[Found],
+        found: list[FoundFiles],
         keys: HiveKeys,
         is_wanted: Callable[[str], bool],
         row_filter: RowFilter | None,

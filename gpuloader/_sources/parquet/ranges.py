@@ -17,7 +17,7 @@ _MIN_PART_BYTES = 1 << 18
 _STREAMING_BYTES = 32 << 20  # for one part of every column
 
 
-class _Part:
+class _RangePart:
     """One request. Its bytes are dropped once all the wanted ones have been read."""
 
     def __init__(self, start: int, stop: int, continues: bool) -> None:
@@ -58,7 +58,7 @@ class RangeReader:
         most = _STREAMING_BYTES // len(spans) if streams else _MAX_PART_BYTES
         most = min(max(most, _MIN_PART_BYTES), _MAX_PART_BYTES)
         self._parts = _cut(spans, most, file.store.max_gap_bytes)
-        self._pending: set[_Part] = set()
+        self._pending: set[_RangePart] = set()
         self._ask_for([part for part in self._parts if not (streams and part.continues)])
 
     def verify(self) -> None:
@@ -117,19 +117,19 @@ class RangeReader:
         for part in () if self._keeps else self._parts:
             part.unread, part.data, part.error = 0, None, None
 
-    def _ask_for(self, parts: list[_Part]) -> None:
+    def _ask_for(self, parts: list[_RangePart]) -> None:
         self._pending.update(parts)
         for part in parts:
             part.was_asked_for = True
             self._background(partial(self._prefetch, part))
 
-    def _prefetch(self, part: _Part) -> None:
+    def _prefetch(self, part: _RangePart) -> None:
         self._fetch(part)
         self._pending.discard(part)
         if not self._pending:
             self.verify()
 
-    def _fetch(self, part: _Part) -> bytes | None:
+    def _fetch(self, part: _RangePart) -> bytes | None:
         with timing("read"), holding(part.lock):
             if part.error is not None:
                 raise part.error
@@ -157,9 +157,9 @@ def _spans_of(
     return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
-def _cut(spans: list[tuple[int, int]], most: int, max_gap: int) -> list[_Part]:
+def _cut(spans: list[tuple[int, int]], most: int, max_gap: int) -> list[_RangePart]:
     """Requests of up to `most` bytes: large columns are split, and small neighbours joined."""
-    parts: list[_Part] = []
+    parts: list[_RangePart] = []
     for start, stop in sorted(spans):
         last = parts[-1] if parts else None
         is_near = last and not last.continues and 0 <= start - last.stop <= max_gap
@@ -167,6 +167,6 @@ def _cut(spans: list[tuple[int, int]], most: int, max_gap: int) -> list[_Part]:
             last.stop, last.unread = stop, last.unread + stop - start
         else:
             parts += (
-                _Part(at, min(at + most, stop), at > start) for at in range(start, stop, most)
+                _RangePart(at, min(at + most, stop), at > start) for at in range(start, stop, most)
             )
     return parts

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._base.errors import DataError, naming
-from gpuloader._base.workers import Background, never
-from gpuloader._sources.base import BaseSource, Note, Sizes
+from gpuloader._base.errors import DataError, error_context
+from gpuloader._base.workers import Background, no_background
+from gpuloader._sources.base import BaseSource, ColumnMetadata, Sizes
 from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.parquet.row_group import RowGroup
@@ -25,7 +25,7 @@ from gpuloader._table import Array, Field, Path
 _NULL_SEARCH_ROWS = 1 << 12
 
 
-class Stack(NamedTuple):
+class LayoutGroup(NamedTuple):
     """The row groups of all the files that have one layout."""
 
     layout: FileSchema
@@ -37,9 +37,9 @@ class ParquetSource(BaseSource):
     def __init__(
         self,
         files: list[ParquetFile],
-        notes: Mapping[str, Note],
+        notes: Mapping[str, ColumnMetadata],
         optional: set[str],
-        stacks: list[Stack] | None = None,
+        stacks: list[LayoutGroup] | None = None,
     ) -> None:
         self.files = files
         self.row_groups = _row_groups(files)
@@ -61,7 +61,7 @@ class ParquetSource(BaseSource):
         return next(self.stream(partition, columns, self.partition_rows[partition]))
 
     def stream(self, partition: int, columns: list[str], rows: int) -> Iterator[pa.Table]:
-        return self.pieces(partition, columns, rows, never)
+        return self.pieces(partition, columns, rows, no_background)
 
     def count_files(self) -> int:
         return len(self.files)
@@ -154,7 +154,7 @@ class ParquetSource(BaseSource):
                 miscounted.add(file)
 
     def _reads_a_null(self, partition: int, path: Path, field: Field) -> bool:
-        with naming(self.describe(partition)):
+        with error_context(self.describe(partition)):
             tables = self.stream(partition, [path[0]], _NULL_SEARCH_ROWS)
             chunks = (chunk for table in tables for chunk in table[path[0]].chunks)
             return any(has_null_values(chunk, path, field.depth) for chunk in chunks)
@@ -208,7 +208,7 @@ def _row_groups(files: list[ParquetFile]) -> list[tuple[ParquetFile, int]]:
     return [(file, index) for file in files for index in range(len(file.rows))]
 
 
-def stacks_by_layout(files: list[ParquetFile]) -> list[Stack]:
+def stacks_by_layout(files: list[ParquetFile]) -> list[LayoutGroup]:
     members, first = defaultdict(list), 0
     for file in files:
         members[file.layout].append((file, range(first, first + len(file.rows))))
@@ -219,11 +219,11 @@ def stacks_by_layout(files: list[ParquetFile]) -> list[Stack]:
         for file, partitions in listed:  # so that the numbers are held once
             file.chunk_table, done = table[:, done : done + len(partitions)], done + len(partitions)
         indices = np.array([index for _, partitions in listed for index in partitions], np.int64)
-        stacks.append(Stack(layout, indices, Chunks(*table)))
+        stacks.append(LayoutGroup(layout, indices, Chunks(*table)))
     return stacks
 
 
-def _distinct_schemas(files: list[ParquetFile], stacks: list[Stack]) -> dict[str, pa.Schema]:
+def _distinct_schemas(files: list[ParquetFile], stacks: list[LayoutGroup]) -> dict[str, pa.Schema]:
     """Writers guess the type of what holds no value, so that counts only if there is no other."""
     firsts: dict[Any, tuple[ParquetFile, frozenset[str]]] = {}
     with_vacancies = {

@@ -91,7 +91,9 @@ def trusted_statistics(
         field, stored_leaf = stored_leaves[index]
         if stored_leaf.type != leaf.type or not faults.isdisjoint(_traits(field, leaf)):
             continue
-        column = _Column(leaf.type, pq.ParquetSchema(metadata).column(index), footer.has_orders)
+        column = _ColumnStatistics(
+            leaf.type, pq.ParquetSchema(metadata).column(index), footer.has_orders
+        )
         numbers = footer.chunks[:, :, index].T.tolist()
         chunks = [dict(zip(CHUNK_FIELDS, row, strict=True)) for row in numbers]
         if not ("dictionary page" in faults and any(c["dictionary_page_offset"] for c in chunks)):
@@ -125,7 +127,7 @@ def _has_dictionary(kind: pa.DataType) -> bool:
     return pa.types.is_dictionary(kind) or any(map(_has_dictionary, children))
 
 
-class _Column:
+class _ColumnStatistics:
     """Reads the statistics of one column's chunks."""
 
     def __init__(self, arrow_type: pa.DataType, stored: pq.ColumnSchema, has_order: bool) -> None:

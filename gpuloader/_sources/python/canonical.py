@@ -15,7 +15,7 @@ import pyarrow as pa
 from gpuloader._sources.python.spool import PARTITION_BYTES
 from gpuloader._table import Array, Path, leaves_in
 from gpuloader._table.leaves import LISTS, item_of
-from gpuloader._table.nesting import descend, joined, nulls_of, split_lists
+from gpuloader._table.nesting import as_single_array, descend, nulls_of, split_lists
 from gpuloader._table.text import bytes_of
 
 _ROWS_AT_ONCE = 1 << 16  # one batch may be a whole table, which must not be copied whole
@@ -48,7 +48,7 @@ def contents_of(table: pa.Table) -> Iterator[Any]:
         if not (table.num_rows and item_of(leaf.type)):
             continue  # it cannot be loaded
         yield repr((leaf.path, leaf.levels, leaf.type, table.num_rows)).encode()
-        lists, values = _down_to_leaf(joined(table[leaf.path[0]]), leaf.path)
+        lists, values = _down_to_leaf(as_single_array(table[leaf.path[0]]), leaf.path)
         for level, offsets in lists:
             yield from (_null_bits(level), offsets)
         yield _null_bits(values)

@@ -12,7 +12,7 @@ from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import measure
 from gpuloader._table import Field, Path, leaves_in
 from gpuloader._table.dataframes import is_a, named_columns, to_table
-from gpuloader._table.devices import is_holding, require_cuda
+from gpuloader._table.devices import is_keeping_alive, require_cuda
 
 
 class _Summary(NamedTuple):
@@ -57,7 +57,7 @@ class DaskSource(BaseSource):
                 f"it came to cuda:{table.device}, not cuda:{self.device}; "
                 "choose this process's GPU with CUDA_VISIBLE_DEVICES"
             )
-        if is_holding():
+        if is_keeping_alive():
             return table
         # Outside a pass it would be dropped while the caller's stream has yet to read it.
         copy = table.copied()

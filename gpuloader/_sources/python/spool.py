@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import pyarrow as pa
 
-from gpuloader._base.errors import naming
+from gpuloader._base.errors import error_context
 from gpuloader._base.progress import with_progress
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import measure, serialised
@@ -34,7 +34,7 @@ class SpooledSource(BaseSource):
         self._starts, self._measured = [0], list[dict[Path, tuple[int, int]]]()
         self._distinct: dict[str, pa.Schema] = {}
         self._rows, hashed = 0, xxhash.xxh3_128()
-        with naming(name):
+        with error_context(name):
             for table in with_progress(tables, None, f"Reading {name}"):
                 for data in self._to_hash(table, self._add(table)):
                     hashed.update(data)

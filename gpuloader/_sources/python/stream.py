@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._base.errors import DataError, naming
+from gpuloader._base.errors import DataError, error_context
 from gpuloader._sources.interface import Source
 from gpuloader._sources.python.canonical import contents_of, in_partitions
 from gpuloader._sources.python.generator import tables_of
@@ -60,7 +60,7 @@ def open_stream(
         # A reader is an iterator too. Stored states need it to be cut as a generator is.
         source = SpooledSource(_iterated(query, objects), query.name, folder)
         return source, list({n: None for schema in source.schemas().values() for n in schema.names})
-    with naming(query.name):
+    with error_context(query.name):
         names = query.column_names()
         require_unique(filter(is_wanted, names))
     positions = [position for position, name in enumerate(names) if is_wanted(name)]

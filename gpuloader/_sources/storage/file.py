@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError, RemovedError, UnreadableError
 from gpuloader._base.stats import timing
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.storage.paths import FoundFiles
 
 INDEX_MANIFEST = "gpuloader-index.json"
 INDEX_HEAD_BYTES = 30 + len(INDEX_MANIFEST)  # ZIP names its first member after 30 bytes
@@ -22,7 +22,7 @@ class File:
     index: str | None = None  # the index that listed it, if one did
     _has_unchecked_reads = False
 
-    def __init__(self, found: Found, keys: dict[str, pa.Scalar]) -> None:
+    def __init__(self, found: FoundFiles, keys: dict[str, pa.Scalar]) -> None:
         self.store, self.path, self.keys = found.store, found.entry.path, keys
         self.name = self.store.describe(self.path)
         self.version = found.entry.version or self.store.stat(self.path).version or {}
@@ -82,7 +82,7 @@ def begins_as_index(head: bytes) -> bool:
     return head.startswith(b"PK") and head[30:INDEX_HEAD_BYTES] == INDEX_MANIFEST.encode()
 
 
-def is_index(found: Found) -> bool:
+def is_index(found: FoundFiles) -> bool:
     file = File(found, {})
     return begins_as_index(file.read(0, min(file.size, INDEX_HEAD_BYTES)))
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.storage.paths import FoundFiles
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -25,7 +25,7 @@ class HiveKeys(NamedTuple):
         return {name: column[file] for name, column in self.columns.items()}
 
 
-def keys_of(files: Sequence[Found]) -> HiveKeys:
+def keys_of(files: Sequence[FoundFiles]) -> HiveKeys:
     inner, rows = set[str](), []
     for file in files:
         above = file.store.names_in(file.root)

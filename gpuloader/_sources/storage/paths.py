@@ -20,7 +20,7 @@ _EVERYTHING = ("**", "*")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     """A file, and the folder from which the search for it began."""
 
     store: Store
@@ -52,7 +52,7 @@ def places_of(paths: Paths, options: Mapping[str, Any] | None) -> Places:
     return Places(opened, names, listed is not paths, options or {})
 
 
-def find_files(given: Places) -> list[list[Found]]:
+def find_files(given: Places) -> list[list[FoundFiles]]:
     """For each path, its files in order."""
     places = given.stores_and_paths
     threads = max(store.threads if store.is_remote else 1 for store, _ in places)
@@ -60,7 +60,7 @@ def find_files(given: Places) -> list[list[Found]]:
     found, folders = [], []
     for (store, path), (start, pattern) in zip(places, starts, strict=True):
         if not start.is_folder:
-            found.append([Found(store, start, os.path.dirname(path), True)])
+            found.append([FoundFiles(store, start, os.path.dirname(path), True)])
             continue
         root = start.path.rstrip("/") or start.path
         is_glob = start.path != path
@@ -68,7 +68,7 @@ def find_files(given: Places) -> list[list[Found]]:
         folders += [] if is_glob else [(store, root)]
         if not entries:
             raise FileNotFoundError(f"{store.describe(path)}: no data files found")
-        found.append([Found(store, entry, root, False) for entry in entries])
+        found.append([FoundFiles(store, entry, root, False) for entry in entries])
     refuse_tables_around(folders)
     return found
 
@@ -152,9 +152,9 @@ def natural_order(path: str) -> tuple[list[int | str], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
 
 
-def name_of(file: Found) -> str:
+def name_of(file: FoundFiles) -> str:
     return file.store.names_in(file.store.describe(file.entry.path))[-1]
 
 
-def is_data(file: Found) -> bool:
+def is_data(file: FoundFiles) -> bool:
     return file.was_named or not _PAPERWORK.fullmatch(name_of(file))

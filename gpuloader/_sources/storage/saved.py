@@ -10,14 +10,14 @@ from typing import Any
 
 from gpuloader._base.errors import DataError, one_line
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.storage.paths import FoundFiles
 from gpuloader._sources.storage.stores import Entry
 
 _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 _MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
 
-def without_leftovers(search: list[Found]) -> list[Found]:
+def without_leftovers(search: list[FoundFiles]) -> list[FoundFiles]:
     """The files of a search, where each such folder gives only its data, in its own order."""
     markers = _STATE, _INFO, _SPLITS
     if search[0].was_named or not any(file.entry.path.endswith(markers) for file in search):
@@ -28,10 +28,10 @@ def without_leftovers(search: list[Found]) -> list[Found]:
     raise FileNotFoundError(f"{store.describe(root)}: no data files found")
 
 
-def _data_in(folder: str, found: list[Found]) -> Iterator[Found]:
+def _data_in(folder: str, found: list[FoundFiles]) -> Iterator[FoundFiles]:
     """`found` are the files in `folder`, at any depth."""
     store = found[0].store
-    children: dict[str, list[Found]] = defaultdict(list)
+    children: dict[str, list[FoundFiles]] = defaultdict(list)
     for file in found:
         child = file.entry.path[len(folder) + 1 :].partition("/")[0]
         children[f"{folder}/{child}"].append(file)
@@ -51,7 +51,7 @@ def _data_in(folder: str, found: list[Found]) -> Iterator[Found]:
         yield from [files[name]] if name in files else _data_in(path, children[path])
 
 
-def _has_info_and_arrow(files: Mapping[str, Found]) -> bool:
+def _has_info_and_arrow(files: Mapping[str, FoundFiles]) -> bool:
     return _INFO in files and any(name.endswith(".arrow") for name in files)
 
 
@@ -59,7 +59,7 @@ def _is_leftover(name: str) -> bool:
     return name == _INFO or bool(_MAP_CACHE.fullmatch(name))
 
 
-def _shard_names(files: Mapping[str, Found]) -> list[str] | None:
+def _shard_names(files: Mapping[str, FoundFiles]) -> list[str] | None:
     """None if the `state.json` is some other program's."""
     if _INFO not in files and not any(name.endswith(".arrow") for name in files):
         return None
@@ -72,7 +72,7 @@ def _shard_names(files: Mapping[str, Found]) -> list[str] | None:
         return None
 
 
-def _shards(folder: str, names: list[str], files: Mapping[str, Found]) -> Iterator[Found]:
+def _shards(folder: str, names: list[str], files: Mapping[str, FoundFiles]) -> Iterator[FoundFiles]:
     """One that is missing stays, to be reported. One that only a glob has left out does not."""
     state = files[_STATE]
     for name in names:
@@ -82,7 +82,7 @@ def _shards(folder: str, names: list[str], files: Mapping[str, Found]) -> Iterat
             yield state._replace(entry=Entry(path, False))
 
 
-def _split_names(folder: str, listing: Found) -> list[str]:
+def _split_names(folder: str, listing: FoundFiles) -> list[str]:
     data, store = _bytes_of(listing), listing.store
     try:
         names = _file_names(json.loads(data)["splits"])
@@ -103,12 +103,12 @@ def _file_names(names: Any) -> list[str]:
     return names
 
 
-def _bytes_of(found: Found) -> bytes:
+def _bytes_of(found: FoundFiles) -> bytes:
     file = File(found, {})
     return file.read(0, file.size)
 
 
-def _damaged(found: Found, error: Exception) -> DataError:
+def _damaged(found: FoundFiles, error: Exception) -> DataError:
     return DataError(
         f"{found.store.describe(found.entry.path)} does not list the data as `save_to_disk` does "
         f"({type(error).__name__}: {one_line(error)}); restore it, or choose the files with a "

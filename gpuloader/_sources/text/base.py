@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from gpuloader._base.cores import own_cores
+from gpuloader._base.cores import cores_for_rank
 from gpuloader._base.progress import map_with_progress
 from gpuloader._sources.indexed import FileSource, IsWanted
 from gpuloader._sources.scan import Count, FileSurvey, Partition, Stretch
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.storage.paths import FoundFiles
 from gpuloader._sources.text import blocks
 from gpuloader._sources.text.blocks import TextBlock, TextFile, last_line_end
 from gpuloader._table import Item, Path
@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 class TextSource(FileSource):
     """Each block of a plain UTF-8 file is a partition. Any other file is one, and is streamed."""
 
-    def __init__(self, searches: list[list[Found]], encoding: str = "utf-8") -> None:
+    def __init__(self, searches: list[list[FoundFiles]], encoding: str = "utf-8") -> None:
         try:
             "".encode(encoding)
         except LookupError:
@@ -86,7 +86,7 @@ class TextSource(FileSource):
             for index, file in enumerate(self.files)
             for start in range(0, max(file.size, 1), blocks.BLOCK_BYTES)
         ]
-        threads = max(own_cores(), 8 * self.is_remote)
+        threads = max(cores_for_rank(), 8 * self.is_remote)
         results = map_with_progress(advance, goals, threads, "Indexing")
         partitions: list[list[Any]] = [[] for _ in self.files]
         types: list[list[Any]] = [[] for _ in self.files]

@@ -15,20 +15,20 @@ from gpuloader._base.arguments import one_of, whole_number
 from gpuloader._base.errors import unknown_column
 from gpuloader._sources.indexed import IsWanted
 from gpuloader._sources.scan import Count, FileSurvey
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.storage.paths import FoundFiles
 from gpuloader._sources.text.base import Survey, TextSource
 from gpuloader._sources.text.blocks import TextBlock
 from gpuloader._sources.text.csv_dates import checked_date_format, date_type, parsed_dates
 from gpuloader._sources.text.csv_dialect import Dialect
 from gpuloader._sources.text.csv_evidence import (
-    Column,
+    CsvColumn,
     evidence_of,
     merged_evidence,
     with_misfit,
     with_points,
 )
 from gpuloader._sources.text.csv_fields import CsvBlock
-from gpuloader._sources.text.csv_layout import Layout, LayoutReader
+from gpuloader._sources.text.csv_layout import CsvLayout, LayoutReader
 from gpuloader._sources.text.csv_types import cleaned, converted, follows_date_format, settled_type
 from gpuloader._sources.text.csv_warnings import doubtful_lines, warn_of_rows, warn_of_values
 from gpuloader._table import Item, Path
@@ -39,7 +39,7 @@ class CsvSource(TextSource):
 
     def __init__(
         self,
-        searches: list[list[Found]],
+        searches: list[list[FoundFiles]],
         delimiter: str | None = None,
         names: Sequence[str] | None = None,
         skip_rows: int = 0,
@@ -96,7 +96,7 @@ class CsvSource(TextSource):
         return super()._settings() + repr((options, headers, self._to_cast, *given)).encode()
 
     def _survey_files(self, is_wanted: IsWanted) -> list[FileSurvey]:
-        self._layouts = [Layout() for _ in self.files]
+        self._layouts = [CsvLayout() for _ in self.files]
         return super()._survey_files(is_wanted)
 
     def _layout_of(self, file: int, surveys: list[Survey]) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class CsvSource(TextSource):
         counts: dict[Path, Count] = {}
         found = {}
         for name in wanted if table.num_rows else ():
-            column = Column(table[name], rows.line_of_row)
+            column = CsvColumn(table[name], rows.line_of_row)
             clean = cleaned(column.texts, self._decimal)
             counts[name,] = Count(len(clean), column.texts.nbytes, clean.null_count > 0)
             evidence = evidence_of(column, clean)
@@ -139,7 +139,7 @@ class CsvSource(TextSource):
             found[name] = evidence
         return Survey(table.num_rows, counts, found, rows.doubtful_lines(table.num_rows))
 
-    def _require_one_header(self, layout: Layout, block: TextBlock) -> None:
+    def _require_one_header(self, layout: CsvLayout, block: TextBlock) -> None:
         if len(layout.names) == 1 or not layout.header:
             return
         if (at := (b"\n" + block.data).find(b"\n" + layout.header)) >= 0:
@@ -157,7 +157,7 @@ class CsvSource(TextSource):
     def _settle_types(
         self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], pa.Schema]:
-        layouts = list(map(Layout.from_json, self._scan.layouts))
+        layouts = list(map(CsvLayout.from_json, self._scan.layouts))
         self._layouts = [layouts[layout] for layout in self._scan.layout_of_file]
         names = self._all_names([layout.names for layout in layouts])
         found = defaultdict(partial(merged_evidence, []), self._scan.types)

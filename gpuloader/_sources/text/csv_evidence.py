@@ -42,7 +42,7 @@ class Evidence(NamedTuple):
     has_plain_point: bool = False  # such as 1.25, which shows the points there to be decimal
 
 
-class Column(NamedTuple):
+class CsvColumn(NamedTuple):
     """Of one block: its fields as written, and how to find the line of one."""
 
     texts: pa.ChunkedArray
@@ -56,7 +56,7 @@ class Column(NamedTuple):
         return self.example(row) if row >= 0 else None
 
 
-def evidence_of(column: Column, clean: pa.ChunkedArray) -> Evidence:
+def evidence_of(column: CsvColumn, clean: pa.ChunkedArray) -> Evidence:
     texts, values = column.texts, clean.drop_null()
     if not len(values):
         is_empty = pc.all(matches(texts, r"\s*")).as_py()
@@ -80,7 +80,7 @@ def evidence_of(column: Column, clean: pa.ChunkedArray) -> Evidence:
     return _with_lookalikes(evidence, column)
 
 
-def _with_lookalikes(evidence: Evidence, column: Column) -> Evidence:
+def _with_lookalikes(evidence: Evidence, column: CsvColumn) -> Evidence:
     """Look for dates and amounts in what is going to be text."""
     texts = cleaned(column.texts, ".")
     values = texts.drop_null()
@@ -98,7 +98,7 @@ def _with_lookalikes(evidence: Evidence, column: Column) -> Evidence:
     return evidence._replace(dates=dates, date=date, bad_date=bad_date)
 
 
-def with_points(evidence: Evidence, column: Column, clean: pa.ChunkedArray) -> Evidence:
+def with_points(evidence: Evidence, column: CsvColumn, clean: pa.ChunkedArray) -> Evidence:
     """Look for points that may separate thousands."""
     if pa.float64() not in evidence.fits or pa.int64() in evidence.fits:
         return evidence
@@ -108,7 +108,7 @@ def with_points(evidence: Evidence, column: Column, clean: pa.ChunkedArray) -> E
     return evidence._replace(grouped=column.first(is_grouped))
 
 
-def with_misfit(evidence: Evidence, column: Column, date_format: str) -> Evidence:
+def with_misfit(evidence: Evidence, column: CsvColumn, date_format: str) -> Evidence:
     texts = cleaned(column.texts, ".")
     for some in (texts[:64], texts):  # most columns are no dates, and show it at once
         is_misfit = pc.and_(some.is_valid(), parsed_dates(some, date_format).is_null())

@@ -15,14 +15,14 @@ import pyarrow.csv as arrow_csv
 from gpuloader._base.errors import DataError, one_line
 from gpuloader._sources.text.blocks import TextBlock
 from gpuloader._sources.text.csv_dialect import OPTIONS, Dialect
-from gpuloader._sources.text.csv_layout import Layout
+from gpuloader._sources.text.csv_layout import CsvLayout
 
 
 class CsvBlock:
     """Arrow cuts it into fields. The lines that messages name are looked up only when needed."""
 
     def __init__(
-        self, block: TextBlock, layout: Layout, quoting: bool, keeps_empty_rows: bool
+        self, block: TextBlock, layout: CsvLayout, quoting: bool, keeps_empty_rows: bool
     ) -> None:
         self._layout, self._keeps_empty_rows = layout, keeps_empty_rows
         self._dialect, self._block = Dialect(layout.delimiter, quoting).with_one_byte(block)

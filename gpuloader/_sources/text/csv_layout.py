@@ -24,7 +24,7 @@ from gpuloader._sources.text.csv_types import NUMBER
 
 
 @dataclass
-class Layout:
+class CsvLayout:
     """Of one file. It is filled in when its top is read."""
 
     delimiter: str = ""
@@ -41,7 +41,7 @@ class Layout:
         return stored
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Layout:
+    def from_json(cls, stored: Mapping[str, Any]) -> CsvLayout:
         return cls(
             stored["delimiter"],
             stored["names"],
@@ -60,7 +60,7 @@ class Layout:
 class LayoutReader:
     """Reads one file with the user's options, and fills in `layout` before it gives any rows."""
 
-    layout: Layout
+    layout: CsvLayout
     delimiter: str | None
     usual_delimiter: str
     names: Sequence[str]

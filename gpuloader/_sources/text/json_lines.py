@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from gpuloader._base.errors import DataError, one_line
 from gpuloader._sources.indexed import IsWanted
 from gpuloader._sources.scan import FileSurvey, Scan, counts_of, schema_from_text, schema_to_text
-from gpuloader._sources.storage.paths import Found
+from gpuloader._sources.storage.paths import FoundFiles
 from gpuloader._sources.text.base import Survey, TextSource
 from gpuloader._sources.text.blocks import TextBlock
 from gpuloader._sources.text.json_parsing import read_json
@@ -28,7 +28,7 @@ _ONE_TYPE = "give it one type, or leave it out with columns="
 _ONE_OBJECT = "write one JSON object on each line"
 
 
-class _Evidence(NamedTuple):
+class _JsonEvidence(NamedTuple):
     """Of one block. `long` has the leaves with integers that a float would round."""
 
     place: str
@@ -41,12 +41,12 @@ class JsonLinesSource(TextSource):
     suffixes = ("jsonl", "ndjson")
 
     def __init__(
-        self, searches: list[list[Found]], encoding: str = "utf-8", by_suffix: bool = True
+        self, searches: list[list[FoundFiles]], encoding: str = "utf-8", by_suffix: bool = True
     ) -> None:
         self._by_suffix = by_suffix  # whether the user has not said that the files hold lines
         super().__init__(searches, encoding)
 
-    def _among(self, search: list[Found]) -> list[Found]:
+    def _among(self, search: list[FoundFiles]) -> list[FoundFiles]:
         if self._by_suffix and not any(map(self.claims, search)):
             return list(filter(is_named_json, search)) or super()._among(search)
         return super()._among(search)
@@ -66,7 +66,9 @@ class JsonLinesSource(TextSource):
         if table.schema != schema or not _is_sound(table):
             table = read_json(block.data, schema)
         place = f"{block.file} from line {block.line}"
-        return Survey(rows, counts_of(table), _Evidence(place, names, schema, _long(table, block)))
+        return Survey(
+            rows, counts_of(table), _JsonEvidence(place, names, schema, _long(table, block))
+        )
 
     def _layout_of(self, file: int, surveys: list[Survey]) -> dict[str, Any]:
         names = dict.fromkeys(name for each in surveys if each.rows for name in each.types.names)
@@ -84,7 +86,7 @@ class JsonLinesSource(TextSource):
         checked = []
         for name in sorted({path[0] for path in scan.types["long"]}):
             with suppress(DataError):  # it comes again if a dataset wants that column
-                checked.append(str(self.settled(scan, name.__eq__, {})._schemas[0].field(name)))
+                checked.append(str(self.to_column(scan, name.__eq__, {})._schemas[0].field(name)))
         return scan._replace(types=scan.types | {"checked": checked})
 
     def _settle_types(

@@ -10,17 +10,17 @@ from collections.abc import Sequence
 from gpuloader._base.errors import DataError
 from gpuloader._sources.storage.compression import COMPRESSED_SUFFIX
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import Found, is_data, name_of
+from gpuloader._sources.storage.paths import FoundFiles, is_data, name_of
 from gpuloader._sources.text.blocks import TextBlock, TextFile, last_line_end
 
 JSON_NAME = re.compile(rf"\.json{COMPRESSED_SUFFIX}?$", re.IGNORECASE)
 
 
-def is_named_json(file: Found) -> bool:
+def is_named_json(file: FoundFiles) -> bool:
     return is_data(file) and bool(JSON_NAME.search(name_of(file)))
 
 
-def warn_if_lines(passed_over: Sequence[Found]) -> None:
+def warn_if_lines(passed_over: Sequence[FoundFiles]) -> None:
     """Of the `.json` files beside other data, only the largest is looked into."""
     largest = max((File(found, {}) for found in passed_over), key=lambda file: file.size)
     if _holds_lines(largest):

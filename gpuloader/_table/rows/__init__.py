@@ -3,7 +3,7 @@
 Text is an Arrow array here. Nothing is checked, and numba is imported only when it is needed.
 """
 
-from gpuloader._table.rows.forms import plain, select_columns, stored, with_python_text
+from gpuloader._table.rows.forms import select_columns, to_plain, to_row_major, with_python_text
 from gpuloader._table.rows.padding import padded, with_padding
 from gpuloader._table.rows.slicing import concat, copy_column, no_rows, rows_as_dicts, slice_rows
 from gpuloader._table.rows.taking import offsets_of, take, take_from, take_spans
@@ -14,14 +14,14 @@ __all__ = [
     "no_rows",
     "offsets_of",
     "padded",
-    "plain",
     "rows_as_dicts",
     "select_columns",
     "slice_rows",
-    "stored",
     "take",
     "take_from",
     "take_spans",
+    "to_plain",
+    "to_row_major",
     "with_padding",
     "with_python_text",
 ]

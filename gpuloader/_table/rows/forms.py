@@ -12,18 +12,18 @@ from gpuloader._kernels import compiled_kernels
 from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, TILE
 from gpuloader._table import Array, Ragged, Schema, TensorTable
 from gpuloader._table.arena import layout_of_table
+from gpuloader._table.row_major import RowMajorTable, like, records_of
 from gpuloader._table.rows.gathering import Gatherer
-from gpuloader._table.stored import Stored, like, records_of
 from gpuloader._table.text import as_python
 
 
-def interleaved(columns: Sequence[Array]) -> Array:
+def interleave_columns(columns: Sequence[Array]) -> Array:
     """Scalar columns of one dtype as one `[rows, columns]` array on the host."""
     rows, first = len(columns[0]), columns[0]
     kernels = compiled_kernels(first.nbytes * len(columns))
     most = MAX_RECORD_BYTES // first.itemsize
     if kernels and len(columns) > most:
-        parts = [interleaved(columns[at : at + most]) for at in range(0, len(columns), most)]
+        parts = [interleave_columns(columns[at : at + most]) for at in range(0, len(columns), most)]
         return np.concatenate(parts, 1, out=empty((rows, len(columns)), first.dtype))
     records = empty((round_up(rows, TILE), len(columns)), first.dtype)[:rows]
     if kernels is None:
@@ -33,9 +33,9 @@ def interleaved(columns: Sequence[Array]) -> Array:
     return records
 
 
-def stored(table: TensorTable) -> TensorTable:
+def to_row_major(table: TensorTable) -> TensorTable:
     """With the scalar columns of each dtype as records. It may share memory with `table`."""
-    if isinstance(table, Stored):
+    if isinstance(table, RowMajorTable):
         return table
     by_dtype = defaultdict(list)
     for name, column in table.items():
@@ -46,32 +46,32 @@ def stored(table: TensorTable) -> TensorTable:
         most = MAX_RECORD_BYTES // dtype.itemsize
         for first in range(0, len(names), most):
             if len(group := tuple(names[first : first + most])) > 1:
-                records[group] = interleaved([table[name] for name in group])
-    return Stored(table, records, table.num_rows)
+                records[group] = interleave_columns([table[name] for name in group])
+    return RowMajorTable(table, records, table.num_rows)
 
 
-def plain(table: TensorTable) -> TensorTable:
+def to_plain(table: TensorTable) -> TensorTable:
     """As an ordinary `TensorTable`, which may share memory with `table`."""
     if type(table) is TensorTable:
         return table
     columns = dict(table._columns)
-    if not isinstance(table, Stored):
-        return TensorTable._trusted(columns, table.num_rows)
+    if not isinstance(table, RowMajorTable):
+        return TensorTable._unchecked(columns, table.num_rows)
     for names, records in table.records.items():
         columns.update(_deinterleaved(names, records))
     for name, column in table.items():
         if isinstance(column, Ragged) and isinstance(column.values, np.ndarray):
             first, last = column.offsets[0], column.offsets[-1]
             offsets = column.offsets - first if first else column.offsets
-            columns[name] = Ragged._trusted(column.values[first:last], offsets)
-    return TensorTable._trusted(columns, table.num_rows)
+            columns[name] = Ragged._unchecked(column.values[first:last], offsets)
+    return TensorTable._unchecked(columns, table.num_rows)
 
 
 def _deinterleaved(names: tuple[str, ...], records: Array) -> Mapping[str, Array]:
     kernels = compiled_kernels(records.nbytes)
     if kernels is None or not len(records):
         return dict(zip(names, map(np.array, records.T), strict=True))
-    table = Stored({}, {names: records}, len(records))
+    table = RowMajorTable({}, {names: records}, len(records))
     gatherer = Gatherer.of(kernels, layout_of_table(table), table, stages=False)
     return gatherer.concatenate([table], [0], [len(records)])
 
@@ -90,4 +90,4 @@ def select_columns(table: TensorTable, names: Collection[str]) -> TensorTable:
 
 def with_python_text(table: TensorTable, schema: Schema) -> TensorTable:
     text = {name: as_python(table[name], each) for name, each in schema.items() if each.is_text}
-    return TensorTable._trusted({**table, **text}, table.num_rows) if text else table
+    return TensorTable._unchecked({**table, **text}, table.num_rows) if text else table

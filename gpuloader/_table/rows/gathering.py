@@ -18,14 +18,14 @@ from gpuloader._base.memory import Arenas, addresses_of, allocate_together, roun
 from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, MAX_SPAN, TILE
 from gpuloader._table.arena import ArenaTable, ArrayLayout, as_arena
 from gpuloader._table.ragged import Array
-from gpuloader._table.stored import records_of
+from gpuloader._table.row_major import records_of
 from gpuloader._table.tensor_table import TensorTable
 
 _SPAN_BYTES = 8
 _TURN_BYTES = 16 << 20
 
 
-class Piece(NamedTuple):
+class GatherSource(NamedTuple):
     """A table as the kernels read it. Its arrays have addresses."""
 
     rows: int
@@ -36,10 +36,10 @@ class Piece(NamedTuple):
     owners: tuple[object, ...]
 
 
-class Pieces(NamedTuple):
+class GatherSources(NamedTuple):
     """Several pieces. Each matrix of addresses has a column for each of them."""
 
-    pieces: Sequence[Piece]  # keeps what the addresses point at alive
+    pieces: Sequence[GatherSource]  # keeps what the addresses point at alive
     arrays: Array
     records: Array
     span_records: Array | None
@@ -106,7 +106,7 @@ class Gatherer:
     def describe(self, table: TensorTable) -> ArenaTable:
         return as_arena(table, self._layout, self._stored_names)
 
-    def stage(self, table: TensorTable) -> Piece:
+    def stage(self, table: TensorTable) -> GatherSource:
         """The piece keeps alive only what it needs of the table, which must have rows.
 
         If it `stages`, an arena is used up: its columns are freed as they become records.
@@ -127,14 +127,16 @@ class Gatherer:
             arena.owners[self._members[groups["first"][0] : stop]] = None
 
         even_lengths = np.full(len(self._lists), -1)
-        piece = Piece(rows, arena.addresses, np.concatenate(records), None, even_lengths, owners)
+        piece = GatherSource(
+            rows, arena.addresses, np.concatenate(records), None, even_lengths, owners
+        )
         if self._stages and len(self._lists):
             self._kernels.find_even_lengths(arena.addresses[self._lists], rows, even_lengths)
             if len(self._lists) > 1 and even_lengths.min() < 0:
                 return self._with_spans(piece)
         return piece._replace(owners=(*owners, arena.owners[self._lists]))
 
-    def join(self, pieces: Sequence[Piece]) -> Pieces:
+    def join(self, pieces: Sequence[GatherSource]) -> GatherSources:
         span_records, even_lengths = None, np.full(len(self._layout.arrays), -1)
         if self._stages and len(self._lists):
             lengths = np.array([piece.even_lengths for piece in pieces])
@@ -145,10 +147,10 @@ class Gatherer:
                 span_records = _by_piece([piece.span_records for piece in pieces])
         arrays = _by_piece([piece.arrays for piece in pieces])
         records = _by_piece([piece.records for piece in pieces])
-        return Pieces(pieces, arrays, records, span_records, even_lengths)
+        return GatherSources(pieces, arrays, records, span_records, even_lengths)
 
     def gather(
-        self, joined: Pieces, which: Array, rows: Array, arenas: Arenas | None = None
+        self, joined: GatherSources, which: Array, rows: Array, arenas: Arenas | None = None
     ) -> ArenaTable:
         """Row `rows[i]` of piece `which[i]`, for each `i`. Both are uint32, and not empty."""
         kernels, layout, count = self._kernels, self._layout, len(rows)
@@ -224,7 +226,7 @@ class Gatherer:
         self._kernels.interleave(groups, columns, rows, records)
         return records, buffer
 
-    def _with_spans(self, piece: Piece) -> Piece:
+    def _with_spans(self, piece: GatherSource) -> GatherSource:
         if piece.span_records is not None:
             return piece
         spans, _scratch = _room(np.full(len(self._lists), _SPAN_BYTES), piece.rows)

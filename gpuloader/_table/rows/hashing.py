@@ -12,14 +12,14 @@ from gpuloader._kernels import compiled_kernels
 from gpuloader._plan.random import FNV_BASIS, FNV_PRIME, SPLIT_MIX, derive_keys
 from gpuloader._table import Array
 from gpuloader._table.devices import namespace_of
-from gpuloader._table.floats import converted
+from gpuloader._table.floats import cast_exactly
 from gpuloader._table.nesting import nulls_of
 from gpuloader._table.text import bytes_of
 
 _FEW_VALUES = 32
 
 
-def hashed(values: Array, *purpose: int | str, buckets: int = 0) -> Array:
+def hash_values(values: Array, *purpose: int | str, buckets: int = 0) -> Array:
     """As uint64, and below `buckets` unless that is 0.
 
     An integer's hash does not depend on its dtype, nor a float's on its own.
@@ -29,7 +29,7 @@ def hashed(values: Array, *purpose: int | str, buckets: int = 0) -> Array:
     if is_text:
         words = _text_words(values, kernels)
     elif values.dtype.kind == "f":
-        floats = converted(values, np.float64) + 0.0  # makes one zero of the two
+        floats = cast_exactly(values, np.float64) + 0.0  # makes one zero of the two
         words = namespace_of(values).where(floats != floats, np.nan, floats).view(np.uint64)
     else:
         words = values.astype(np.uint64)
@@ -79,6 +79,6 @@ def _hash_text_with_numpy(data: Array, offsets: Array, words: Array) -> None:
         words[index] = word
 
 
-def chances(values: Array, *purpose: int | str) -> Array:
+def hash_to_unit_interval(values: Array, *purpose: int | str) -> Array:
     """For each value, a number from 0 up to 1."""
-    return (hashed(values, *purpose) >> np.uint64(11)) / float(1 << 53)
+    return (hash_values(values, *purpose) >> np.uint64(11)) / float(1 << 53)

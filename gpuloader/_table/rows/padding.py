@@ -38,7 +38,7 @@ def with_padding(
             fields[name] = replace(field, depth=0, shape=array.shape[1:], padding=None)
     if fields == dict(schema):
         return table, schema
-    return TensorTable._trusted(columns, table.num_rows), Schema(fields.values())
+    return TensorTable._unchecked(columns, table.num_rows), Schema(fields.values())
 
 
 def padded(lists: Ragged, padding: Padding) -> Array:

@@ -12,8 +12,8 @@ import pyarrow as pa
 from gpuloader._base.memory import empty
 from gpuloader._table import Array, Column, Ragged, Schema, TensorTable, nested, unnested
 from gpuloader._table.devices import namespace_of
-from gpuloader._table.rows.forms import plain, stored
-from gpuloader._table.stored import Stored, like, records_of
+from gpuloader._table.row_major import RowMajorTable, like, records_of
+from gpuloader._table.rows.forms import to_plain, to_row_major
 from gpuloader._table.text import text_type
 
 
@@ -23,14 +23,14 @@ def no_rows(schema: Schema) -> TensorTable:
         shape = (0, *field.shape)
         values = pa.array([], text_type(field)) if field.is_text else np.zeros(shape, field.dtype)
         columns[name] = nested(values, [np.zeros(1, np.int64)] * field.depth)
-    return TensorTable._trusted(columns, 0)
+    return TensorTable._unchecked(columns, 0)
 
 
 def slice_rows(table: TensorTable, start: int, stop: int) -> TensorTable:
     """It shares memory with `table`."""
     if (start, stop) == (0, table.num_rows):
         return table
-    is_loose = isinstance(table, Stored)
+    is_loose = isinstance(table, RowMajorTable)
     columns = {name: _sliced(column, start, stop, is_loose) for name, column in table.items()}
     records = {names: array[start:stop] for names, array in records_of(table).items()}
     return like(table, columns, records, stop - start)
@@ -40,10 +40,10 @@ def concat(tables: Sequence[TensorTable]) -> TensorTable:
     """Tables end to end, in the form of the first. One table is returned as it is."""
     if len(tables) == 1:
         return tables[0]
-    plains = list(map(plain, tables))
+    plains = list(map(to_plain, tables))
     columns = {name: _joined([table[name] for table in plains]) for name in tables[0]}
-    whole = TensorTable._trusted(columns, sum(table.num_rows for table in tables))
-    return stored(whole) if isinstance(tables[0], Stored) else whole
+    whole = TensorTable._unchecked(columns, sum(table.num_rows for table in tables))
+    return to_row_major(whole) if isinstance(tables[0], RowMajorTable) else whole
 
 
 def copy_column(column: Column) -> Column:
@@ -66,9 +66,9 @@ def _sliced(column: Column, start: int, stop: int, is_loose: bool = False) -> Co
         return column[start:stop]
     offsets = column.offsets[start : stop + 1]
     if is_loose and isinstance(column.values, np.ndarray):
-        return Ragged._trusted(column.values, offsets)
+        return Ragged._unchecked(column.values, offsets)
     values = _sliced(column.values, int(offsets[0]), int(offsets[-1]))  # on a GPU, this waits
-    return Ragged._trusted(values, offsets - offsets[:1])
+    return Ragged._unchecked(values, offsets - offsets[:1])
 
 
 def _joined(columns: list[Column]) -> Column:

@@ -12,10 +12,10 @@ from gpuloader._kernels import compiled_kernels
 from gpuloader._kernels.records import MAX_SPAN
 from gpuloader._table import Array, Column, Ragged, TensorTable, unnested
 from gpuloader._table.arena import ArenaTable, layout_of_table
-from gpuloader._table.devices import is_on_gpu, moved, namespace_of
+from gpuloader._table.devices import is_on_gpu, namespace_of, to_device
+from gpuloader._table.row_major import RowMajorTable, records_of
 from gpuloader._table.rows.gathering import Gatherer
 from gpuloader._table.rows.slicing import concat
-from gpuloader._table.stored import Stored, records_of
 
 
 def take(table: TensorTable, rows: Array) -> TensorTable:
@@ -27,14 +27,14 @@ def take_from(
 ) -> TensorTable:
     """Row `rows[i]` of `tables[which[i]]`, for each `i`.
 
-    The tables are of one form. If that is `Stored`, so is the result, unless it is asked for
+    The tables are of one form. If that is `RowMajorTable`, so is the result, unless it is asked for
     `as_plain`.
     """
     first = tables[0]
-    if isinstance(first, Stored) and not as_plain:
+    if isinstance(first, RowMajorTable) and not as_plain:
         taken = take_from(list(map(_with_records_as_columns, tables)), which, rows)
         records = {names: taken[names[0]] for names in first.records}
-        return Stored({name: taken.get(name) for name in first}, records, len(rows))
+        return RowMajorTable({name: taken.get(name) for name in first}, records, len(rows))
 
     kernels = None
     if len(rows) and _is_on_host(first):
@@ -52,7 +52,7 @@ def take_with_arrays(tables: Sequence[TensorTable], which: Array, rows: Array) -
     if len(tables) == 1 or not len(rows):
         rows = rows.astype(np.int64, copy=False)
         columns = {name: _take_column(column, rows) for name, column in tables[0].items()}
-        return TensorTable._trusted(columns, len(rows))
+        return TensorTable._unchecked(columns, len(rows))
     order = np.argsort(which, kind="stable")
     rows_by_table = np.split(rows[order], np.searchsorted(which[order], range(1, len(tables))))
     parts = [
@@ -75,7 +75,7 @@ def take_spans(values: Column, starts: Array, lengths: Array) -> Ragged:
     ):
         # As rows of a table: each wanted list, with the gap before the next as a row between.
         borders = np.stack([starts, starts + lengths], axis=1).reshape(-1)
-        lists = TensorTable._trusted({"": Ragged._trusted(values, borders)}, len(borders) - 1)
+        lists = TensorTable._unchecked({"": Ragged._unchecked(values, borders)}, len(borders) - 1)
         return take(lists, np.arange(0, len(borders), 2))[""]
     return _take_spans_with_arrays(values, starts, lengths)
 
@@ -87,7 +87,7 @@ def _take_spans_with_arrays(values: Column, starts: Array, lengths: Array) -> Ra
         places += np.repeat(shifts, lengths)
     else:
         places = places + shifts[xp.searchsorted(offsets[1:], places, "right")]
-    return Ragged._trusted(_take_column(values, places), offsets)
+    return Ragged._unchecked(_take_column(values, places), offsets)
 
 
 def offsets_of(lengths: Array) -> Array:
@@ -99,7 +99,7 @@ def offsets_of(lengths: Array) -> Array:
 
 def _take_column(column: Column, rows: Array) -> Column:
     if not isinstance(column, np.ndarray) and is_on_gpu(values := unnested(column)[0]):
-        rows = moved(rows, values.device.id)
+        rows = to_device(rows, values.device.id)
     if isinstance(column, Ragged):
         starts = column.offsets[rows]
         return _take_spans_with_arrays(column.values, starts, column.offsets[1:][rows] - starts)
@@ -122,7 +122,7 @@ def _arrow_indices(rows: Array) -> pa.Array:
 
 
 def _is_on_host(table: TensorTable) -> bool:
-    if isinstance(table, ArenaTable | Stored):
+    if isinstance(table, ArenaTable | RowMajorTable):
         return True
     return not any(is_on_gpu(unnested(column)[0]) for column in table.values())
 
@@ -134,4 +134,4 @@ def _with_records_as_columns(table: TensorTable) -> TensorTable:
         for name in names[1:]:
             del columns[name]
         columns[names[0]] = records
-    return TensorTable._trusted(columns, table.num_rows)
+    return TensorTable._unchecked(columns, table.num_rows)

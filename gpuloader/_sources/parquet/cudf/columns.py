@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuloader._base.settings import setting
 from gpuloader._kernels.parquet.records import GZIP, SNAPPY, UNCOMPRESSED, ZSTD
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
 from gpuloader._table import Array, Field
 from gpuloader._table.device_table import served_field
@@ -23,7 +23,7 @@ _HEADER_BYTES = 20
 class ServedColumns:
     """Those of one layout whose types suit cuDF. `fields` has them as the files store them."""
 
-    def __init__(self, layout: FileSchema, selected: list[Selected]) -> None:
+    def __init__(self, layout: FileSchema, selected: list[SelectedColumn]) -> None:
         stored = (_stored_field(layout, column) for column in selected)
         self.fields: Mapping[str, Field] = {field.name: field for field in stored if field}
         self.slots = np.array([layout.slots[name,] for name in self.fields], np.int64)
@@ -47,7 +47,7 @@ class ServedColumns:
         )
 
 
-def _stored_field(layout: FileSchema, column: Selected) -> Field | None:
+def _stored_field(layout: FileSchema, column: SelectedColumn) -> Field | None:
     name, wanted = column.path[0], column.field
     # cuDF would take a dot for a path into a struct.
     if wanted.kind != "number" or "." in name or column.path != (name,):

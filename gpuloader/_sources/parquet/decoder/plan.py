@@ -21,7 +21,7 @@ from gpuloader._kernels.parquet.records import (
     TEXT_OFFSETS,
     VALUES,
 )
-from gpuloader._sources.columns.selection import Selected
+from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.decoder.leaves import (
     Level,
     Nesting,
@@ -89,7 +89,7 @@ class DecodePlan:
         values_per_item: By array, how many of its buffer's items make one of its own.
     """
 
-    def __init__(self, selected: Sequence[Selected], id_maps: Mapping[str, IdMap]) -> None:
+    def __init__(self, selected: Sequence[SelectedColumn], id_maps: Mapping[str, IdMap]) -> None:
         self.selected, self._id_maps = selected, id_maps
         fields: list[Field] = []
         first_buffers, buffer_of_array, values_per_item = [], [], []
@@ -143,7 +143,7 @@ class DecodePlan:
         name = self.selected[int(self.first_buffers.searchsorted(buffer, "right")) - 1].path[0]
         return [index for index, column in enumerate(self.selected) if column.path[0] == name]
 
-    def is_coded(self, column: Selected) -> bool:
+    def is_coded(self, column: SelectedColumn) -> bool:
         return column.field.is_text or column.batch_name in self._id_maps
 
     def leaves_in(self, layout: FileSchema) -> StoredLeaves:
@@ -229,7 +229,7 @@ def _roles_of_arrays(field: Field, is_masked: bool) -> list[int]:
     return roles
 
 
-def _fill_bits(column: Selected, is_coded: bool) -> tuple[bool, int]:
+def _fill_bits(column: SelectedColumn, is_coded: bool) -> tuple[bool, int]:
     """Whether a null has a value, and that value's bits."""
     dtype = column.field.dtype
     if column.fill is None and dtype.kind != "f":

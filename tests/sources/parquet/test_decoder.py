@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._base.workers import never
-from gpuloader._dataset.readers import Demand, Reading, parquet_slices
+from gpuloader._base.workers import no_background
+from gpuloader._dataset.readers import LaneDemand, PassSettings, parquet_slices
 from gpuloader._kernels.parquet.records import DICTIONARY_PAGE
 from gpuloader._plan import Slice
 from gpuloader._sources.parquet.decoder import chunks, slices
@@ -28,17 +28,17 @@ from tests.parquet_files import NESTINGS, random_table, write_in_any_way
 
 
 def read(dataset, start, stop, piece_rows):
-    pieces = dataset._reader.read(Slice(0, start, stop), piece_rows, never)
+    pieces = dataset._reader.read(Slice(0, start, stop), piece_rows, no_background)
     return loaded_columns(with_python_text(piece, dataset.schema) for piece in pieces)
 
 
 def reader_by_pages(dataset, keep_bytes=0):
-    return dataset._reader.for_pass(Reading(0, 0, demand=Demand(1, 1e9, keep_bytes)))
+    return dataset._reader.for_pass(PassSettings(0, 0, demand=LaneDemand(1, 1e9, keep_bytes)))
 
 
 def read_by_pages(dataset, ends, reader=None):
     reader = reader or reader_by_pages(dataset)
-    pieces = reader.read_many([Slice(0, start, stop) for start, stop in ends], never)
+    pieces = reader.read_many([Slice(0, start, stop) for start, stop in ends], no_background)
     return loaded_columns(with_python_text(piece, dataset.schema) for piece in pieces)
 
 
@@ -278,7 +278,7 @@ def test_a_page_that_dwarfs_a_piece_is_not_decoded_whole(tmp_path):
     lists = pa.ListArray.from_arrays(np.arange(0, 8_000_001, 500), np.zeros(8_000_000))
     reader = Dataset(write(tmp_path / "x.parquet", {"x": lists}))._reader
     before = pa.total_allocated_bytes()
-    pieces = reader.read(Slice(0, 0, 16_000), 100, never)
+    pieces = reader.read(Slice(0, 0, 16_000), 100, no_background)
     assert next(pieces)["x"].tolist() == [[0] * 500] * 100
     assert pa.total_allocated_bytes() - before < 8e6
 

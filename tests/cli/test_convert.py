@@ -11,7 +11,7 @@ import pytest
 
 from gpuloader._cli import main
 from tests.helpers import write
-from tests.test_text_sources import NAMES, ROWS, as_json, save, save_rows
+from tests.sources.text.test_formats import NAMES, ROWS, as_json, save, save_rows
 
 convert = sys.modules["gpuloader._cli.convert"]
 

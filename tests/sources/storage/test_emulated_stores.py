@@ -23,7 +23,7 @@ from gpuloader import DataError
 from tests.helpers import free_port, write
 from tests.remote_stores import mirror
 from tests.servers import Server, proxy_to
-from tests.test_remote import (  # noqa: F401 (these run here too, on this file's `remote`)
+from tests.sources.storage.test_remote import (  # noqa: F401 (these run here too, on this file's `remote`)
     opened,
     table,
     test_a_damaged_object_is_named,

@@ -16,16 +16,16 @@ import numpy as np
 
 from gpuloader._base.stats import timing
 from gpuloader._base.waiting import acquire, holding
-from gpuloader._base.workers import Background, never
+from gpuloader._base.workers import Background, no_background
 from gpuloader._dataset.cache.manifest import Manifest
-from gpuloader._dataset.cache.part import DamagedError, Part
+from gpuloader._dataset.cache.part import DamagedCacheError, Part
 from gpuloader._dataset.cache.stores import PartStore
 from gpuloader._dataset.readers import Reader
 from gpuloader._table import TensorTable
-from gpuloader._table.devices import using
-from gpuloader._table.rows import concat, copy_column, plain, slice_rows, stored
+from gpuloader._table.devices import using_device
+from gpuloader._table.row_major import records_of
+from gpuloader._table.rows import concat, copy_column, slice_rows, to_plain, to_row_major
 from gpuloader._table.rows.order import Locator
-from gpuloader._table.stored import records_of
 
 
 def part_borders(parent: Reader, size: int) -> list[int]:
@@ -43,7 +43,7 @@ def part_borders(parent: Reader, size: int) -> list[int]:
     return sorted({*borders, parent.rows})
 
 
-class Shelf:
+class PartCache:
     """All the readers of one cache share this. With no `parent`, nothing can be made anew.
 
     Parts are made a **job** at a time: those that share one of the parent's partitions.
@@ -61,7 +61,7 @@ class Shelf:
         self._locks: dict[tuple[int, range], threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (self.store, self.folder, self.manifest, self.parent)
+        return PartCache, (self.store, self.folder, self.manifest, self.parent)
 
     @cached_property
     def locator(self) -> Locator:
@@ -74,7 +74,9 @@ class Shelf:
         start, stop = self.manifest.borders[part : part + 2]
         return self.store.load(self.name_of(part), self.manifest.schema, stop - start)
 
-    def fetch(self, parts: Iterable[int], background: Background = never) -> list[Part] | None:
+    def fetch(
+        self, parts: Iterable[int], background: Background = no_background
+    ) -> list[Part] | None:
         """None if there is no room for one of them."""
         # Threads that need the same parts share the work out, before they wait for each other.
         found = {part: self._get(part, background, wait=False) for part in parts}
@@ -86,24 +88,24 @@ class Shelf:
         try:
             with timing("read"):
                 part.prepare(start, stop)
-        except DamagedError as error:
+        except DamagedCacheError as error:
             with holding(self._lock_of(index)):
-                with suppress(DamagedError):  # another thread or process may have mended it
+                with suppress(DamagedCacheError):  # another thread or process may have mended it
                     if latest := self.load(index):
                         latest.prepare(start, stop)
                         return self._keep(index, latest).table
                 part = self._mended(index, error)
         return part.table
 
-    def make(self, parts: range, background: Background = never) -> Iterator[TensorTable]:
+    def make(self, parts: range, background: Background = no_background) -> Iterator[TensorTable]:
         assert self.parent
         borders = self.manifest.borders[parts.start : parts.stop + 1]
         pieces, rest = self.parent.span(borders[0], borders[-1], background), list[TensorTable]()
         for start, stop in pairwise(borders):
-            with using(self.parent.device):
+            with using_device(self.parent.device):
                 held, count = rest, sum(each.num_rows for each in rest)
                 while count < stop - start:
-                    held.append(plain(next(pieces))._on_host())
+                    held.append(to_plain(next(pieces))._on_host())
                     count += held[-1].num_rows
             cut = held[-1].num_rows - (count - (stop - start))
             rest = [slice_rows(held[-1], cut, held[-1].num_rows)] if count > stop - start else []
@@ -113,8 +115,8 @@ class Shelf:
         """A view would keep more alive than it counts for, and text must start at its buffer."""
         if self.store.device is not None:
             columns = {name: copy_column(column) for name, column in table.items()}
-            return TensorTable._trusted(columns, table.num_rows)
-        table = stored(table)
+            return TensorTable._unchecked(columns, table.num_rows)
+        table = to_row_major(table)
         grouped = {name for names in records_of(table) for name in names}
         for name, field in self.manifest.schema.items():
             if name not in grouped and (field.is_text or not self.store.copies):
@@ -132,14 +134,14 @@ class Shelf:
         try:
             part = self._open.get(index) or self.load(index) or self._filled(index, background)
             return part and self._keep(index, part)
-        except DamagedError as error:
+        except DamagedCacheError as error:
             return self._mended(index, error)
         finally:
             lock.release()
 
     def _filled(self, index: int, background: Background) -> Part | None:
         if self.parent is None:
-            raise DamagedError("it is missing")
+            raise DamagedCacheError("it is missing")
         job = self._job_of(index)
         if job in self._declined or not self.store.has_room(self.manifest.part_bytes[index] / 2):
             return None
@@ -150,10 +152,10 @@ class Shelf:
                 break
         return self.load(index)
 
-    def _mended(self, index: int, error: DamagedError) -> Part:
+    def _mended(self, index: int, error: DamagedCacheError) -> Part:
         problem = f"{self.store.describe(self.name_of(index))} is damaged: {error}"
         if self.parent is None:
-            raise DamagedError(
+            raise DamagedCacheError(
                 f"{problem}; `gpuloader cache verify --remove` it, and build the cache again"
             ) from None
         warnings.warn(f"{problem}; it is made anew", stacklevel=1)

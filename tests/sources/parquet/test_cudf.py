@@ -414,7 +414,7 @@ def test_where_the_rule_says_no_cudf_is_not_imported(by_default, tmp_path, monke
 )
 def test_doctor_tells_the_rule_and_tries_cudf(simulated, monkeypatch, setting, cores, told):
     monkeypatch.setenv("GPULOADER_CUDF", setting)
-    monkeypatch.setattr(sys.modules["gpuloader._cli.doctor"], "own_cores", lambda: cores)
+    monkeypatch.setattr(sys.modules["gpuloader._cli.doctor"], "cores_for_rank", lambda: cores)
     monkeypatch.setattr(sys.modules["gpuloader._cli.doctor"], "_loaders", lambda: {"plain": Loader})
     report = CliRunner().invoke(doctor, standalone_mode=False, catch_exceptions=False)
     assert f"(it is the current GPU); {told}" in report.output

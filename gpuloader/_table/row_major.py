@@ -11,7 +11,7 @@ from gpuloader._table.tensor_table import TensorTable
 Records: TypeAlias = Mapping[tuple[str, ...], Array]
 
 
-class Stored(TensorTable):
+class RowMajorTable(TensorTable):
     """It never reaches a user: `rows.plain` undoes both ways in which it is odd.
 
     Some scalar columns are strided views of `records`, which are `[rows, columns]` arrays by their
@@ -28,13 +28,13 @@ class Stored(TensorTable):
 
 
 def records_of(table: TensorTable) -> Records:
-    return table.records if isinstance(table, Stored) else {}
+    return table.records if isinstance(table, RowMajorTable) else {}
 
 
 def like(
     table: TensorTable, columns: dict[str, Column], records: Records, rows: int
 ) -> TensorTable:
-    """A table that is `Stored` if `table` is."""
-    if isinstance(table, Stored):
-        return Stored(columns, records, rows)
-    return TensorTable._trusted(columns, rows)
+    """A table that is `RowMajorTable` if `table` is."""
+    if isinstance(table, RowMajorTable):
+        return RowMajorTable(columns, records, rows)
+    return TensorTable._unchecked(columns, rows)

@@ -24,7 +24,7 @@ def converted(column, convert):
     if isinstance(column, TensorTable):
         return column._with_arrays(convert)
     if isinstance(column, Ragged):
-        return Ragged._trusted(convert(column.values), convert(column.offsets))
+        return Ragged._unchecked(convert(column.values), convert(column.offsets))
     return convert(column)
 
 

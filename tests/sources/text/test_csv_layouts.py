@@ -13,7 +13,7 @@ from gpuloader import DataError, Dataset, Loader
 from gpuloader._sources.text import blocks
 from gpuloader.formats import Csv
 from tests.helpers import column_of
-from tests.test_text_sources import GOOD, PAIRS, ROWS, as_csv, loaded, save
+from tests.sources.text.test_formats import GOOD, PAIRS, ROWS, as_csv, loaded, save
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 EPOCH = datetime(1970, 1, 1)

@@ -13,7 +13,7 @@ from gpuloader._sources.text import blocks
 from gpuloader.formats import JsonLines
 from tests.helpers import column_of, rows_of, run_script, write
 from tests.servers import Server, files_in
-from tests.test_text_sources import ROWS, as_csv, as_json, loaded, save
+from tests.sources.text.test_formats import ROWS, as_csv, as_json, loaded, save
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CODECS = {"gzip": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd", "lz4": "lz4", "br": "brotli"}

@@ -41,7 +41,7 @@ def test_a_rank_s_share_of_32_cores(monkeypatch, environment, allowed, quota, ex
     monkeypatch.setitem(
         sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 4))
     )
-    found = cores.own_cores()
+    found = cores.cores_for_rank()
     monkeypatch.undo()
     assert found == expected
 
