@@ -122,7 +122,7 @@ def test_profile_for_people(data, tmp_path):
     ("arguments", "complaint"),
     [
         ("inspect {folder}/missing", "missing: no such file"),
-        (f"profile {__file__}", "test_cli.py has no suffix that tells its format"),
+        (f"profile {__file__}", "test_commands.py has no suffix that tells its format"),
         ("profile {data} --columns itmes", "did you mean 'items'?"),
         ("profile {data} --batch-size 0", "--batch-size"),
         ("profile {data} --buffer-bytes lots", "--buffer-bytes"),
