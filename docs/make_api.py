@@ -1,4 +1,4 @@
-"""Writes `api.md` from the docstrings: `python -m docs.make_api`. It needs the test extras."""
+"""Writes `reference/api.md` from the docstrings: `python -m docs.make_api`. It needs the test extras."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ FOR_TRAINERS |= {"get_jax_iterator", "get_tf_dataset", "get_torch_dataloader"}
 FOR_TRAINERS |= {"collate_fn", "prefetch_factor", "evaluation_loop"}
 FOR_TRAINERS |= {"get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"}
 FIRST = "Dataset", "Loader", "mix"
-PAGE = Path(__file__).with_name("api.md")
+PAGE = Path(__file__).parent / "reference" / "api.md"
 OPENING = """# API
 
 These names are the public ones, as are the [commands](command-line.md) and the

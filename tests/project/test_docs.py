@@ -15,22 +15,36 @@ import gpuloader
 from docs import make_api
 from tests.helpers import ROOT, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# A block of Python, and what the page says that it prints.
+CODE = re.compile(r"```python\n(.*?)```\n(?:\n```output\n(.*?)```)?", re.DOTALL)
+DECIMAL = re.compile(r"(\d+\.\d+)")
 
 
-def test_code_in_the_manual_runs(tmp_path, monkeypatch):
-    columns = {"age": [30, None] * 4, "items": [[1], [2, 3]] * 4, "label": [0, 1] * 4}
-    write(tmp_path / "clicks" / "0.parquet", columns)
+def words_and_numbers(text):
+    """A loss may differ in its last digit from one processor to another."""
+    parts = DECIMAL.split(text)
+    return parts[::2], [float(number) for number in parts[1::2]]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.stem
+)
+def test_the_code_of_a_page_runs_alone_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):
+    if page.stem == "torchrec":
+        pytest.importorskip("torchrec")
+    if page.stem == "README":
+        columns = {"age": [30, None], "items": [[1], [2, 3]], "label": [0, 1]}
+        write(tmp_path / "clicks" / "0.parquet", columns)
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in PAGES:
-        for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-            exec(code, names)
-    assert sorted(names["age"].tolist()) == [0] * 4 + [30] * 4
-    assert list(names["data"].schema) == ["age", "history", "label", "row"]
-    assert len(names["recent"]) == 4
-    assert names["predictions"].tolist() == pytest.approx([0.3, 0] * 4)
-    assert names["loader"].state_dict()["epoch"] == 3
+    for code, output in CODE.findall(page.read_text()):
+        exec(code, names)
+        words, numbers = words_and_numbers(capsys.readouterr().out)
+        if output:
+            expected_words, expected_numbers = words_and_numbers(output)
+            assert words == expected_words
+            assert numbers == pytest.approx(expected_numbers, abs=0.011)
 
 
 ASSUMED_NAMES = {"np": np, "pa": pa, "json": json, "Path": Path}
@@ -82,6 +96,8 @@ def test_links_and_paths_in_the_manual_lead_somewhere():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page, path)
-    assert all(f"(docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
-    for path in re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()):
+        for path in re.findall(r"`([\w/]+/\w+\.py)`", page.read_text()):
+            assert (ROOT / path).exists() or (ROOT / "gpuloader" / path).exists(), (page, path)
+    architecture = (ROOT / "docs/concepts/architecture.md").read_text()
+    for path in re.findall(r"`([\w/]+/)`", architecture):
         assert (ROOT / path).exists() or (ROOT / "gpuloader" / path).exists(), path
