@@ -1,1 +1,1 @@
-"""From a dataset's column arguments, and its files' schemas, to what is read."""
+"""Choosing the columns to read and their types, from a dataset's arguments and its schemas."""

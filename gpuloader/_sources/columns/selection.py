@@ -1,4 +1,4 @@
-"""From a dataset's column arguments to what is read, and what each column becomes."""
+"""Resolving a dataset's column arguments to the leaves that are read, and their types."""
 
 from __future__ import annotations
 
@@ -14,24 +14,36 @@ import numpy as np
 from gpuloader._base.arguments import dict_by_column, name_list
 from gpuloader._base.errors import DataError
 from gpuloader._base.limits import MAX_COLUMNS
-from gpuloader._sources import BaseSource, ColumnMetadata
-from gpuloader._sources.columns.drift import common_field, find_leaves, require_one_structure
-from gpuloader._sources.columns.names import Names, starts_of
+from gpuloader._sources import BaseSource
+from gpuloader._sources.columns.drift import (
+    LeafVariants,
+    common_field,
+    find_leaves,
+    require_one_structure,
+)
+from gpuloader._sources.columns.fills import NullFills
+from gpuloader._sources.columns.names import NameResolver, dotted_prefixes
 from gpuloader._sources.columns.spark import find_vectors, warn_of_vectors, with_vectors_as_leaves
 from gpuloader._table import Field, Item, Path
 from gpuloader._table.arrow import ColumnWithMasks, column_from_arrow
-from gpuloader._table.casting import as_item, can_hold, is_valid_fill
+from gpuloader._table.casting import as_item
 from gpuloader._table.dataframes import is_pandas_index
 from gpuloader._table.schema import level_name
 
 
 @dataclass(frozen=True)
 class SelectedColumn:
-    """A leaf to load: `field` has its name in the source and the type it is read as.
+    """A leaf of the source that is loaded, and how it becomes a column of a batch.
 
     Attributes:
-        stored: Given for a column that `dense=` names: what `field` would be without that.
-        is_vector: Whether `path` leads to a dense Spark vector, whose fields are the real leaves.
+        path: Where the leaf is in the source.
+        field: The type that it is read as, under its name in the source.
+        batch_name: Its name after `rename=`.
+        fill: The value that replaces its nulls, or None.
+        is_masked: Whether batches have null masks for it.
+        stored: For a column that `dense=` names, what `field` would be without that; else None.
+        is_vector: Whether it is a Spark vector that `dense=` names. `path` then leads to a struct,
+            whose fields are the real leaves.
         is_cast: Whether `dtypes=` names it.
     """
 
@@ -46,34 +58,33 @@ class SelectedColumn:
 
     @property
     def refuses_null_lists(self) -> bool:
+        """Whether a null list is an error, as it is in a dense column that has no fill."""
         return self.stored is not None and self.fill is None
 
     def to_column(self, table: Any) -> ColumnWithMasks:
-        """This column of a table that the source gave."""
-        data, is_dense = table[self.path[0]], self.stored is not None
+        """Extract this column from a table that the source gave, with its cast and fill done."""
+        data = table[self.path[0]]
+        is_dense = self.stored is not None
         return column_from_arrow(data, self.path, self.field, self.fill, self.is_masked, is_dense)
 
     def batch_fields(self) -> list[Field]:
-        """The column, then its null masks from the outermost level in."""
-        field, is_renamed = self.field, self.batch_name != self.field.name
-        return [
-            replace(field, name=self.batch_name) if is_renamed else field,
-            *(
-                Field(
-                    level_name(f"{self.batch_name}__is_null", level),
-                    np.dtype(bool),
-                    field.shape if level == field.depth else (),
-                    level,
-                )
-                for level in range((field.depth + 1) * self.is_masked)
-            ),
-        ]
+        """Return the column's field in a batch, then those of its null masks, outermost first."""
+        field = self.field
+        is_renamed = self.batch_name != field.name
+        fields = [replace(field, name=self.batch_name) if is_renamed else field]
+        if self.is_masked:
+            for level in range(field.depth + 1):
+                name = level_name(f"{self.batch_name}__is_null", level)
+                shape = field.shape if level == field.depth else ()
+                fields.append(Field(name, np.dtype(bool), shape, level))
+        return fields
 
 
 class Selection:
-    """The column arguments. Each may call a renamed column by its old name or its new one.
+    """A dataset's arguments that choose its columns.
 
-    The name of a struct or map stands for all its fields.
+    Each may call a renamed column by its old name or its new one. The name of a struct or map
+    stands for all its fields.
     """
 
     def __init__(
@@ -88,172 +99,165 @@ class Selection:
         self._columns = None if columns is None else name_list("columns", columns)
         self._targets = None if targets is None else name_list("targets", targets)
         self._rename = dict(dict_by_column("rename", rename))
-        self._old_names = dict(
-            zip(name_list("rename", self._rename.values()), self._rename, strict=True)
-        )
+        new_names = name_list("rename", self._rename.values())
+        self._old_name_of = dict(zip(new_names, self._rename, strict=True))
         self._row_index = name_list("row_index", () if row_index is None else [row_index])
-        asked = [*(self._columns or ()), *(self._targets or ())]
-        asked += [self._old_names.get(start, "") for name in asked for start in starts_of(name)]
-        self._asked = {start for name in asked for start in starts_of(name)}
+        self._candidate_columns = self._find_candidate_columns()
+
+    def _find_candidate_columns(self) -> set[str]:
+        """Return every name of a source's column that `columns` or `targets` could refer to."""
+        names = [*(self._columns or ()), *(self._targets or ())]
+        prefixes = {prefix for name in names for prefix in dotted_prefixes(name)}
+        old_names = {self._old_name_of.get(prefix, "") for prefix in prefixes}
+        return prefixes | {prefix for name in old_names for prefix in dotted_prefixes(name)}
 
     def may_need(self, name: str) -> bool:
-        return self._columns is None or name in self._asked
+        """Tell whether a source's column may be loaded. It can be asked before any file is read."""
+        return self._columns is None or name in self._candidate_columns
 
     def casts(self, dtypes: Any) -> dict[str, Item]:
-        """By the source's names, for formats that must know them before they parse."""
-        return {
-            name if name in self._rename else self._old_names.get(name, name): as_item(dtype, name)
-            for name, dtype in dict_by_column("dtypes", dtypes).items()
-        }
+        """Return `dtypes` by the source's names, for formats that must know them to parse."""
+        casts = {}
+        for name, item in _parse_dtypes(dtypes).items():
+            is_old_name = name in self._rename
+            source_name = name if is_old_name else self._old_name_of.get(name, name)
+            casts[source_name] = item
+        return casts
 
     def resolve(
         self, source: BaseSource, names: list[str], dtypes: Any, fill_null: Any, null_masks: Any
     ) -> tuple[list[SelectedColumn], tuple[str, ...]]:
-        """Check every argument against `source`, whose columns are `names`.
+        """Return the columns to load, and the targets as batches call them.
 
-        Returns what to load, and the targets as batches call them.
+        Every argument is checked against `source`, the names of whose columns are `names`.
         """
-        targets = self._targets
-        if targets is None:
-            targets = [
-                name for name in names if "target" in source.notes.get(name, ColumnMetadata()).tags
-            ]
+        targets = _tagged_targets(source, names) if self._targets is None else self._targets
         found = find_leaves(source.schemas(), lambda name: self.may_need(name) or name in targets)
-        known = Names(names, found, self._rename, source.describe())
+        resolver = NameResolver(names, found, self._rename, source.describe())
         vectors = find_vectors(found)
-        if dense_vectors := self._dense_among(vectors, known):
+        dense_vectors = self._dense_vectors(vectors, resolver)
+        if dense_vectors:
             found = with_vectors_as_leaves(found, dense_vectors)
-            known = Names(names, found, self._rename, source.describe())
+            resolver = NameResolver(names, found, self._rename, source.describe())
 
-        by_target = {}
-        for name in targets:
-            with suppress(ValueError):  # a transform may make it
-                if name not in self._row_index:
-                    by_target[name] = known.leaves(name, "targets", self._targets is not None)
-        listed = self._listed(source, names, found, known)
-        chosen = list(dict.fromkeys(chain(listed, *by_target.values())))
-        _require_some(len(chosen), source)
+        leaves_by_target = self._leaves_by_target(targets, resolver)
+        column_leaves = self._leaves_of_columns(source, names, found, resolver)
+        chosen = list(dict.fromkeys(chain(column_leaves, *leaves_by_target.values())))
+        _require_column_count(len(chosen), source)
         require_one_structure(chosen, found)
-        warn_of_vectors(self._misleading(vectors, chosen, known), source.describe())
+        warn_of_vectors(self._misleading_vectors(vectors, chosen, resolver), source.describe())
 
-        casts = {
-            name: as_item(dtype, name) for name, dtype in dict_by_column("dtypes", dtypes).items()
-        }
-        cast_of, fills = known.by_leaf("dtypes", casts), _Fills(fill_null, known)
-        masks = [] if isinstance(null_masks, bool) else name_list("null_masks", null_masks)
-        masked = known.by_leaf("null_masks", dict.fromkeys(masks))
-        selected = []
-        for path in chosen:
-            cast = cast_of.get(path)
-            if not cast and all(leaf.is_untyped for leaf in found[path]):
-                cast = fills.text_type(path)
-            field = _annotated(common_field(found[path], cast), path, source)
-            fill, is_masked = fills.of(path, field), null_masks is True or path in masked
-            name = known.batch_name(path)
-            selected.append(
-                SelectedColumn(path, field, name, fill, is_masked, is_cast=path in cast_of)
-            )
+        variants_by_leaf = {path: found[path] for path in chosen}
+        selected = _select(variants_by_leaf, source, resolver, dtypes, fill_null, null_masks)
         if self.dense:
-            selected = self._with_dense_marked(selected, dense_vectors, known)
+            selected = self._mark_dense(selected, dense_vectors, resolver)
 
-        in_batch = (
-            map(known.batch_name, by_target[name]) if name in by_target else [name]
-            for name in targets
+        batch_targets: list[str] = []
+        for name in targets:
+            if name in leaves_by_target:
+                batch_targets += map(resolver.batch_name, leaves_by_target[name])
+            else:
+                batch_targets.append(name)
+        return selected, tuple(dict.fromkeys(batch_targets))
+
+    def _leaves_by_target(
+        self, targets: list[str], resolver: NameResolver
+    ) -> dict[str, list[Path]]:
+        """Return the leaves of those targets that the source has."""
+        are_from_user = self._targets is not None
+        leaves = {}
+        for name in targets:
+            if name not in self._row_index:
+                with suppress(ValueError):  # a transform may make it
+                    leaves[name] = resolver.leaves(name, "targets", prefers_new_name=are_from_user)
+        return leaves
+
+    def _leaves_of_columns(
+        self, source: BaseSource, names: list[str], found: Iterable[Path], resolver: NameResolver
+    ) -> list[Path]:
+        """Return the leaves that `columns` stands for, in order."""
+        if self._columns is not None:
+            paths = []
+            for name in self._columns:
+                is_row_index = name in self._row_index and name not in resolver
+                if not is_row_index:
+                    paths += resolver.leaves(name, "columns")
+            return paths
+        default_columns = (
+            name for name in names if name not in source.optional and not is_pandas_index(name)
         )
-        return selected, tuple(dict.fromkeys(chain(*in_batch)))
+        position = {name: index for index, name in enumerate(default_columns)}
+        paths = [path for path in found if path[0] in position]
+        return sorted(paths, key=lambda path: position[path[0]])
 
-    def _dense_among(self, vectors: list[Path], known: Names) -> list[Path]:
-        """The vectors that `dense` names, by their own name or by that of a struct around them."""
-        named = [set(known.leaves(name, "dense")) for name in self.dense]
-        return [
-            path
-            for path in vectors
-            if any({(*path, "indices"), (*path, "values")} <= leaves for leaves in named)
-        ]
+    def _dense_vectors(self, vectors: list[Path], resolver: NameResolver) -> list[Path]:
+        """Return the vectors that `dense` names, by their own name or by that of their struct."""
+        leaves_by_name = [set(resolver.leaves(name, "dense")) for name in self.dense]
 
-    def _misleading(self, vectors: list[Path], chosen: list[Path], known: Names) -> list[Path]:
-        """The vectors whose `values` are loaded. Whoever names their `indices` knows the form."""
+        def is_named(vector: Path) -> bool:
+            fields = {(*vector, "indices"), (*vector, "values")}
+            return any(fields <= leaves for leaves in leaves_by_name)
+
+        return list(filter(is_named, vectors))
+
+    def _misleading_vectors(
+        self, vectors: list[Path], chosen: list[Path], resolver: NameResolver
+    ) -> list[Path]:
+        """Return the vectors whose `values` are loaded, and might be taken for the whole vector.
+
+        A user who names a vector's `indices` in `columns` knows better.
+        """
         if not vectors:
             return []
-        named = [known.leaves(name, "columns") for name in self._columns or () if name in known]
-        return [
-            path
-            for path in vectors
-            if (*path, "values") in chosen and [(*path, "indices")] not in named
+        leaves_by_name = [
+            resolver.leaves(name, "columns") for name in self._columns or () if name in resolver
         ]
+        misleading = []
+        for vector in vectors:
+            names_indices = [(*vector, "indices")] in leaves_by_name
+            if (*vector, "values") in chosen and not names_indices:
+                misleading.append(vector)
+        return misleading
 
-    def _with_dense_marked(
-        self, selected: list[SelectedColumn], vectors: list[Path], known: Names
+    def _mark_dense(
+        self, selected: list[SelectedColumn], vectors: list[Path], resolver: NameResolver
     ) -> list[SelectedColumn]:
-        """Of a struct, `dense` means the fields that can be arrays. Shapes are found later."""
+        """Return the columns, with those that `dense` names marked. Shapes are found later.
+
+        The name of a struct means those of its fields that can be arrays.
+        """
+
+        def can_be_dense(column: SelectedColumn) -> bool:
+            has_axes = column.field.is_list or bool(column.field.shape)
+            return column.path in vectors or (has_axes and not column.field.is_text)
+
         by_path = {column.path: column for column in selected}
         for name in self.dense:
-            named = [by_path[path] for path in known.leaves(name, "dense") if path in by_path]
-            suited = [
-                column
-                for column in named
-                if column.path in vectors
-                or ((column.field.is_list or column.field.shape) and not column.field.is_text)
-            ]
-            if named and not suited and len(known.leaves(name, "dense")) == len(named):
+            leaves = resolver.leaves(name, "dense")
+            loaded = [by_path[path] for path in leaves if path in by_path]
+            suitable = list(filter(can_be_dense, loaded))
+            if loaded and len(loaded) == len(leaves) and not suitable:
                 raise ValueError(
-                    f"dense: column {named[0].field.name!r} is {named[0].field.type}, not a list "
+                    f"dense: column {loaded[0].field.name!r} is {loaded[0].field.type}, not a list "
                     "of numbers or a vector; leave it out of dense="
                 )
-            for column in suited:
+            for column in suitable:
                 is_vector = column.path in vectors
                 by_path[column.path] = replace(column, stored=column.field, is_vector=is_vector)
         return list(by_path.values())
 
-    def _listed(
-        self, source: BaseSource, names: list[str], found: Iterable[Path], known: Names
-    ) -> list[Path]:
-        """The leaves that `columns` stands for."""
-        if self._columns is not None:
-            listed = (
-                name for name in self._columns if name in known or name not in self._row_index
-            )
-            return [path for name in listed for path in known.leaves(name, "columns")]
-        usual = (
-            name for name in names if name not in source.optional and not is_pandas_index(name)
-        )
-        place = {name: index for index, name in enumerate(usual)}
-        return sorted((path for path in found if path[0] in place), key=lambda path: place[path[0]])
+
+def _parse_dtypes(dtypes: Any) -> dict[str, Item]:
+    return {name: as_item(dtype, name) for name, dtype in dict_by_column("dtypes", dtypes).items()}
 
 
-class _Fills:
-    """A fill for one column must suit it. One for several serves those that it suits."""
-
-    def __init__(self, fill_null: Any, known: Names) -> None:
-        given = fill_null if isinstance(fill_null, Mapping) else {}
-        self._general = None if given is fill_null else fill_null
-        if not (
-            isinstance(self._general, str | bytes | None) or can_hold(np.dtype(float), fill_null)
-        ):
-            raise TypeError(
-                f"fill_null must be a number, a bool, text or a dict, not {fill_null!r}"
-            )
-        self._by_leaf = known.by_leaf("fill_null", given)
-        named = (known.leaves(name, "fill_null") for name in given)
-        self._exact = {paths[0] for paths in named if len(paths) == 1}
-
-    def text_type(self, path: Path) -> Item | None:
-        fill = self._by_leaf.get(path)
-        return as_item(type(fill), path[0]) if isinstance(fill, str | bytes) else None
-
-    def of(self, path: Path, field: Field) -> Any:
-        fill = self._by_leaf.get(path, self._general)
-        if fill is None or is_valid_fill(field, fill):
-            return fill
-        if path in self._exact:
-            raise ValueError(
-                f"fill_null: column {field.name!r} is {field.type}, which cannot hold "
-                f"{fill!r}; choose another value, or cast the column with dtypes="
-            )
-        return None
+def _tagged_targets(source: BaseSource, names: list[str]) -> list[str]:
+    """Return the columns that the source's metadata tags as targets."""
+    notes = source.notes
+    return [name for name in names if name in notes and "target" in notes[name].tags]
 
 
-def _require_some(columns: int, source: BaseSource) -> None:
+def _require_column_count(columns: int, source: BaseSource) -> None:
     if not columns:
         raise ValueError(f"no columns to load from {source.describe()}; name at least one")
     if columns > MAX_COLUMNS:
@@ -263,20 +267,54 @@ def _require_some(columns: int, source: BaseSource) -> None:
         )
 
 
-def _annotated(field: Field, path: Path, source: BaseSource) -> Field:
-    """With what the source notes of it. Lists of one length become an axis, as in Merlin."""
-    if (note := source.notes.get(field.name)) is None:
+def _select(
+    variants_by_leaf: Mapping[Path, LeafVariants],
+    source: BaseSource,
+    resolver: NameResolver,
+    dtypes: Any,
+    fill_null: Any,
+    null_masks: Any,
+) -> list[SelectedColumn]:
+    """Return a column for each leaf, with its type, fill and masks decided."""
+    casts = resolver.by_leaf("dtypes", _parse_dtypes(dtypes))
+    fills = NullFills(fill_null, resolver)
+    masked_names = [] if isinstance(null_masks, bool) else name_list("null_masks", null_masks)
+    masked_leaves = resolver.by_leaf("null_masks", dict.fromkeys(masked_names))
+    selected = []
+    for path, variants in variants_by_leaf.items():
+        cast = casts.get(path)
+        if not cast and all(leaf.is_untyped for leaf in variants):
+            cast = fills.text_type(path)  # a leaf that is always null takes its fill's type
+        field = _with_metadata(common_field(variants, cast), path, source)
+        column = SelectedColumn(
+            path,
+            field,
+            batch_name=resolver.batch_name(path),
+            fill=fills.value_for(path, field),
+            is_masked=null_masks is True or path in masked_leaves,
+            is_cast=path in casts,
+        )
+        selected.append(column)
+    return selected
+
+
+def _with_metadata(field: Field, path: Path, source: BaseSource) -> Field:
+    """Return the field with the tags and cardinality that the source knows for it.
+
+    Lists that the metadata gives one length become an axis, as in Merlin, if the counts agree.
+    """
+    metadata = source.notes.get(field.name)
+    if metadata is None:
         return field
-    field = replace(field, tags=note.tags, cardinality=note.cardinality)
-    if note.length is None or field.depth != 1 or field.shape or field.is_text:
+    field = replace(field, tags=metadata.tags, cardinality=metadata.cardinality)
+    if metadata.length is None or field.depth != 1 or field.shape or field.is_text:
         return field
-    if np.array_equal(
-        source.sizes(path, field).values, np.multiply(source.partition_rows, note.length)
-    ):
-        return replace(field, depth=0, shape=(note.length,))
+    expected_counts = np.multiply(source.partition_rows, metadata.length)
+    if np.array_equal(source.sizes(path, field).values, expected_counts):
+        return replace(field, depth=0, shape=(metadata.length,))
     warnings.warn(
         f"column {field.name!r} stays a list: the NVTabular schema gives it a length of "
-        f"{note.length}, which not all its rows have",
-        stacklevel=4,
+        f"{metadata.length}, which not all its rows have",
+        stacklevel=5,
     )
     return field
