@@ -1,4 +1,4 @@
-"""Files that cannot be opened: one error that names them all, or one warning if they are skipped.
+"""Reporting the files that cannot be opened, in one error or, if they are skipped, one warning.
 
 A file is bad only for a lasting cause, which every rank will find too. A store that fails or
 refuses is always an error, since skipping would then give the ranks different rows.
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 class DamagedError(UnreadableError):
-    """A file's own bytes are at fault, and not the way to them."""
+    """A file's own bytes are at fault, and not the store or the connection."""
 
 
 class ForbiddenError(UnreadableError, PermissionError):
@@ -26,7 +26,10 @@ class ForbiddenError(UnreadableError, PermissionError):
 
 
 class BadFile(NamedTuple):
-    """`message` and `kind` are those of its error, whose traceback would keep its bytes alive."""
+    """A file that cannot be opened, with the message and class of its error.
+
+    The error itself is not kept, since its traceback would keep the file's bytes alive.
+    """
 
     name: str
     message: str
@@ -34,23 +37,25 @@ class BadFile(NamedTuple):
 
     @classmethod
     def of(cls, name: str, error: DataError) -> BadFile:
+        """Return the record of an error, with the file's name added if the message lacks it."""
         message = str(error) if name in str(error) else f"{name}: {error}"
         return cls(name, message, type(error))
 
 
 def unless_inaccessible(found: FoundFiles, error: OSError) -> BadFile:
-    """For a local file that is missing or forbidden. Any other error is raised again."""
+    """Return a `BadFile` if `error` shows a local file missing or forbidden; else raise it."""
     name = found.entry.path
     if not found.store.is_remote and error.filename == name:
         if isinstance(error, PermissionError):
-            return forbidden(name)
+            return forbidden_file(name)
         if isinstance(error, FileNotFoundError):
             message = f"{name} is missing, or is a link to nothing; restore it or leave it out"
             return BadFile(name, message, RemovedError)
     raise error
 
 
-def forbidden(name: str) -> BadFile:
+def forbidden_file(name: str) -> BadFile:
+    """Return the record of a local file whose permissions do not let it be read."""
     message = f"{name} may not be read; change its permissions or leave it out"
     return BadFile(name, message, ForbiddenError)
 
@@ -69,17 +74,20 @@ def require_skippable(bad_files: Sequence[BadFile], has_good_files: bool, skips:
 
 
 def warn_of_skipped(bad_files: Sequence[BadFile], when: str = "") -> None:
+    """Warn once of all the `bad_files`, if there are any. `when` is inserted into the message."""
     if bad_files:
         count = "1 file was" if len(bad_files) == 1 else f"{len(bad_files):,} files were"
-        warnings.warn(f"{count} left out by skip_bad_files{when}:{listed(bad_files)}", stacklevel=1)
+        message = f"{count} left out by skip_bad_files{when}:{listed(bad_files)}"
+        warnings.warn(message, stacklevel=1)
 
 
 def listed(bad_files: Sequence[BadFile]) -> str:
+    """Return the files' messages, each on a new, indented line."""
     return "".join(f"\n  {file.message}" for file in bad_files)
 
 
 class WatchedFile(File):
-    """A file that notes a failure to get its bytes, which a parser may report as damage."""
+    """A file that records any failure to get its bytes, since a parser may report it as damage."""
 
     failure: Exception | None = None
 
@@ -87,12 +95,13 @@ class WatchedFile(File):
         vars(self).update(vars(file))
 
     def read(self, start: int, stop: int) -> bytes:
-        return self._watching(super().read, start, stop)
+        return self._record_failure(super().read, start, stop)
 
     def require_unchanged(self) -> None:
-        self._watching(super().require_unchanged)
+        self._record_failure(super().require_unchanged)
 
-    def _watching(self, request: Callable[..., Result], *arguments: int) -> Result:
+    def _record_failure(self, request: Callable[..., Result], *arguments: int) -> Result:
+        """Call `request`, and keep any error that it raises as `failure`."""
         try:
             return request(*arguments)
         except (DataError, OSError) as error:

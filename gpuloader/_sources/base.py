@@ -22,144 +22,235 @@ from gpuloader._table.device_table import DeviceTable
 
 
 class ColumnMetadata(NamedTuple):
-    """What a source knows of a column beyond its type."""
+    """What a source knows about a column beyond its type, as from an NVTabular schema."""
 
     tags: frozenset[str] = frozenset()
     cardinality: int | None = None
-    length: int | None = None  # of each of its lists
+    length: int | None = None  # of every list in the column
 
 
 class Sizes(NamedTuple):
-    """For each partition of a leaf: about how many values it has, and how many bytes of text."""
+    """The approximate size of one leaf column. Each field has a number for each partition."""
 
     values: ArrayLike
     text_bytes: ArrayLike = 0
 
 
-def partitions_of(rows: int, each: int) -> list[int]:
-    """The sizes of equal partitions, and of a shorter last one."""
-    return [min(each, rows - start) for start in range(0, rows, each)]
+def partitions_of(rows: int, rows_per_partition: int) -> list[int]:
+    """Return the row counts of equal partitions, of which the last may be shorter."""
+    starts = range(0, rows, rows_per_partition)
+    return [min(rows_per_partition, rows - start) for start in starts]
 
 
 class BaseSource(Source):
-    """What the library asks of a source. Users' classes are wrapped, and inherit none of it."""
+    """The base class of the library's own formats.
 
-    device: int | None = None  # the GPU that holds the data, if one does
-    device_table: DeviceTable | None = None  # all the data, if it is one table there
+    A subclass must set `schema` and `partition_rows`, and define `read`, as for any `Source`.
+    Every attribute and method that is added here is optional, and has a safe default. A user's
+    `Source` is wrapped in a `CustomSource`, so it inherits none of these names.
+
+    A *leaf* is a column, or a field of a struct or map, that has no fields of its own. Its `Path`
+    is the column's name followed by those of the fields. A *place* is what an error message calls
+    a file, or another origin of rows.
+
+    Attributes:
+        device: The GPU that holds the data, if one does. Its tables are then `DeviceTable`s.
+        device_table: All the data, if it is one table on that GPU. The reader can then use its
+            columns without a copy.
+        is_remote: Whether reading waits for a network, and so gains from more threads.
+        is_in_memory: Whether all the rows are in memory, and so are cheap to read again.
+        is_seekable: Whether any row can be read without reading those around it. Such a source
+            should define `take` and `repartitioned`.
+        notes: Metadata by column name, which `Selection` copies to the dataset's schema.
+        optional: The columns that `Selection` loads only if the user names them.
+        declares_types: Whether `schema` has the right types whatever the files store, so that
+            `FilteredSource` must cast to them.
+        deletions: The rows that the partitions still hold and that `FilteredSource` must drop.
+        table_version: The name of a table format, and the version of the table that is read.
+    """
+
+    device: int | None = None
+    device_table: DeviceTable | None = None
     is_remote = False
     is_in_memory = False
-    is_seekable = False  # whether any row can be had without reading those around it
+    is_seekable = False
     notes: Mapping[str, ColumnMetadata] = {}
-    optional: Collection[str] = ()  # columns that are loaded only if they are named
-    declares_types = False  # whether `schema` has the right types, whatever the files store
-    deletions: Deletions | None = None  # rows that its partitions hold, and that are no data
-    table_version: tuple[str, int] | None = None  # a table format's name, and a version of it
+    optional: Collection[str] = ()
+    declares_types = False
+    deletions: Deletions | None = None
+    table_version: tuple[str, int] | None = None
+
+    # Describing the data
 
     def count_files(self) -> int:
+        """Return the number of files, or 0 if the data is not in files.
+
+        The command line shows it. `dense=` takes the counts in `sizes` as exact if there are files.
+        """
         return 0
 
     def schemas(self) -> Mapping[str, pa.Schema]:
-        """Each distinct schema among the partitions, by the first place that has it."""
+        """Return each distinct schema among the partitions, by the first place that has it.
+
+        `Selection` and `FilteredSource` unify these into one type for each column. Override it if
+        partitions can differ.
+        """
         return {self.describe(): self.schema}
 
     def class_names(self) -> Mapping[str, ClassNames]:
-        """Those that the metadata gives to label columns, by the place that has them."""
+        """Return the class names of the label columns, by the place that records them.
+
+        `with_class_names` copies them to the dataset's schema. Override it if `schemas` lack the
+        files' Hugging Face metadata.
+        """
         return {place: class_names_in(schema) for place, schema in self.schemas().items()}
 
-    def pieces(
-        self, partition: int, columns: list[str], rows: int, background: Background
-    ) -> Iterator[Any]:
-        """A partition, `rows` at a time. The call may start downloads, but must not wait."""
-        if rows < self.partition_rows[partition]:
-            yield from self.stream(partition, columns, rows)
-        else:
-            yield self.read(partition, columns)
-
     def sizes(self, path: Path, field: Field) -> Sizes:
-        """Asked for lists and for text."""
+        """Return about how many values and bytes of text a leaf has in each partition.
+
+        `SourceReader` calls it for lists and for text, to fit windows to the memory budget. The
+        default assumes a fixed length for every list and string.
+        """
         values = self.count_values(path[0]) if field.is_list else self.partition_rows
-        return Sizes(values, [each * ASSUMED_LENGTH * field.is_text for each in values])
+        bytes_per_value = ASSUMED_LENGTH if field.is_text else 0
+        return Sizes(values, [count * bytes_per_value for count in values])
 
     def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        """Partitions that are known to have null values. A null list is not one.
+        """Return the partitions in which a leaf is known to have null values.
 
-        It may read a partition to make sure, so take no more of them than are needed.
+        A null list is not a null value. `SourceReader` calls it to report a missing `fill_null`
+        before the first batch; by default, nulls are found only when they are read. An override
+        may read a partition to make sure, so take no more results than are needed.
         """
         return ()
 
     def with_nulls_among(
         self, path: Path, field: Field, is_wanted: Callable[[int], bool]
     ) -> Iterable[int]:
-        """`with_nulls`, for a caller that would discard the other partitions."""
+        """Return those of the wanted partitions in which a leaf is known to have null values.
+
+        `FilteredSource` calls it. Override it to avoid reading the unwanted partitions.
+        """
         return filter(is_wanted, self.with_nulls(path, field))
 
-    def state_fingerprint(self) -> Iterable[bytes]:
-        """What tells this data from other data of the same size. Stored states depend on it."""
-        return ()
-
-    def fingerprint(self) -> Iterable[Any] | None:
-        """Bytes that change whenever the rows could, if there are such. Caches depend on it."""
-        return None
-
-    def take(self, rows: Array, columns: list[str]) -> pa.Table | None:
-        """These rows, if that is cheaper than reading through their partitions."""
-        return None
-
-    def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
-        """The same data, read through `replace(file)`, if it is in remote Parquet files."""
-        return None
-
-    def sample(self) -> Iterable[Any]:
-        """A few rows that do the same, where those are cheap to get."""
-        return ()
-
     def verdicts(self) -> Sequence[bool | None]:
-        """For each partition, whether the filter keeps all rows or none, where metadata tells."""
+        """Return what metadata shows about the filter that the source was opened with.
+
+        For each partition, True means that the filter keeps every row, False that it keeps none,
+        and None that it is unknown. `FilteredSource` reads only the unknown ones to count rows.
+        """
         return [None] * len(self.partition_rows)
 
+    # Reading
+
+    def pieces(
+        self, partition: int, columns: list[str], rows: int, background: Background
+    ) -> Iterator[pa.Table]:
+        """Return a partition's rows in tables of exactly `rows` rows, except for the last.
+
+        `SourceReader` reads through it, and the default calls `read` or `stream`. Override it to
+        start downloads on `background`. The call itself must not wait; only the iterator may.
+        """
+        if rows < self.partition_rows[partition]:
+            yield from self.stream(partition, columns, rows)
+        else:
+            yield self.read(partition, columns)
+
+    def take(self, rows: Array, columns: list[str]) -> pa.Table | None:
+        """Return the rows with these numbers, or None if reading their partitions is cheaper.
+
+        `SourceReader.take` tries it first, for indexing and for subsets.
+        """
+        return None
+
     def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
-        """Hints: the only leaves that are needed, and the times not wanted in nanoseconds."""
+        """Take note of what the dataset will read. The source is free to ignore it.
+
+        It is called once the columns are chosen. Only `leaves` will be needed, and the columns in
+        `microseconds` have times that are not wanted in nanoseconds.
+        """
         return
 
     def repartitioned(self, rows: int) -> BaseSource:
-        """The same data in partitions of `rows`, if this source can start reading at any row."""
+        """Return the same data in partitions of `rows`, or `self` if it cannot be cut anywhere.
+
+        `SourceReader.repartition` calls it.
+        """
         return self
+
+    def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
+        """Return a copy that reads each remote `ParquetFile` through `replace(file)`.
+
+        It returns None if there are no such files. `cache(raw=True)` calls it, to keep the bytes.
+        """
+        return None
+
+    # Identifying the data. What these return enters stored hashes, so it must not change.
+
+    def state_fingerprint(self) -> Iterable[bytes]:
+        """Return bytes that tell this data from other data with the same row counts.
+
+        `SourceReader` hashes them into a loader's state, so that resuming on other data fails.
+        """
+        return ()
+
+    def sample(self) -> Iterable[pa.Table]:
+        """Return a few small tables of rows, if they are cheap to get.
+
+        `SourceReader` hashes their values into a loader's state, with `state_fingerprint`.
+        """
+        return ()
+
+    def fingerprint(self) -> Iterable[Any] | None:
+        """Return bytes, buffers or strings that change whenever the rows could have changed.
+
+        `SourceReader` hashes them into a cache's key. None means that the source cannot tell, and
+        `cache` then needs a `version`.
+        """
+        return None
 
 
 class SeekableSource(BaseSource):
-    """Rows that are fetched one by one, by `take`, and so can be cut anywhere."""
+    """The base class of sources that fetch rows by number, and so can be cut anywhere.
+
+    A subclass sets `schema` and defines `take`. No partition has more than `most_at_once` rows.
+    """
 
     is_seekable = True
 
     def __init__(self, rows: int, most_at_once: int) -> None:
-        self._most_at_once = self._rows_each = most_at_once
+        self._max_rows_per_partition = most_at_once
+        self._rows_per_partition = most_at_once
         self.partition_rows = partitions_of(rows, most_at_once)
 
     @abstractmethod
-    def take(self, rows: Array, columns: list[str]) -> pa.Table: ...
+    def take(self, rows: Array, columns: list[str]) -> pa.Table:
+        """Return the rows with these numbers, in this order. All reading goes through it."""
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
-        first = partition * self._rows_each
-        return self.take(first + np.arange(self.partition_rows[partition]), columns)
+        first_row = partition * self._rows_per_partition
+        return self.take(first_row + np.arange(self.partition_rows[partition]), columns)
 
     def repartitioned(self, rows: int) -> BaseSource:
         source = copy.copy(self)
-        source._rows_each = min(rows, self._most_at_once)
-        source.partition_rows = partitions_of(sum(self.partition_rows), source._rows_each)
+        source._rows_per_partition = min(rows, self._max_rows_per_partition)
+        source.partition_rows = partitions_of(sum(self.partition_rows), source._rows_per_partition)
         return source
 
 
 class Format:
-    """What the classes of `gpuloader.formats` are: a source that shows none of its members."""
+    """The base class of `gpuloader.formats`. It wraps a source, whose members thus stay private."""
 
     _source: BaseSource | Snapshot
-    _places: Places | None = None  # a table has none
-    _index: Any = None  # with one, `_source` has no files
+    _places: Places | None = None  # None for a Delta or Iceberg table
+    _index: Any = None  # the `index` argument; if it is given, `_source` has no files
 
     def _search(
         self, paths: Paths, options: Mapping[str, Any] | None, index: Any
     ) -> list[list[FoundFiles]]:
-        self._places, self._index = places_of(paths, options), index
+        """Record the arguments, and return each path's files unless an index will list them."""
+        self._places = places_of(paths, options)
+        self._index = index
         return find_files(self._places) if index is None else []
 
     def __repr__(self) -> str:

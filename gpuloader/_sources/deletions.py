@@ -11,17 +11,21 @@ from gpuloader._table import Array
 
 
 class Deletions:
-    """Rows go by their stored numbers, which count through all the files and skip nothing."""
+    """The set of a table's deleted rows.
+
+    A row is identified by its stored number, which counts through all the files and includes
+    deleted rows.
+    """
 
     def __init__(self, rows: Array) -> None:
-        self._rows = rows.astype("<i8", copy=False)  # rising and distinct
+        self._rows = rows.astype("<i8", copy=False)  # ascending and distinct
 
     def counts(self, borders: Sequence[int]) -> list[int]:
-        """How many lie between each border and the next."""
+        """Return how many deleted rows lie between each border and the next."""
         return np.diff(self._rows.searchsorted(borders)).tolist()
 
-    def live(self, positions: Array, first_row: int) -> Array:
-        """Those of the rising `positions` that are not deleted. They count from `first_row`."""
+    def drop_deleted(self, positions: Array, first_row: int) -> Array:
+        """Return those of the ascending `positions`, counted from `first_row`, that remain."""
         if not len(positions):
             return positions
         length = int(positions[-1]) + 1
@@ -31,8 +35,9 @@ class Deletions:
         return positions[is_live[positions]]
 
     def renumbered(self, rows: Array) -> Array:
-        """The numbers that rows have among those that are not deleted."""
+        """Convert stored numbers to numbers among the rows that are not deleted."""
         return rows - self._rows.searchsorted(rows)
 
     def digest(self) -> bytes:
+        """Return a hash of the set, for a state's fingerprint."""
         return hashlib.sha256(self._rows.data).digest()

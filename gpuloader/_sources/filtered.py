@@ -1,4 +1,4 @@
-"""The rows of another source that a filter keeps, and that its table has not deleted."""
+"""A source that applies a filter, and a table's deletions, to another source."""
 
 from __future__ import annotations
 
@@ -18,28 +18,43 @@ from gpuloader._base.progress import RunJobs, map_with_progress
 from gpuloader._base.workers import FETCH_THREADS, Background, Workers, no_background
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import in_pieces, taken
-from gpuloader._sources.row_filter import RowFilter
+from gpuloader._sources.row_filter import RowFilter, without_dictionary
 from gpuloader._table import Array, Field, Path
 from gpuloader._table.device_table import with_columns
 
-# Can be asked for like a column: each row's number in the source, before the filter.
+# The name of a pseudo-column that has each row's number in the source, before the filter.
 ROW_NUMBER = "\0row"
-_COUNTING_ROWS = 1 << 16
-_PARTITIONS_IN_A_JOB = 16
+_COUNTING_PIECE_ROWS = 1 << 16
+_PARTITIONS_PER_JOB = 16
 _REMOTE_COUNTING_THREADS = 16  # fewer than the requests in flight, since each holds decoded rows
 
 
 class KeptRows(NamedTuple):
-    """For each partition: how many rows the filter keeps, and if only some, a checksum of which."""
+    """What a filter keeps of a source.
+
+    Attributes:
+        rows: The number of rows kept in each partition.
+        checksums: A checksum of the kept rows' positions, by partition. It is there only for the
+            partitions in which the filter keeps some rows and drops others.
+    """
 
     rows: list[int]
     checksums: dict[int, int]
 
 
-class FilteredSource(BaseSource):
-    """Opening reads the filter's columns where metadata cannot tell how many rows it keeps.
+class _PartitionCount(NamedTuple):
+    """The number of rows kept in one partition, and a checksum of their positions."""
 
-    Only those counts are stored. Each pass applies the filter anew, so memory stays flat.
+    rows: int
+    checksum: int
+
+
+class FilteredSource(BaseSource):
+    """The rows of another source that a filter keeps, and that its table has not deleted.
+
+    It has the same partitions, with fewer rows. To count those, it reads the filter's columns
+    wherever metadata cannot tell, unless `kept` brings the counts from an index. Only the counts
+    are stored. Each pass applies the filter anew, so memory stays flat.
     """
 
     def __init__(
@@ -47,102 +62,22 @@ class FilteredSource(BaseSource):
     ) -> None:
         if source.device is not None:
             raise ValueError("filter: Arrow cannot filter data on a GPU; filter it there first")
-        self._source, self._unfiltered, self._filter = source, source, row_filter
-        self.schema, self.table_version = source.schema, source.table_version
+        self._source = source
+        self._filter = row_filter
+        self.schema = source.schema
+        self.table_version = source.table_version
         self._inputs: list[str] = []
+        self._casts: dict[str, pa.DataType] = {}
         if row_filter:
-            common, self._casts = _common_types(source, row_filter)
-            self._inputs = row_filter.columns_in(common, source.describe())
+            common_schema, self._casts = _common_types(source, row_filter)
+            self._inputs = row_filter.columns_read(common_schema, source.describe())
+        # The number of each unfiltered partition's first row, and then the total.
         self._first_rows = list(accumulate(source.partition_rows, initial=0))
         self._kept = kept
 
-    @cached_property
-    def partition_rows(self) -> list[int]:  # type: ignore[override]
-        return self.kept().rows
-
-    def kept(self, run_jobs: RunJobs | None = None) -> KeptRows:
-        if self._kept is None:
-            self._kept = self._count_all(run_jobs)
-        return self._kept
-
-    def _count_all(self, run_jobs: RunJobs | None) -> KeptRows:
-        rows = list(self._source.partition_rows)
-        verdicts = self._verdicts() if self._filter else [True] * len(rows)
-        if deletions := self._source.deletions:
-            rows = np.subtract(rows, deletions.counts(self._first_rows)).tolist()
-        unknown = [
-            index for index, verdict in enumerate(verdicts) if verdict is None and rows[index]
-        ]
-        if run_jobs:
-            step = _PARTITIONS_IN_A_JOB
-            jobs = [unknown[at : at + step] for at in range(0, len(unknown), step)]
-            counts = list(chain.from_iterable(run_jobs(self._count_some, jobs, "Filtering")))
-        else:
-            counts = self._count_some(unknown, "Filtering")
-        kept = KeptRows([size if verdicts[index] else 0 for index, size in enumerate(rows)], {})
-        for index, (found, checksum) in zip(unknown, counts, strict=True):
-            kept.rows[index] = found
-            if 0 < found < rows[index]:
-                kept.checksums[index] = checksum
-        return kept
-
-    def _verdicts(self) -> Sequence[bool | None]:
-        """A file is judged in its own types, which round and overflow unlike the common ones."""
-        for name in self._casts.keys() & self._inputs:
-            schemas = self._source.schemas().values()
-            types = {field.type for schema in schemas for field in schema if field.name == name}
-            if sum(map(pa.types.is_primitive, types - {pa.null()})) > 1:
-                return [None] * len(self._source.partition_rows)
-        return self._source.verdicts()
-
-    def _count_some(self, partitions: list[int], doing: str | None = None) -> list[tuple[int, int]]:
-        threads = _REMOTE_COUNTING_THREADS if self._source.is_remote else cores_for_rank()
-        fetchers = Workers(FETCH_THREADS)
-        try:
-            counting = partial(self._count, fetchers.submit)
-            return map_with_progress(counting, partitions, threads, doing)
-        finally:
-            fetchers.close()
-
-    def read(self, partition: int, columns: list[str]) -> pa.Table:
-        return next(
-            self.pieces(partition, columns, self._source.partition_rows[partition], no_background)
-        )
-
-    def describe(self, partition: int | None = None) -> str:
-        return self._source.describe(partition)
-
-    def pieces(
-        self, partition: int, columns: list[str], rows: int, background: Background
-    ) -> Iterator[Any]:
-        stored = [name for name in columns if name != ROW_NUMBER]
-        first_rows = count(self._first_rows[partition], rows)
-        if self.is_whole(partition):
-            tables = self._unfiltered.pieces(partition, stored, rows, background)
-            return map(self._numbered, tables, first_rows) if ROW_NUMBER in columns else tables
-
-        def kept(table: pa.Table, first_row: int) -> pa.Table:
-            positions = self._positions_in(table, partition, first_row, rows)
-            numbers = (
-                {ROW_NUMBER: self._numbers(positions + first_row)} if ROW_NUMBER in columns else {}
-            )
-            return with_columns(taken(table.select(stored), positions), numbers)
-
-        needed = list(dict.fromkeys([*stored, *self._inputs]))
-        tables = self._source.pieces(partition, needed, rows, background)
-        return in_pieces(map(kept, tables, first_rows), rows)
-
-    def _numbered(self, table: Any, first_row: int) -> Any:
-        numbers = self._numbers(np.arange(table.num_rows) + first_row)
-        return with_columns(table, {ROW_NUMBER: numbers})
-
-    def _numbers(self, stored_rows: Array) -> pa.Array:
-        deletions = self._source.deletions
-        return pa.array(deletions.renumbered(stored_rows) if deletions else stored_rows)
-
     @property
     def unfiltered(self) -> BaseSource:
-        return self._unfiltered
+        return self._source
 
     @property
     def inputs(self) -> list[str]:
@@ -150,118 +85,248 @@ class FilteredSource(BaseSource):
         return self._inputs
 
     def over(self, source: BaseSource) -> FilteredSource:
-        """The same filter over the same rows, got in another way."""
+        """Return the same filter and counts over `source`, which must have the same rows."""
         filtered = copy.copy(self)
-        filtered._source = filtered._unfiltered = source
+        filtered._source = source
         return filtered
 
+    # Counting
+
+    @cached_property
+    def partition_rows(self) -> list[int]:  # type: ignore[override]
+        return self.kept().rows
+
+    def is_whole(self, partition: int) -> bool:
+        """Tell whether every row of a partition is kept."""
+        return self.partition_rows[partition] == self._source.partition_rows[partition]
+
+    def kept(self, run_jobs: RunJobs | None = None) -> KeptRows:
+        """Return the counts of kept rows. The first call counts them, with `run_jobs` if given."""
+        if self._kept is None:
+            self._kept = self._count_all(run_jobs)
+        return self._kept
+
+    def _count_all(self, run_jobs: RunJobs | None) -> KeptRows:
+        pruning_results = self._usable_pruning_results()
+        live_rows = list(self._source.partition_rows)
+        if deletions := self._source.deletions:
+            live_rows = np.subtract(live_rows, deletions.counts(self._first_rows)).tolist()
+
+        kept = KeptRows(rows=[0] * len(live_rows), checksums={})
+        undecided = []
+        for partition, keeps_all in enumerate(pruning_results):
+            if keeps_all:
+                kept.rows[partition] = live_rows[partition]
+            elif keeps_all is None and live_rows[partition]:
+                undecided.append(partition)
+
+        if run_jobs:
+            starts = range(0, len(undecided), _PARTITIONS_PER_JOB)
+            jobs = [undecided[start : start + _PARTITIONS_PER_JOB] for start in starts]
+            counts = list(chain.from_iterable(run_jobs(self._count_partitions, jobs, "Filtering")))
+        else:
+            counts = self._count_partitions(undecided, "Filtering")
+        for partition, (rows, checksum) in zip(undecided, counts, strict=True):
+            kept.rows[partition] = rows
+            if 0 < rows < live_rows[partition]:
+                kept.checksums[partition] = checksum
+        return kept
+
+    def _usable_pruning_results(self) -> Sequence[bool | None]:
+        """Return the source's pruning results, or all None if its files' types differ.
+
+        A file is pruned in its own types, which round and overflow unlike the common ones.
+        """
+        partition_count = len(self._source.partition_rows)
+        if not self._filter:
+            return [True] * partition_count
+        for name in self._casts.keys() & self._inputs:
+            schemas = self._source.schemas().values()
+            types = {field.type for schema in schemas for field in schema if field.name == name}
+            primitive_types = set(filter(pa.types.is_primitive, types - {pa.null()}))
+            if len(primitive_types) > 1:
+                return [None] * partition_count
+        return self._source.verdicts()
+
+    def _count_partitions(
+        self, partitions: list[int], progress_label: str | None = None
+    ) -> list[_PartitionCount]:
+        threads = _REMOTE_COUNTING_THREADS if self._source.is_remote else cores_for_rank()
+        fetchers = Workers(FETCH_THREADS)
+        try:
+            count_one = partial(self._count_partition, fetchers.submit)
+            return map_with_progress(count_one, partitions, threads, progress_label)
+        finally:
+            fetchers.close()
+
+    def _count_partition(self, background: Background, partition: int) -> _PartitionCount:
+        if not self._inputs:  # the filter is a constant, so any one row shows its value
+            one_row = pa.table({"": [0]})
+            if not len(self._apply_filter(one_row)):
+                return _PartitionCount(rows=0, checksum=0)
+        rows = checksum = 0
+        with error_context(self.describe(partition)):
+            for positions in self.positions_kept(partition, _COUNTING_PIECE_ROWS, background):
+                rows += len(positions)
+                checksum = zlib.crc32(positions.tobytes(), checksum)
+        return _PartitionCount(rows, checksum)
+
+    # Reading
+
+    def read(self, partition: int, columns: list[str]) -> pa.Table:
+        all_rows = self._source.partition_rows[partition]
+        return next(self.pieces(partition, columns, all_rows, no_background))
+
+    def pieces(
+        self, partition: int, columns: list[str], rows: int, background: Background
+    ) -> Iterator[pa.Table]:
+        stored_columns = [name for name in columns if name != ROW_NUMBER]
+        wants_row_numbers = ROW_NUMBER in columns
+        first_rows = count(self._first_rows[partition], step=rows)  # of each unfiltered piece
+        if self.is_whole(partition):
+            tables = self._source.pieces(partition, stored_columns, rows, background)
+            return map(self._add_row_numbers, tables, first_rows) if wants_row_numbers else tables
+
+        def filter_piece(table: pa.Table, first_row: int) -> pa.Table:
+            positions = self._positions_in_piece(table, partition, first_row, rows)
+            row_numbers = {}
+            if wants_row_numbers:
+                row_numbers[ROW_NUMBER] = self._row_numbers(positions + first_row)
+            return with_columns(taken(table.select(stored_columns), positions), row_numbers)
+
+        needed_columns = list(dict.fromkeys([*stored_columns, *self._inputs]))
+        tables = self._source.pieces(partition, needed_columns, rows, background)
+        return in_pieces(map(filter_piece, tables, first_rows), rows)
+
     def positions_kept(self, partition: int, rows: int, background: Background) -> Iterator[Array]:
-        """Within each `rows` rows of the unfiltered partition."""
+        """Return the positions of the kept rows within each unfiltered piece of `rows` rows."""
         first_rows = range(self._first_rows[partition], self._first_rows[partition + 1], rows)
         tables: Iterable[pa.Table | None] = [None] * len(first_rows)
         if self._inputs:
             tables = self._source.pieces(partition, self._inputs, rows, background)
         return (
-            self._positions_in(table, partition, first_row, rows)
+            self._positions_in_piece(table, partition, first_row, rows)
             for table, first_row in zip(tables, first_rows, strict=True)
         )
 
-    def _positions_in(
+    def _positions_in_piece(
         self, piece: pa.Table | None, partition: int, first_row: int, rows: int
     ) -> Array:
-        """Those that are kept in a piece. A filter that reads no column has kept them all."""
+        """Return the positions of the rows in an unfiltered piece that are kept and not deleted."""
         if self._inputs:
-            positions = self._rows_kept(piece)
-        else:
-            positions = np.arange(min(rows, self._first_rows[partition + 1] - first_row))
+            positions = self._apply_filter(piece)
+        else:  # there is no filter, or it is always true; if always false, nothing is read
+            rows_left = self._first_rows[partition + 1] - first_row
+            positions = np.arange(min(rows, rows_left))
         deletions = self._source.deletions
-        return deletions.live(positions, first_row) if deletions else positions
+        return deletions.drop_deleted(positions, first_row) if deletions else positions
 
-    def _count(self, background: Background, partition: int) -> tuple[int, int]:
-        """The number of rows kept, and a checksum of their positions."""
-        if not self._inputs and not len(self._rows_kept(pa.table({"": [0]}))):  # a constant
-            return 0, 0
-        with error_context(self.describe(partition)):
-            kept = checksum = 0
-            for positions in self.positions_kept(partition, _COUNTING_ROWS, background):
-                kept, checksum = kept + len(positions), zlib.crc32(positions.tobytes(), checksum)
-        return kept, checksum
-
-    def _rows_kept(self, table: pa.Table) -> Any:
+    def _apply_filter(self, table: pa.Table) -> Array:
+        """Cast the filter's columns to their common types, and return the matching positions."""
         assert self._filter
+        # A constant filter still needs a column, to have rows.
         inputs = table.select(self._inputs or table.column_names[:1])
         try:
-            casts = {
-                n: _as_type(inputs[n], self._casts[n]) for n in self._inputs if n in self._casts
+            cast_columns = {
+                name: _cast_column(inputs[name], self._casts[name])
+                for name in self._inputs
+                if name in self._casts
             }
-            return self._filter.rows_kept(with_columns(inputs, casts))
+            return self._filter.matching_positions(with_columns(inputs, cast_columns))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise DataError(
                 f"the filter fails on its rows ({one_line(error)}); change it"
             ) from None
 
-    def is_whole(self, partition: int) -> bool:
-        return self.partition_rows[partition] == self._source.partition_rows[partition]
+    def _add_row_numbers(self, table: pa.Table, first_row: int) -> pa.Table:
+        row_numbers = self._row_numbers(np.arange(table.num_rows) + first_row)
+        return with_columns(table, {ROW_NUMBER: row_numbers})
+
+    def _row_numbers(self, stored_rows: Array) -> pa.Array:
+        """Return the values of `ROW_NUMBER` for these stored rows. Deleted rows do not count."""
+        deletions = self._source.deletions
+        return pa.array(deletions.renumbered(stored_rows) if deletions else stored_rows)
+
+    # The other methods of `BaseSource`
+
+    def describe(self, partition: int | None = None) -> str:
+        return self._source.describe(partition)
 
     def state_fingerprint(self) -> Iterable[bytes]:
         checksums = sorted(self.kept().checksums.items())
         return [*self._source.state_fingerprint(), repr(checksums).encode()]
 
     def fingerprint(self) -> Iterable[Any] | None:
-        exact = self._source.fingerprint()
-        return (
-            None if exact is None else chain(exact, self.state_fingerprint(), [str(self._filter)])
-        )
+        source_fingerprint = self._source.fingerprint()
+        if source_fingerprint is None:
+            return None
+        return chain(source_fingerprint, self.state_fingerprint(), [str(self._filter)])
 
     def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
-        inner = self._source.with_files(replace)
-        return None if inner is None else self.over(inner)
+        source = self._source.with_files(replace)
+        return None if source is None else self.over(source)
 
-    def sample(self) -> Iterable[Any]:
+    def sample(self) -> Iterable[pa.Table]:
         return self._source.sample()
 
     def sizes(self, path: Path, field: Field) -> Sizes:
-        shares = np.divide(self.partition_rows, np.maximum(self._source.partition_rows, 1))
+        fractions_kept = np.divide(self.partition_rows, np.maximum(self._source.partition_rows, 1))
+        unfiltered = self._source.sizes(path, field)
         return Sizes(
-            *((shares * each).astype(np.int64) for each in self._source.sizes(path, field))
+            values=(fractions_kept * unfiltered.values).astype(np.int64),
+            text_bytes=(fractions_kept * unfiltered.text_bytes).astype(np.int64),
         )
 
     def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+        # In any other partition, the filter may drop the rows that have the nulls.
         return self._source.with_nulls_among(path, field, self.is_whole)
 
     def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
-        # The filter may look at any field of its inputs.
-        whole = [path[:1] if path[0] in self._inputs else path for path in leaves]
-        self._source.narrow(whole, microseconds)
+        # The filter may look at any field of its inputs, so those columns are needed whole.
+        needed = [path[:1] if path[0] in self._inputs else path for path in leaves]
+        self._source.narrow(needed, microseconds)
 
     def repartitioned(self, rows: int) -> BaseSource:
-        inner = self._source.repartitioned(
-            rows * self._first_rows[-1] // max(sum(self.partition_rows), 1)
-        )
-        return self if inner is self._source else FilteredSource(inner, self._filter)
+        # Make the source's partitions larger, so that about `rows` of each are kept.
+        total_rows = self._first_rows[-1]
+        kept_rows = max(sum(self.partition_rows), 1)
+        source = self._source.repartitioned(rows * total_rows // kept_rows)
+        return self if source is self._source else FilteredSource(source, self._filter)
 
 
-def _as_type(column: pa.ChunkedArray, arrow_type: pa.DataType) -> Any:
-    is_vacant = column.null_count == len(column)
-    return pa.nulls(len(column), arrow_type) if is_vacant else column.cast(arrow_type)
+def _cast_column(column: pa.ChunkedArray, arrow_type: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    """Cast a column. One that is all nulls can become any type, even if Arrow has no such cast."""
+    is_all_null = column.null_count == len(column)
+    return pa.nulls(len(column), arrow_type) if is_all_null else column.cast(arrow_type)
 
 
 def _common_types(
     source: BaseSource, row_filter: RowFilter
 ) -> tuple[pa.Schema, dict[str, pa.DataType]]:
-    """One type for each column that the filter may read, and those to which some file is cast."""
+    """Return one type for each column that the filter may read, and the casts that this needs."""
     schemas = source.schemas().values()
     names = {name for schema in schemas for name in schema.names if row_filter.may_need(name)}
-    common, casts = {}, []
+    common_types, casts = {}, {}
     for name in sorted(names):
-        indices = ((schema, schema.get_field_index(name)) for schema in schemas)
-        types = list(dict.fromkeys(pa.null() if i < 0 else s.field(i).type for s, i in indices))
-        if len(types) > 1 or source.declares_types:
-            casts.append(name)
-            types = [each.value_type if pa.types.is_dictionary(each) else each for each in types]
-        try:
-            versions = [pa.schema({name: each}) for each in types]
-            common[name] = pa.unify_schemas(versions, promote_options="permissive").field(0).type
-        except pa.ArrowException:
-            common[name] = types[0]  # an error only if the filter does read it, and then by file
-    return pa.schema(common), {name: common[name] for name in casts}
+        types = list(dict.fromkeys(_type_or_null(schema, name) for schema in schemas))
+        needs_cast = len(types) > 1 or source.declares_types
+        if needs_cast:
+            types = list(map(without_dictionary, types))
+        common_types[name] = _unify_types(name, types)
+        if needs_cast:
+            casts[name] = common_types[name]
+    return pa.schema(common_types), casts
+
+
+def _type_or_null(schema: pa.Schema, name: str) -> pa.DataType:
+    index = schema.get_field_index(name)
+    return pa.null() if index < 0 else schema.field(index).type
+
+
+def _unify_types(name: str, types: list[pa.DataType]) -> pa.DataType:
+    """Return the type that Arrow promotes all the `types` to, or the first if there is none."""
+    try:
+        schemas = [pa.schema({name: arrow_type}) for arrow_type in types]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return types[0]  # the cast fails later, naming the file, if the filter does read the column

@@ -1,4 +1,4 @@
-"""What users implement to load a format of their own."""
+"""The public base class that users subclass to load a format of their own."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ ASSUMED_LENGTH = 64  # items in a list, and bytes in a string
 
 
 class Source(ABC):
-    """A format of your own. Subclass it, set the attributes, and define `read`.
+    """The base class for a format of your own. Set the two attributes, and define `read`.
 
-    The other methods are optional. Any further name in your class is yours alone.
+    The other methods are optional. The library ignores any further name in your class.
 
     Attributes:
         schema: An Arrow schema.
@@ -33,24 +33,31 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, partition: int, columns: list[str], /) -> pa.Table:
-        """All rows of a partition, with at least `columns`. Several threads call it at once."""
+        """Return all the rows of a partition, with at least `columns`. Required.
+
+        A loader calls it from several threads at once.
+        """
 
     def stream(self, partition: int, columns: list[str], rows: int, /) -> Iterator[pa.Table]:
-        """A partition too large for the buffer, in pieces of exactly `rows` but for the last.
+        """Return a partition in tables of exactly `rows` rows, except for the last. Optional.
 
-        By default it is read whole, and sliced.
+        A loader calls it instead of `read` for a partition that is too large for its buffer. By
+        default the partition is read whole, and sliced.
         """
         table = self.read(partition, columns)
         return (table.slice(start, rows) for start in range(0, table.num_rows, rows))
 
     def count_values(self, column: str, /) -> Sequence[int]:
-        """About how many values a list column has in each partition; by default, 64 a row.
+        """Return about how many values a list column has in each partition. Optional.
 
-        It sizes the windows, and so the use of memory.
+        A dataset calls it to size the windows, and so the use of memory. The default is 64 a row.
         """
         return [rows * ASSUMED_LENGTH for rows in self.partition_rows]
 
     def describe(self, partition: int | None = None, /) -> str:
-        """What error messages call a partition, or the place that `schema` comes from."""
+        """Return the name that error messages give to a partition. Optional.
+
+        With no partition, it names the place that `schema` comes from.
+        """
         name = type(self).__name__
         return name if partition is None else f"partition {partition} of {name}"

@@ -1,4 +1,8 @@
-"""What one pass over files without footers finds. It holds for any casts, so it can be stored."""
+"""The result of scanning files that have no footer: their partitions, counts and types.
+
+A scan does not depend on any casts, so an index can store it. The field names of `Stretch` and
+`Totals` are column names in index files, and must not change.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import base64
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +21,18 @@ from gpuloader._table.nesting import descend
 
 
 class Count(NamedTuple):
+    """What one leaf holds in one stretch."""
+
     values: int
     text_bytes: int
     has_nulls: bool
 
 
 class Stretch(NamedTuple):
-    """Rows that are decoded at once. `start` and `stop` count whatever the format seeks by."""
+    """Consecutive rows of a file that are parsed at once, such as a record batch.
+
+    `start` and `stop` are in the unit that the format seeks by: bytes, or record batches.
+    """
 
     start: int
     stop: int
@@ -31,30 +40,49 @@ class Stretch(NamedTuple):
     checksum: int
 
 
+CountedStretch: TypeAlias = tuple[Stretch, dict[Path, Count]]
+
+
 class Partition(NamedTuple):
+    """Consecutive stretches of one file. `file` is an index into the source's files."""
+
     file: int
     stretches: list[Stretch]
 
 
 class FileSurvey(NamedTuple):
-    """Of one file: how to parse it, in JSON's types; its rows; and evidence of column types."""
+    """What a scan finds in one file.
+
+    Attributes:
+        layout: What the format must remember to parse the file, in JSON's types.
+        partitions: The stretches of each partition, each with the counts of its leaves.
+        types: Evidence of the columns' types, in a form that the format chooses.
+    """
 
     layout: dict[str, Any]
-    partitions: list[list[tuple[Stretch, dict[Path, Count]]]]
+    partitions: list[list[CountedStretch]]
     types: Sequence[Any] = ()
 
 
 class Totals(NamedTuple):
-    """Of one leaf. Each is an array by partition."""
+    """The sums of one leaf's counts. Each field is an array with a number for each partition."""
 
     values: Array
     text_bytes: Array
-    has_nulls: Array  # how many stretches do
-    rows_present: Array  # those of the stretches that have the leaf at all
+    has_nulls: Array  # the number of stretches that have nulls
+    rows_present: Array  # the rows of the stretches that have the leaf at all
 
 
 class Scan(NamedTuple):
-    """`layouts` are the distinct ones. Like `types`, they are the format's own, in JSON's types."""
+    """What a scan finds in all the files.
+
+    Attributes:
+        partitions: The partitions of all the files, in order.
+        totals: The counts of each leaf.
+        layouts: The distinct values of `FileSurvey.layout`.
+        layout_of_file: For each file, an index into `layouts`.
+        types: The format's evidence of the columns' types, merged, in JSON's types.
+    """
 
     partitions: list[Partition]
     totals: dict[Path, Totals]
@@ -63,39 +91,57 @@ class Scan(NamedTuple):
     types: Any
 
 
-def scan_of(surveys: Sequence[FileSurvey], types: Any) -> Scan:
-    numbers: dict[str, int] = {}
-    layout_of_file = [numbers.setdefault(json.dumps(s.layout), len(numbers)) for s in surveys]
+def merge_surveys(surveys: Sequence[FileSurvey], types: Any) -> Scan:
+    """Return the scan of all the files, given their surveys and their merged evidence of types."""
+    layout_indices: dict[str, int] = {}  # by the layout's JSON
+    layout_of_file = [
+        layout_indices.setdefault(json.dumps(survey.layout), len(layout_indices))
+        for survey in surveys
+    ]
+    layouts = list(map(json.loads, layout_indices))
+
     partitions: list[Partition] = []
-    found = defaultdict(list)
+    records_by_leaf: dict[Path, list[tuple[int, ...]]] = defaultdict(list)
     for file, survey in enumerate(surveys):
-        for counted in survey.partitions:
-            for stretch, counts in counted:
+        for counted_stretches in survey.partitions:
+            partition = len(partitions)
+            for stretch, counts in counted_stretches:
                 for path, count in counts.items():
-                    found[path].append((len(partitions), *count, stretch.rows))
-            partitions.append(Partition(file, [stretch for stretch, _ in counted]))
-    totals = {}
-    for path, records in found.items():
-        table = np.array(records, np.int64)
-        sums = np.zeros((len(partitions), len(Totals._fields)), np.int64)
-        np.add.at(sums, table[:, 0], table[:, 1:])
-        totals[path] = Totals(*sums.T)
-    return Scan(partitions, totals, list(map(json.loads, numbers)), layout_of_file, types)
+                    records_by_leaf[path].append((partition, *count, stretch.rows))
+            partitions.append(Partition(file, [stretch for stretch, _ in counted_stretches]))
+    totals = {
+        path: _sum_by_partition(records, len(partitions))
+        for path, records in records_by_leaf.items()
+    }
+    return Scan(partitions, totals, layouts, layout_of_file, types)
+
+
+def _sum_by_partition(records: list[tuple[int, ...]], partition_count: int) -> Totals:
+    """Add up records that each hold a partition's index, followed by the fields of `Totals`."""
+    table = np.array(records, np.int64)
+    partitions, counts = table[:, 0], table[:, 1:]
+    sums = np.zeros((partition_count, len(Totals._fields)), np.int64)
+    np.add.at(sums, partitions, counts)
+    return Totals(*sums.T)
 
 
 def counts_of(table: pa.Table) -> dict[Path, Count]:
+    """Return the counts of every leaf in the table."""
     counts = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         for leaf in leaves_of(name, column.type):
-            chunks = (descend(chunk, leaf.path[1:])[0] for chunk in column.chunks)
-            has_nulls = any(chunk.null_count for chunk in chunks)
-            counts[leaf.path] = Count(*measure(column, leaf.path), has_nulls)
+            descents = (descend(chunk, leaf.path[1:]) for chunk in column.chunks)
+            has_nulls = any(array.null_count for array, _ in descents)
+            values, text_bytes = measure(column, leaf.path)
+            counts[leaf.path] = Count(values, text_bytes, has_nulls)
     return counts
 
 
 def schema_to_text(schema: pa.Schema) -> str:
+    """Return the schema, without its metadata, as base64 that JSON can hold."""
     return base64.b64encode(schema.remove_metadata().serialize()).decode()
 
 
 def schema_from_text(text: str) -> pa.Schema:
+    """Return the schema that `schema_to_text` encoded."""
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

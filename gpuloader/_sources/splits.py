@@ -19,29 +19,43 @@ _WORDS_BY_SPLIT = {
     "test": {"test", "testing", "eval", "evaluation"},
 }
 
+# A word in a name such as `train_data`, `myTestSet` or `DEV`.
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
 
 def warn_of_splits(places: Places, source: BaseSource) -> None:
-    """Only for paths that are folders: a glob or a list of files shows what is meant."""
+    """Warn of each folder that the user gave which holds files of several splits.
+
+    A glob or a list of files gets no warning, since it shows what is meant.
+    """
     if isinstance(source, ImageSource):
         # A few classes among many may well be called `bullet_train` and `test_tube`.
-        named = [name for name in source.classes if _split_of(name)]
-        if 2 * len(named) > len(source.classes):
-            _warn_if_several(source.describe(), named)
+        split_like = [name for name in source.classes if _split_of(name)]
+        if 2 * len(split_like) > len(source.classes):
+            _warn_if_several(source.describe(), split_like)
     elif isinstance(source, FileSource | ParquetSource):
-        paths = sorted(file.path for file in source.files)
-        for store, path in dict.fromkeys(places.stores_and_paths):
-            folder = path.rstrip("/")
-            # "0" is the character after "/".
-            first, stop = bisect_left(paths, f"{folder}/"), bisect_left(paths, f"{folder}0")
-            if stop - first > 1:
-                inner_paths = [inner[len(folder) + 1 :] for inner in paths[first:stop]]
+        file_paths = sorted(file.path for file in source.files)
+        for store, given_path in dict.fromkeys(places.stores_and_paths):
+            folder = given_path.rstrip("/")
+            inner_paths = _paths_within(folder, file_paths)
+            if len(inner_paths) > 1:
                 _warn_if_several(store.describe(folder), inner_paths)
 
 
+def _paths_within(folder: str, sorted_paths: list[str]) -> list[str]:
+    """Return the paths that lie in `folder`, relative to it."""
+    start = bisect_left(sorted_paths, f"{folder}/")
+    stop = bisect_left(sorted_paths, f"{folder}0")  # "0" is the character after "/"
+    return [path[len(folder) + 1 :] for path in sorted_paths[start:stop]]
+
+
 def _warn_if_several(folder: str, inner_paths: Sequence[str]) -> None:
-    # Most folders are cleared by one look at all their names together.
+    # Most folders are cleared by one search of all their names together.
     text = "\n".join(inner_paths).lower()
-    if sum(any(word in text for word in words) for words in _WORDS_BY_SPLIT.values()) < 2:
+    mentioned = [
+        split for split, words in _WORDS_BY_SPLIT.items() if any(word in text for word in words)
+    ]
+    if len(mentioned) < 2:
         return
     examples: dict[str, str] = {}
     for path in inner_paths:
@@ -57,10 +71,13 @@ def _warn_if_several(folder: str, inner_paths: Sequence[str]) -> None:
 
 
 def _split_of(path: str) -> str | None:
-    """Going by the outermost name that tells. A Hive folder does not: it becomes a column."""
+    """Return the split that is named by the outermost part of `path` that names exactly one.
+
+    A Hive folder does not count, since it becomes a column.
+    """
     for name in path.split("/"):
-        words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
-        splits = [split for split, own in _WORDS_BY_SPLIT.items() if words & own]
+        words = {word.lower() for word in _WORD.findall(name)}
+        splits = [split for split, synonyms in _WORDS_BY_SPLIT.items() if words & synonyms]
         if len(splits) == 1 and "=" not in name:
             return splits[0]
     return None

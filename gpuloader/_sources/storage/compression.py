@@ -1,4 +1,7 @@
-"""Compressed text. A file's first bytes tell its codec, except for Brotli, which has no mark."""
+"""Reading compressed text files.
+
+A file's first bytes tell its codec. Brotli has no signature, so it is known by its suffix.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import pyarrow as pa
 
 from gpuloader._base.errors import UnreadableError
 
-# Those that cannot be read count too, so that such a file is refused and not missed.
+# Unsupported codecs are listed too, so that such a file is refused and not overlooked.
 COMPRESSED_SUFFIX = r"(\.(gz|gzip|bz2|zstd?|lz4|br|brotli|snappy|xz|zip))"
 SIGNATURE_BYTES = 10
 _SIGNATURES = {
@@ -21,11 +24,11 @@ _SIGNATURES = {
     "zstd": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18",  # pzstd begins with a frame to skip
     "lz4": rb"\x04\x22\x4d\x18",
 }
-_REFUSED_SIGNATURES = (b"\xfd7zXZ", b"\xff\x06\0\0sNaPpY")
+_UNSUPPORTED_SIGNATURES = (b"\xfd7zXZ", b"\xff\x06\0\0sNaPpY")  # xz, and framed snappy
 
 
 def decompressed(stream: io.BufferedReader[Any], name: str) -> Any:
-    """A stream of the file's text. It is `stream` itself if the file is not compressed."""
+    """Return a stream of the decompressed bytes, or `stream` itself if it is not compressed."""
     head = stream.peek()[:SIGNATURE_BYTES]
     for codec, signature in _SIGNATURES.items():
         if re.match(signature, head):
@@ -34,7 +37,7 @@ def decompressed(stream: io.BufferedReader[Any], name: str) -> Any:
             return pa.CompressedInputStream(stream, codec)
     if name.lower().endswith((".br", ".brotli")):
         return pa.CompressedInputStream(stream, "brotli")
-    if head.startswith(_REFUSED_SIGNATURES) or name.lower().endswith(".snappy"):
+    if head.startswith(_UNSUPPORTED_SIGNATURES) or name.lower().endswith(".snappy"):
         raise UnreadableError(
             f"{name} is compressed, but not with gzip, zstd, bzip2, LZ4 or Brotli; unpack it"
         )
@@ -42,6 +45,6 @@ def decompressed(stream: io.BufferedReader[Any], name: str) -> Any:
 
 
 def is_damage(error: Exception) -> bool:
-    """Whether a codec raised it. Arrow's raise a bare OSError, with no number."""
+    """Tell whether a codec raised `error`. Arrow's codecs raise a plain OSError with no errno."""
     is_from_arrow = type(error) is OSError and error.errno is None
     return is_from_arrow or isinstance(error, EOFError | zlib.error | gzip.BadGzipFile)

@@ -1,4 +1,4 @@
-"""One version of one file, local or remote."""
+"""Reading one version of one file, local or remote."""
 
 from __future__ import annotations
 
@@ -13,17 +13,27 @@ from gpuloader._base.stats import timing
 from gpuloader._sources.storage.paths import FoundFiles
 
 INDEX_MANIFEST = "gpuloader-index.json"
-INDEX_HEAD_BYTES = 30 + len(INDEX_MANIFEST)  # ZIP names its first member after 30 bytes
+_ZIP_NAME_OFFSET = 30  # where a ZIP archive has the name of its first member
+INDEX_HEAD_BYTES = _ZIP_NAME_OFFSET + len(INDEX_MANIFEST)
 
 
 class File:
-    """`keys` are the columns that its Hive folders give it."""
+    """A file as it was when opened. Reading raises once it is seen to have changed.
 
-    index: str | None = None  # the index that listed it, if one did
+    Attributes:
+        name: What messages call it.
+        keys: The columns that its Hive folders give it.
+        version: Its `Entry.version` when it was opened.
+        index: The name of the index that listed it, if one did.
+    """
+
+    index: str | None = None
     _has_unchecked_reads = False
 
     def __init__(self, found: FoundFiles, keys: dict[str, pa.Scalar]) -> None:
-        self.store, self.path, self.keys = found.store, found.entry.path, keys
+        self.store = found.store
+        self.path = found.entry.path
+        self.keys = keys
         self.name = self.store.describe(self.path)
         self.version = found.entry.version or self.store.stat(self.path).version or {}
         if "size" not in self.version:
@@ -31,40 +41,52 @@ class File:
         self.size: int = self.version["size"]
 
     def read(self, start: int, stop: int) -> bytes:
+        """Return a range of bytes, and raise if the store's reply shows that the file has changed.
+
+        Not every reply shows the version, so call `require_reads_current` before using the bytes.
+        """
         try:
             with timing("read"):
                 data, version, content_id = self.store.read(self.path, start, stop, self.size)
         except FileNotFoundError:
-            raise self._removed() from None
+            raise self._removed_error() from None
         if content_id and content_id == self.version.get("content_id"):
             version = {**version, "content_id": content_id}
         self._require_version(version)
-        if start < stop and not version.keys() >= (self.version.keys() - {"size"} or {"size"}):
+        # An equal size is proof enough only if the file's version has nothing else.
+        keys_needed = (self.version.keys() - {"size"}) or {"size"}
+        if start < stop and not keys_needed <= version.keys():
             self._has_unchecked_reads = True
         return data
 
     def require_reads_current(self) -> None:
-        """That all bytes so far were of the version opened. It asks only if they did not tell."""
+        """Raise unless all the bytes read so far were of the version that was opened.
+
+        The store is asked only if some reply did not show the version.
+        """
         if self._has_unchecked_reads:
             self.require_unchanged()
 
     def require_unchanged(self) -> None:
+        """Ask the store for the file's current version, and raise if it differs."""
         try:
-            now = self.store.stat_again(self.path).version or {}
+            current = self.store.stat_uncached(self.path).version or {}
         except FileNotFoundError:
-            raise self._removed() from None
-        self._require_version(now)
+            raise self._removed_error() from None
+        self._require_version(current)
 
-    def _require_version(self, now: Mapping[str, Any]) -> None:
-        if any(now.get(key, value) != value for key, value in self.version.items()):
+    def _require_version(self, current: Mapping[str, Any]) -> None:
+        """Raise if `current` contradicts the version that was opened. It may lack some keys."""
+        if any(current.get(key, value) != value for key, value in self.version.items()):
             raise self.changed()
 
     def changed(self) -> DataError:
+        """Return the error to raise when the file has changed."""
         if self.index:
             return DataError(f"{self.name} has changed {self._since_indexed()}")
         return DataError(f"{self.name} has changed since it was opened; make a new Dataset")
 
-    def _removed(self) -> DataError:
+    def _removed_error(self) -> DataError:
         if self.index:
             return RemovedError(f"{self.name} was removed {self._since_indexed()}")
         return RemovedError(
@@ -79,10 +101,13 @@ class File:
 
 
 def begins_as_index(head: bytes) -> bool:
-    return head.startswith(b"PK") and head[30:INDEX_HEAD_BYTES] == INDEX_MANIFEST.encode()
+    """Tell whether a file's first bytes are those of an index, which is a ZIP archive."""
+    first_member = head[_ZIP_NAME_OFFSET:INDEX_HEAD_BYTES]
+    return head.startswith(b"PK") and first_member == INDEX_MANIFEST.encode()
 
 
 def is_index(found: FoundFiles) -> bool:
+    """Read a file's first bytes, and tell whether it is an index."""
     file = File(found, {})
     return begins_as_index(file.read(0, min(file.size, INDEX_HEAD_BYTES)))
 
@@ -91,7 +116,8 @@ class Stream(io.RawIOBase):
     """A file as a seekable stream, which gives no byte of a version other than the one opened."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -99,8 +125,9 @@ class Stream(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -112,6 +139,7 @@ class Stream(io.RawIOBase):
 
 
 def checked_bytes(file: File, start: int, stop: int) -> bytes:
+    """Return a range of bytes that are sure to be of the version that was opened."""
     try:
         data = file.read(start, stop)
     except Exception:

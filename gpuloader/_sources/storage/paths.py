@@ -1,4 +1,7 @@
-"""From paths, globs, folders and URLs to files, in an order that every machine agrees on."""
+"""Finding the files at paths, globs, folders and URLs, in an order that every machine agrees on.
+
+The files that are found for one path are called a *search*.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,24 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gpuloader._base.progress import map_with_progress
 from gpuloader._sources.storage.stores import Entry, Store, open_stores, public_url
-from gpuloader._sources.storage.table_folders import refuse_table_mark, refuse_tables_around
+from gpuloader._sources.storage.table_folders import refuse_table_marker, refuse_tables_around
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+# A glob, split at its slashes. The empty pattern is what remains once all of it has matched.
 _Pattern: TypeAlias = tuple[str, ...]
 _EVERYTHING = ("**", "*")
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?[]")
+_URL_WILDCARD = re.compile(r"^[^?]*\*")  # on the web, `?` begins the query
+_DOCUMENTATION = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 
 
 class FoundFiles(NamedTuple):
-    """A file, and the folder from which the search for it began."""
+    """One file that a search has found.
+
+    Attributes:
+        root: The folder from which the search began.
+        was_named: Whether the user gave this file's own path, and not a folder or a glob.
+    """
 
     store: Store
     entry: Entry
@@ -30,7 +41,14 @@ class FoundFiles(NamedTuple):
 
 
 class Places(NamedTuple):
-    """The paths that a user passed. `names` are absolute, and have no secrets."""
+    """The paths that a user passed, each with its store.
+
+    Attributes:
+        stores_and_paths: Each path's store, and the path within that store.
+        names: The paths as they may be shown or stored: absolute, and with no secrets.
+        is_one_path: Whether the user passed a single path, and not a list.
+        options: The storage options.
+    """
 
     stores_and_paths: list[tuple[Store, str]]
     names: list[str]
@@ -39,122 +57,158 @@ class Places(NamedTuple):
 
 
 def places_of(paths: Paths, options: Mapping[str, Any] | None) -> Places:
-    """No file is touched."""
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if not listed:
+    """Open the store of each path. No file is touched."""
+    path_list = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not path_list:
         raise ValueError("the list of paths is empty; pass at least one file, folder or glob")
-    urls = [os.fspath(path) for path in listed]
-    opened = open_stores(urls, options or {})
+    urls = [os.fspath(path) for path in path_list]
+    options = options or {}
+    stores_and_paths = open_stores(urls, options)
     names = [
         public_url(url) if store.is_remote else path
-        for url, (store, path) in zip(urls, opened, strict=True)
+        for url, (store, path) in zip(urls, stores_and_paths, strict=True)
     ]
-    return Places(opened, names, listed is not paths, options or {})
+    is_one_path = isinstance(paths, str | os.PathLike)
+    return Places(stores_and_paths, names, is_one_path, options)
 
 
-def find_files(given: Places) -> list[list[FoundFiles]]:
-    """For each path, its files in order."""
-    places = given.stores_and_paths
-    threads = max(store.threads if store.is_remote else 1 for store, _ in places)
-    starts = map_with_progress(lambda place: _start(*place), places, threads, "Finding files")
-    found, folders = [], []
-    for (store, path), (start, pattern) in zip(places, starts, strict=True):
+def find_files(places: Places) -> list[list[FoundFiles]]:
+    """Return the files of each path, in natural order.
+
+    It raises if a path has no files, or if a folder holds a table or lies inside one.
+    """
+    given = places.stores_and_paths
+    threads = max(store.threads if store.is_remote else 1 for store, _ in given)
+    starts = map_with_progress(lambda place: _search_start(*place), given, threads, "Finding files")
+    searches, named_folders = [], []
+    for (store, path), (start, pattern) in zip(given, starts, strict=True):
         if not start.is_folder:
-            found.append([FoundFiles(store, start, os.path.dirname(path), True)])
+            searches.append([FoundFiles(store, start, os.path.dirname(path), was_named=True)])
             continue
         root = start.path.rstrip("/") or start.path
         is_glob = start.path != path
-        entries = sorted(_walk(store, root, pattern, is_glob), key=lambda e: natural_order(e.path))
-        folders += [] if is_glob else [(store, root)]
+        entries = list(_walk(store, root, pattern, is_glob))
         if not entries:
             raise FileNotFoundError(f"{store.describe(path)}: no data files found")
-        found.append([FoundFiles(store, entry, root, False) for entry in entries])
-    refuse_tables_around(folders)
-    return found
+        entries.sort(key=lambda entry: natural_order(entry.path))
+        searches.append([FoundFiles(store, entry, root, was_named=False) for entry in entries])
+        if not is_glob:
+            named_folders.append((store, root))
+    refuse_tables_around(named_folders)
+    return searches
 
 
 def url_or_absolute(path: str | os.PathLike[str]) -> str:
-    """A remote URL as it is, and anything else as an absolute path."""
-    local = re.sub(r"^file:(//)?(?=/)", "", os.fspath(path))
-    return local if "://" in local else os.path.abspath(os.path.expanduser(local))
+    """Return a remote URL as it is, and anything else as an absolute path."""
+    text = re.sub(r"^file:(//)?(?=/)", "", os.fspath(path))
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
 def would_find(source: str, path: str) -> bool:
-    """Whether a search of the local `source` would find a file at `path`, if there were one."""
-    start, pattern = _start(Store(), source)
+    """Tell whether a search of the local `source` would find a file at `path`, were one there."""
+    start, pattern = _search_start(Store(), source)
     if not start.is_folder or not Path(path).is_relative_to(start.path):
         return False
-    patterns = {pattern}
     *folders, name = Path(path).relative_to(start.path).parts
+    patterns = {pattern}
     for folder in folders:
-        patterns = {rest or _EVERYTHING for each in patterns for rest in _after(each, folder)}
-    return any(() in _after(each, name) for each in patterns)
+        patterns = _patterns_inside(_match_any(patterns, folder))
+    return () in _match_any(patterns, name)
 
 
-def _start(store: Store, path: str) -> tuple[Entry, _Pattern]:
-    """Where to begin, and what to look for there. A name that exists is never a pattern."""
-    wildcard = re.compile(r"^[^?]*\*" if store.is_http else r"[*?[]")
-    root, pattern = path, _Pattern()
+def _search_start(store: Store, path: str) -> tuple[Entry, _Pattern]:
+    """Return the file or folder at which a search begins, and the pattern to look for in it.
+
+    Names move from the end of `path` to the pattern until what is left exists. So a name that
+    exists is never taken for a glob, even if it has wildcards.
+    """
+    wildcard = _URL_WILDCARD if store.is_http else _WILDCARD
+    root = path
+    pattern: _Pattern = ()
     while True:
         is_glob = wildcard.search(root)
+        # A web server is not asked about a glob, or about what can only be a folder.
         if store.is_http and not is_glob and (pattern or root.endswith("/")):
-            return Entry(root, True), pattern or _EVERYTHING
-        with suppress(FileNotFoundError, NotADirectoryError):
-            if not (store.is_http and is_glob):
+            return Entry(root, is_folder=True), pattern or _EVERYTHING
+        if not (store.is_http and is_glob):
+            with suppress(FileNotFoundError, NotADirectoryError):
                 entry = store.stat(root)
                 if entry.is_folder or not pattern:
                     return entry, pattern or _EVERYTHING
         if not is_glob:
-            raise store.missing(path)
+            raise store.not_found_error(path)
         root, name = os.path.split(root.rstrip("/"))
         pattern = _EVERYTHING if name == "**" and not pattern else (name, *pattern)
 
 
 def _walk(store: Store, root: str, pattern: _Pattern, is_glob: bool) -> Iterator[Entry]:
-    """The files that match, and all those in folders that match."""
-    level = {root: {pattern}}
-    while level:
-        threads = store.threads if store.is_remote else 1
-        listings = map_with_progress(store.children, list(level), threads, "Listing folders")
-        above, level = level, {}
-        for patterns, entries in zip(above.values(), listings, strict=True):
+    """Yield the files that match `pattern`, and all those in folders that match it.
+
+    The folders of one depth are listed together, on threads if the store is remote.
+    """
+    threads = store.threads if store.is_remote else 1
+    patterns_by_folder = {root: {pattern}}
+    while patterns_by_folder:
+        folders = list(patterns_by_folder)
+        listings = map_with_progress(store.children, folders, threads, "Listing folders")
+        subfolders = {}
+        for folder, entries in zip(folders, listings, strict=True):
             for entry in entries:
                 name = store.names_in(entry.path)[-1]
                 if not is_glob:
-                    refuse_table_mark(store, entry.path, name)
-                rests = {rest for each in patterns for rest in _after(each, name)}
-                if entry.is_folder and rests:
-                    level[entry.path] = {rest or _EVERYTHING for rest in rests}
-                elif () in rests:
+                    refuse_table_marker(store, entry.path, name)
+                remainders = _match_any(patterns_by_folder[folder], name)
+                if entry.is_folder and remainders:
+                    subfolders[entry.path] = _patterns_inside(remainders)
+                elif () in remainders:
                     yield entry
+        patterns_by_folder = subfolders
 
 
-def _after(pattern: _Pattern, name: str) -> Iterator[_Pattern]:
-    """What is left of `pattern` once it has matched `name`. No wildcard stands for `_SUCCESS`."""
+def _patterns_inside(remainders: set[_Pattern]) -> set[_Pattern]:
+    """Return what to look for inside a folder. If it matched a whole pattern, that is all."""
+    return {remainder or _EVERYTHING for remainder in remainders}
+
+
+def _match_any(patterns: set[_Pattern], name: str) -> set[_Pattern]:
+    """Return all that can remain of the patterns once they have matched `name`."""
+    return {remainder for pattern in patterns for remainder in _match(pattern, name)}
+
+
+def _match(pattern: _Pattern, name: str) -> Iterator[_Pattern]:
+    """Yield what remains of `pattern` after each way in which its start can match `name`.
+
+    A wildcard matches a hidden name only if it too begins with `_` or `.`.
+    """
     first, rest = pattern[0], pattern[1:]
     if first == "**":
-        yield from _after(rest, name)
-        if not _is_bookkeeping(name):
+        yield from _match(rest, name)  # where `**` stands for no folder
+        if not _is_hidden(name):
             yield pattern
-    elif name == first or (
-        fnmatchcase(name, first) and (first.startswith(("_", ".")) or not _is_bookkeeping(name))
-    ):
+    elif name == first:
         yield rest
+    elif fnmatchcase(name, first):
+        asks_for_hidden = first.startswith(("_", "."))
+        if asks_for_hidden or not _is_hidden(name):
+            yield rest
 
 
-def _is_bookkeeping(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
+    """Tell whether a name is like `.crc` or `_SUCCESS`. A Hive folder such as `_day=3` is not."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def natural_order(path: str) -> tuple[list[int | str], str]:
-    """`part-2` before `part-10`."""
-    parts = re.split(r"([0-9]+)", path)
+    """Return a sort key that puts `part-2` before `part-10`."""
+    parts = re.split(r"([0-9]+)", path)  # those at odd indices are the numbers
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
 
 
 def name_of(file: FoundFiles) -> str:
+    """Return the last name in a file's path, without any query of a URL."""
     return file.store.names_in(file.store.describe(file.entry.path))[-1]
 
 
 def is_data(file: FoundFiles) -> bool:
-    return file.was_named or not _PAPERWORK.fullmatch(name_of(file))
+    """Tell whether a file may hold data. A README or a licence does only if it was named."""
+    return file.was_named or not _DOCUMENTATION.fullmatch(name_of(file))

@@ -1,4 +1,4 @@
-"""Writing a local file that appears whole or not at all."""
+"""Writing local files atomically, and locking them between processes."""
 
 from __future__ import annotations
 
@@ -14,9 +14,15 @@ from typing import BinaryIO
 def whole_or_nothing(
     path: Path, last_check: Callable[[], None] = lambda: None, *, replaces: bool = True
 ) -> Iterator[BinaryIO]:
-    """Searches pass over hidden names, so not even a killed run leaves a file that would load.
+    """Yield a file to write, which appears at `path` only once it is complete.
 
-    Unless it `replaces`, a file that is at `path` by then stays, and this one is dropped.
+    Until then it has a hidden name. Searches skip those, so not even a killed run leaves a file
+    that would load.
+
+    Args:
+        path: Where the file is to appear.
+        last_check: Called just before the file gets its name. It may raise to prevent that.
+        replaces: If False, a file that is at `path` by then stays, and the new one is dropped.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
@@ -29,12 +35,13 @@ def whole_or_nothing(
         if replaces:
             draft.replace(path)
         else:
-            _name_if_free(draft, path)
+            _link_if_absent(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _name_if_free(draft: Path, path: Path) -> None:
+def _link_if_absent(draft: Path, path: Path) -> None:
+    """Give `draft` the name `path`, unless a file has that name already."""
     try:
         os.link(draft, path)  # unlike a rename, it fails if the name is taken
     except OSError:
@@ -44,14 +51,19 @@ def _name_if_free(draft: Path, path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, wait: bool) -> Iterator[int | None]:
-    """A descriptor of `path`, or None if it is taken. Its holder may rename or remove the file."""
+    """Hold an exclusive lock on `path`, which is created if need be, and yield its descriptor.
+
+    If another holds the lock and `wait` is False, it yields None. The holder may rename or remove
+    the file; whoever was waiting then starts again on a new one.
+    """
     import fcntl
 
+    operation = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                fcntl.flock(descriptor, operation)
             except BlockingIOError:
                 yield None
                 return
