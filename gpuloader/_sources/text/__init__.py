@@ -1,1 +1,1 @@
-"""CSV, JSON Lines and plain lines."""
+"""Sources for text files: CSV, JSON Lines and plain lines."""

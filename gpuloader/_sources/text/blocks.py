@@ -1,4 +1,4 @@
-"""A text file as blocks of whole records in UTF-8, whatever its encoding and compression."""
+"""Reads a text file as chunks of whole records in UTF-8, whatever its encoding and compression."""
 
 from __future__ import annotations
 
@@ -14,130 +14,188 @@ from gpuloader._sources.scan import Stretch
 from gpuloader._sources.storage.compression import SIGNATURE_BYTES, decompressed, is_damage
 from gpuloader._sources.storage.file import File, Stream, checked_bytes
 
-BLOCK_BYTES = 4 << 20  # decides the partitions, and so the order of a shuffle
-_MAX_RECORD_BYTES = 256 << 20  # or a quote left open would pull the whole file into memory
+# How much text is read at once. It decides the partitions, and so the order of a shuffle.
+BLOCK_BYTES = 4 << 20
+# Without this limit, a quote that is left open would pull the whole file into memory.
+_MAX_RECORD_BYTES = 256 << 20
 
-_BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_NOT_TEXT = {
+_WRONG_FORMAT_SIGNATURES = {
     b"version https://git-lfs": "is a Git LFS pointer; fetch the data with `git lfs pull`",
     b"PK\x03\x04": "is a zip archive or a spreadsheet; unpack it, or export it as text",
     b"PAR1\x15": "is Parquet; give it the suffix .parquet",
 }
-_ENCODING = "save the file as UTF-8, or pass encoding= to its class in gpuloader.formats"
+_ENCODING_REMEDY = "save the file as UTF-8, or pass encoding= to its class in gpuloader.formats"
 
 
-class TextBlock(NamedTuple):
-    """`start` counts the bytes of text before it, and `line` is the number of its first line."""
+class TextChunk(NamedTuple):
+    """Consecutive bytes of a file's text, and where they lie in it.
+
+    Attributes:
+        data: The text, in UTF-8.
+        start: How many bytes of text come before it.
+        first_line: The number of its first line. A file's lines count from 1.
+    """
 
     data: bytes
     start: int
-    line: int
-    file: str
+    first_line: int
+    file_name: str
 
-    def after(self, offset: int) -> TextBlock:
-        return TextBlock(self.data[offset:], self.start + offset, self.line_at(offset), self.file)
+    def after(self, offset: int) -> TextChunk:
+        """Return the chunk without its first `offset` bytes."""
+        return TextChunk(
+            self.data[offset:], self.start + offset, self.line_at(offset), self.file_name
+        )
 
     def line_at(self, offset: int) -> int:
-        return self.line + _line_ends(self.data[:offset])
+        """Return the number of the line that holds the byte at `offset`."""
+        return self.first_line + _count_line_breaks(self.data[:offset])
 
     def count_lines(self) -> int:
-        return _line_ends(self.data)
+        return _count_line_breaks(self.data)
 
     def error(self, offset: int, cause: str) -> DataError:
-        return DataError(f"{self.file}, line {self.line_at(offset)}: {cause}")
+        """Return an error that names the file and the line of the byte at `offset`."""
+        return DataError(f"{self.file_name}, line {self.line_at(offset)}: {cause}")
 
 
 class TextFile:
+    """A file whose text is decompressed and converted to UTF-8 as it is read.
+
+    Attributes:
+        is_seekable: Whether it is uncompressed UTF-8, so that any chunk can be read on its own.
+            Reading the file's start finds this out.
+        bytes_read: How far reading has come in the file as it is stored.
+    """
+
     def __init__(self, file: File, encoding: str, is_seekable: bool = False) -> None:
-        self._file, self._encoding = file, encoding
-        self.is_seekable = is_seekable  # known once it has been read
+        self._file = file
+        self._encoding = encoding
+        self.is_seekable = is_seekable
         self.bytes_read = 0
 
-    def blocks(self, border: Callable[[TextBlock], int]) -> Iterator[TextBlock]:
-        """`border` finds the end of a block's last whole record. Each ends with a line break."""
-        rest = TextBlock(b"", 0, 1, self._file.name)
-        for chunk in chain(self._chunks(), [None]):
-            if chunk is None and not rest.data:
-                return
-            rest = rest._replace(data=rest.data + (chunk or b"\n"))
-            if not rest.start and rest.data.startswith(codecs.BOM_UTF8):
-                rest = rest.after(len(codecs.BOM_UTF8))
-            while rest.data and (stop := border(rest)):
-                yield _validated(rest._replace(data=rest.data[:stop]))
-                rest = rest.after(stop)
-            if len(rest.data) > _MAX_RECORD_BYTES or (chunk is None and rest.data):
-                raise rest.error(
+    def chunks(self, find_end: Callable[[TextChunk], int]) -> Iterator[TextChunk]:
+        """Yield the whole text in chunks. A last line that lacks a line break is given one.
+
+        `find_end` is given the text that is still to be yielded. It returns where the last whole
+        record in it ends, or 0 if it needs more text.
+        """
+        pending = TextChunk(b"", start=0, first_line=1, file_name=self._file.name)
+        for data in chain(self._read_as_utf8(), [None]):
+            is_at_end = data is None
+            if data is None:
+                if not pending.data:
+                    return
+                data = b"\n"
+            pending = pending._replace(data=pending.data + data)
+            if pending.start == 0 and pending.data.startswith(codecs.BOM_UTF8):
+                pending = pending.after(len(codecs.BOM_UTF8))
+            while pending.data and (end := find_end(pending)):
+                yield _validate_utf8(pending._replace(data=pending.data[:end]))
+                pending = pending.after(end)
+            if len(pending.data) > _MAX_RECORD_BYTES or (is_at_end and pending.data):
+                raise pending.error(
                     0, "this row does not end; close its quote, or split it if it is that long"
                 )
 
-    def reread(self, stretches: list[Stretch]) -> Iterator[bytes]:
+    def read_again(self, stretches: list[Stretch]) -> Iterator[bytes]:
+        """Yield the text of chunks that the scan has found. They must be in the file's order."""
         if self.is_seekable:
             for stretch in stretches:
-                yield _ended(
-                    checked_bytes(self._file, stretch.start, min(stretch.stop, self._file.size))
-                )
+                stop = min(stretch.stop, self._file.size)  # `chunks` may have added a line break
+                yield _end_with_line_break(checked_bytes(self._file, stretch.start, stop))
             return
-        chunks, held, position = self._chunks(), b"", 0
-        for stretch in stretches:
-            while position + len(held) < stretch.stop and (chunk := next(chunks, None)):
-                held += chunk
-            yield _ended(held[stretch.start - position : stretch.stop - position])
-            held, position = held[stretch.stop - position :], stretch.stop
 
-    def _chunks(self) -> Iterator[bytes]:
-        name, raw = self._file.name, Stream(self._file)
-        stream = buffered = io.BufferedReader(raw, max(BLOCK_BYTES, SIGNATURE_BYTES))
+        reads = self._read_as_utf8()
+        buffer = b""
+        buffer_start = 0
+        for stretch in stretches:
+            start = stretch.start - buffer_start
+            stop = stretch.stop - buffer_start
+            while len(buffer) < stop and (data := next(reads, None)):
+                buffer += data
+            yield _end_with_line_break(buffer[start:stop])
+            buffer = buffer[stop:]
+            buffer_start = stretch.stop
+
+    def _read_as_utf8(self) -> Iterator[bytes]:
+        """Yield the text from its start, cut without regard to lines. No item is empty."""
+        name = self._file.name
+        raw = Stream(self._file)
+        buffered = io.BufferedReader(raw, max(BLOCK_BYTES, SIGNATURE_BYTES))
+        is_compressed = False
         try:
             stream = decompressed(buffered, name)
+            is_compressed = stream is not buffered
             head = stream.read(BLOCK_BYTES)
-            for signature, cause in _NOT_TEXT.items():
-                if head.startswith(signature):
-                    raise UnreadableError(f"{name} {cause}")
-            marked = (each for mark, each in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
-            encoding = next(marked, self._encoding)
-            self.is_seekable = encoding == "utf-8" and stream is buffered
-            chunks: Iterable[bytes] = chain([head], iter(partial(stream.read, BLOCK_BYTES), b""))
+            _refuse_other_formats(head, name)
+            encoding = _encoding_by_byte_order_mark(head) or self._encoding
+            self.is_seekable = encoding == "utf-8" and not is_compressed
+
+            later_reads = iter(partial(stream.read, BLOCK_BYTES), b"")
+            reads: Iterable[bytes] = chain([head], later_reads)
             if encoding != "utf-8":
-                chunks = map(str.encode, codecs.iterdecode(chunks, encoding))
-            for chunk in filter(None, chunks):
+                reads = map(str.encode, codecs.iterdecode(reads, encoding))
+            for data in filter(None, reads):
                 self.bytes_read = raw.tell()
-                yield chunk
+                yield data
         except UnicodeError as error:
-            raise DataError(f"{name} cannot be decoded ({error}); {_ENCODING}") from None
+            raise DataError(f"{name} cannot be decoded ({error}); {_ENCODING_REMEDY}") from None
         except Exception as error:
-            if stream is buffered or not is_damage(error):
+            if not (is_compressed and is_damage(error)):
                 raise
             raise UnreadableError(
                 f"{name} is truncated or damaged ({one_line(error)}); restore it or leave it out"
             ) from None
 
 
-def last_line_end(block: TextBlock) -> int:
-    """A carriage return at the very end may be half of a line break."""
-    return max(block.data.rfind(b"\n"), block.data.rfind(b"\r", 0, -1)) + 1
+def last_line_end(chunk: TextChunk) -> int:
+    """Return the offset after the last line break, or 0 if there is none.
+
+    A carriage return at the very end does not count, since it may be half of a CRLF.
+    """
+    return max(chunk.data.rfind(b"\n"), chunk.data.rfind(b"\r", 0, -1)) + 1
 
 
-def _line_ends(data: bytes) -> int:
-    returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
-    return data.count(b"\n") + returns
+def _count_line_breaks(data: bytes) -> int:
+    count = data.count(b"\n")
+    if b"\r" in data:
+        count += data.count(b"\r") - data.count(b"\r\n")
+    return count
 
 
-def _ended(data: bytes) -> bytes:
+def _end_with_line_break(data: bytes) -> bytes:
     return data if data.endswith((b"\n", b"\r")) else data + b"\n"
 
 
-def _validated(block: TextBlock) -> TextBlock:
+def _refuse_other_formats(head: bytes, file_name: str) -> None:
+    for signature, cause in _WRONG_FORMAT_SIGNATURES.items():
+        if head.startswith(signature):
+            raise UnreadableError(f"{file_name} {cause}")
+
+
+def _encoding_by_byte_order_mark(head: bytes) -> str | None:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    return None
+
+
+def _validate_utf8(chunk: TextChunk) -> TextChunk:
+    """Return the chunk, or raise an error if its text is in another encoding."""
     try:
-        block.data.decode()
+        chunk.data.decode()
     except UnicodeDecodeError as error:
-        byte = block.data[error.start]
-        raise block.error(error.start, f"byte {byte:#x} is not UTF-8; {_ENCODING}") from None
-    if block.line == 1 and b"\0" in block.data[:4]:
-        raise block.error(0, f"it has zero bytes, as UTF-16 does; {_ENCODING}")
-    return block
+        byte = chunk.data[error.start]
+        raise chunk.error(error.start, f"byte {byte:#x} is not UTF-8; {_ENCODING_REMEDY}") from None
+    if chunk.first_line == 1 and b"\0" in chunk.data[:4]:
+        raise chunk.error(0, f"it has zero bytes, as UTF-16 does; {_ENCODING_REMEDY}")
+    return chunk

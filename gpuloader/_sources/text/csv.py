@@ -1,12 +1,16 @@
-"""CSV and TSV files. Arrow cuts them into fields, and `csv_types` says what those spell."""
+"""The source for CSV and TSV files.
+
+`csv_layout` reads the top of each file, and `csv_fields` has Arrow split the rest into strings.
+During the scan, `csv_evidence` notes what those strings look like. `csv_inference` then chooses
+each column's type, and `csv_types` converts the strings to it.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,25 +20,39 @@ from gpuloader._base.errors import unknown_column
 from gpuloader._sources.indexed import IsWanted
 from gpuloader._sources.scan import Count, FileSurvey
 from gpuloader._sources.storage.paths import FoundFiles
-from gpuloader._sources.text.base import Survey, TextSource
-from gpuloader._sources.text.blocks import TextBlock
-from gpuloader._sources.text.csv_dates import checked_date_format, date_type, parsed_dates
+from gpuloader._sources.text.base import ChunkSurvey, TextSource
+from gpuloader._sources.text.blocks import TextChunk
+from gpuloader._sources.text.csv_dates import date_type, parse_dates, validate_date_format
 from gpuloader._sources.text.csv_dialect import Dialect
 from gpuloader._sources.text.csv_evidence import (
+    ChunkEvidence,
     CsvColumn,
-    evidence_of,
-    merged_evidence,
-    with_misfit,
-    with_points,
+    check_date_format,
+    check_points,
+    collect_evidence,
 )
-from gpuloader._sources.text.csv_fields import CsvBlock
+from gpuloader._sources.text.csv_fields import CsvChunk
+from gpuloader._sources.text.csv_inference import (
+    ColumnEvidence,
+    follows_date_format,
+    infer_type,
+    merge_evidence,
+)
 from gpuloader._sources.text.csv_layout import CsvLayout, LayoutReader
-from gpuloader._sources.text.csv_types import cleaned, converted, follows_date_format, settled_type
-from gpuloader._sources.text.csv_warnings import doubtful_lines, warn_of_rows, warn_of_values
+from gpuloader._sources.text.csv_types import convert, normalize
+from gpuloader._sources.text.csv_warnings import (
+    merge_doubtful_lines,
+    warn_about_rows,
+    warn_about_values,
+)
 from gpuloader._table import Item, Path
 
+_EvidenceByColumn: TypeAlias = dict[str, ChunkEvidence]
 
-class CsvSource(TextSource):
+
+class CsvSource(TextSource[_EvidenceByColumn]):
+    """A source of CSV or TSV files. `gpuloader.formats.Csv` describes its options."""
+
     suffixes = ("csv", "tsv")
 
     def __init__(
@@ -49,25 +67,19 @@ class CsvSource(TextSource):
         date_format: str | Mapping[str, str] | None = None,
         skip_empty_rows: bool | None = None,
     ) -> None:
-        # With a backslash, a longer one is most likely meant as a regular expression.
-        if delimiter is not None and not re.fullmatch(r'\\|[^\0\r\n"\\]+', delimiter):
-            raise ValueError(
-                "delimiter must be the very characters between two fields, with no quote or line "
-                f"break, not {delimiter!r}"
-            )
+        self._delimiter = _validate_delimiter(delimiter)
         one_of("skip_empty_rows", skip_empty_rows, None, True, False)
         one_of("decimal", decimal, ".", ",")
-        self._names = [] if names is None else list(names)
-        distinct = {name for name in self._names if isinstance(name, str)}
-        if names is not None and (isinstance(names, str) or not 0 < len(names) == len(distinct)):
-            raise ValueError(f"names must be a list of distinct strings, not {names!r}")
-        self._delimiter, self._decimal, self._quoting = delimiter, decimal, bool(quoting)
+        self._names = [] if names is None else _validate_names(names)
+        self._decimal = decimal
+        self._quoting = bool(quoting)
         self._skip_rows = whole_number("skip_rows", skip_rows, 0)
-        self._date_format = checked_date_format(date_format)
-        self._skips_on_purpose = bool(skip_empty_rows)
+        self._date_format = validate_date_format(date_format)
+        self._skips_empty_rows_quietly = bool(skip_empty_rows)
         self._keeps_empty_rows = skip_empty_rows is not None and not skip_empty_rows
-        self._dated: dict[str, str] = {}  # the format of each column that follows one
-        self._to_cast: list[str] = []  # text that a dataset will read as numbers
+        # `_infer_schema` sets these two.
+        self._date_columns: dict[str, str] = {}  # the format of each column that follows one
+        self._strings_to_cast: list[str] = []  # string columns that a dataset reads as numbers
         super().__init__(searches, encoding)
 
     def options(self) -> dict[str, Any]:
@@ -81,127 +93,203 @@ class CsvSource(TextSource):
         }
 
     def _options_if_given(self) -> dict[str, Any]:
-        """Stored states, caches and indexes that were made without these must still match."""
-        given: dict[str, Any] = {"date_format": self._date_format} if self._date_format else {}
-        return given | ({"skip_empty_rows": False} if self._keeps_empty_rows else {})
+        """Return the options that are stored only where they differ from their defaults.
+
+        Stored states, caches and indexes that were made without these options must still match.
+        """
+        given: dict[str, Any] = {}
+        if self._date_format:
+            given["date_format"] = self._date_format
+        if self._keeps_empty_rows:
+            given["skip_empty_rows"] = False
+        return given
 
     def parsed_as(self, is_asked: IsWanted) -> dict[str, str]:
-        cleaned_text = dict.fromkeys(filter(is_asked, self._to_cast), "string, to be cast")
-        return super().parsed_as(is_asked) | cleaned_text
+        to_cast = {name: "string, to be cast" for name in self._strings_to_cast if is_asked(name)}
+        return super().parsed_as(is_asked) | to_cast
 
     def _settings(self) -> bytes:
-        options = self._delimiter, self._names, self._skip_rows, self._decimal, self._quoting
+        options = (self._delimiter, self._names, self._skip_rows, self._decimal, self._quoting)
         headers = [layout.header for layout in self._layouts]
-        given = self._options_if_given().items()
-        return super()._settings() + repr((options, headers, self._to_cast, *given)).encode()
+        settings = (options, headers, self._strings_to_cast, *self._options_if_given().items())
+        return super()._settings() + repr(settings).encode()
 
     def _survey_files(self, is_wanted: IsWanted) -> list[FileSurvey]:
         self._layouts = [CsvLayout() for _ in self.files]
         return super()._survey_files(is_wanted)
 
-    def _layout_of(self, file: int, surveys: list[Survey]) -> dict[str, Any]:
+    def _stored_layout(
+        self, file: int, surveys: list[ChunkSurvey[_EvidenceByColumn]]
+    ) -> dict[str, Any]:
         layout = self._layouts[file]
-        stored = super()._layout_of(file, surveys) | layout.to_json()
-        if lines := doubtful_lines(surveys, len(layout.names) == 1):
-            stored["doubtful_lines"] = lines
+        stored = super()._stored_layout(file, surveys) | layout.to_json()
+        doubtful_lines = merge_doubtful_lines(surveys, is_one_column=len(layout.names) == 1)
+        if doubtful_lines:
+            stored["doubtful_lines"] = doubtful_lines
         return stored
 
-    def _blocks(self, file: int) -> Iterator[TextBlock]:
-        usual = "\t" if re.search(r"\.tsv(\.\w+)?$", self.files[file].name.lower()) else ","
+    def _read_chunks(self, file: int) -> Iterator[TextChunk]:
+        is_tsv = re.search(r"\.tsv(\.\w+)?$", self.files[file].name.lower())
         reader = LayoutReader(
-            self._layouts[file], self._delimiter, usual, self._names, self._skip_rows, self._quoting
+            layout=self._layouts[file],
+            delimiter=self._delimiter,
+            default_delimiter="\t" if is_tsv else ",",
+            names=self._names,
+            skip_rows=self._skip_rows,
+            quoting=self._quoting,
         )
-        return reader.blocks(self._texts[file])
+        return reader.data_chunks(self._text_files[file])
 
-    def _csv_block(self, file: int, block: TextBlock) -> CsvBlock:
-        return CsvBlock(block, self._layouts[file], self._quoting, self._keeps_empty_rows)
+    def _csv_chunk(self, file: int, chunk: TextChunk) -> CsvChunk:
+        return CsvChunk(chunk, self._layouts[file], self._quoting, self._keeps_empty_rows)
 
     def _date_format_of(self, name: str) -> str | None:
-        given = self._date_format
-        return given.get(name) if isinstance(given, dict) else given
+        if isinstance(self._date_format, dict):
+            return self._date_format.get(name)
+        return self._date_format
 
-    def _survey(self, file: int, block: TextBlock, is_wanted: IsWanted) -> Survey:
-        layout, rows = self._layouts[file], self._csv_block(file, block)
+    def _survey_chunk(
+        self, file: int, chunk: TextChunk, is_wanted: IsWanted
+    ) -> ChunkSurvey[_EvidenceByColumn]:
+        layout = self._layouts[file]
+        csv_chunk = self._csv_chunk(file, chunk)
         wanted = list(filter(is_wanted, layout.names))
-        table = rows.fields(wanted)
-        self._require_one_header(layout, block)
-        counts: dict[Path, Count] = {}
-        found = {}
-        for name in wanted if table.num_rows else ():
-            column = CsvColumn(table[name], rows.line_of_row)
-            clean = cleaned(column.texts, self._decimal)
-            counts[name,] = Count(len(clean), column.texts.nbytes, clean.null_count > 0)
-            evidence = evidence_of(column, clean)
-            if layout.delimiter == ";" and self._decimal == ".":
-                evidence = with_points(evidence, column, clean)
-            if date_format := self._date_format_of(name):
-                evidence = with_misfit(evidence, column, date_format)
-            found[name] = evidence
-        return Survey(table.num_rows, counts, found, rows.doubtful_lines(table.num_rows))
+        table = csv_chunk.read_strings(wanted)
+        self._refuse_repeated_header(layout, chunk)
 
-    def _require_one_header(self, layout: CsvLayout, block: TextBlock) -> None:
+        counts: dict[Path, Count] = {}
+        evidence: _EvidenceByColumn = {}
+        if table.num_rows:
+            for name in wanted:
+                column = CsvColumn(table[name], csv_chunk.line_of_row)
+                counts[(name,)], evidence[name] = self._survey_column(name, column, layout)
+        doubtful_lines = csv_chunk.doubtful_lines(table.num_rows)
+        return ChunkSurvey(table.num_rows, counts, evidence, doubtful_lines)
+
+    def _survey_column(
+        self, name: str, column: CsvColumn, layout: CsvLayout
+    ) -> tuple[Count, ChunkEvidence]:
+        normalized = normalize(column.texts, self._decimal)
+        evidence = collect_evidence(column, normalized)
+        if layout.delimiter == ";" and self._decimal == ".":
+            evidence = check_points(evidence, column, normalized)
+        if date_format := self._date_format_of(name):
+            evidence = check_date_format(evidence, column, date_format)
+        has_nulls = normalized.null_count > 0
+        return Count(len(normalized), column.texts.nbytes, has_nulls), evidence
+
+    def _refuse_repeated_header(self, layout: CsvLayout, chunk: TextChunk) -> None:
         if len(layout.names) == 1 or not layout.header:
             return
-        if (at := (b"\n" + block.data).find(b"\n" + layout.header)) >= 0:
-            above = block._replace(data=block.data[:at])
-            if Dialect(layout.delimiter, self._quoting).record_end(above) == at:
-                raise block.error(at, "the header comes again; remove it")
+        offset = (b"\n" + chunk.data).find(b"\n" + layout.header)
+        if offset < 0:
+            return
+        # The line may lie inside a quoted field. It is a row only if a record ends just before it.
+        above = chunk._replace(data=chunk.data[:offset])
+        if Dialect(layout.delimiter, self._quoting).record_end(above) == offset:
+            raise chunk.error(offset, "the header comes again; remove it")
 
-    def _merge_types(self, surveys: list[FileSurvey]) -> Any:
-        found = defaultdict(list)
+    def _merge_types(self, surveys: list[FileSurvey]) -> dict[str, dict[str, Any]]:
+        by_column: dict[str, list[tuple[str, ChunkEvidence]]] = defaultdict(list)
         for file, survey in zip(self.files, surveys, strict=True):
-            for name, evidence in (pair for block in survey.types for pair in block.items()):
-                found[name].append((file.name, evidence))
-        return {name: merged_evidence(blocks) for name, blocks in found.items()}
+            for evidence_by_column in survey.types:
+                for name, evidence in evidence_by_column.items():
+                    by_column[name].append((file.name, evidence))
+        return {name: merge_evidence(chunks).to_json() for name, chunks in by_column.items()}
 
-    def _settle_types(
+    def _infer_schema(
         self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], pa.Schema]:
-        layouts = list(map(CsvLayout.from_json, self._scan.layouts))
-        self._layouts = [layouts[layout] for layout in self._scan.layout_of_file]
-        names = self._all_names([layout.names for layout in layouts])
-        found = defaultdict(partial(merged_evidence, []), self._scan.types)
-        texts = {name for name, cast in casts.items() if cast.dtype.hasobject}
-        formats_by_column = self._date_format if isinstance(self._date_format, dict) else {}
-        for name in formats_by_column:
-            if name not in names:
-                raise unknown_column(name, names, "date_format", self.describe())
-        files = zip(self.files, self._scan.layout_of_file, strict=True)
-        stored = ((file.name, self._scan.layouts[layout]) for file, layout in files)
-        warn_of_rows(stored, self._skips_on_purpose)
+        scan = self._scan
+        distinct_layouts = list(map(CsvLayout.from_json, scan.layouts))
+        self._layouts = [distinct_layouts[index] for index in scan.layout_of_file]
+        names = self._all_names([layout.names for layout in distinct_layouts])
+        if isinstance(self._date_format, dict):
+            for name in self._date_format:
+                if name not in names:
+                    raise unknown_column(name, names, "date_format", self.describe())
+        lines_by_file = (
+            (file.name, scan.layouts[index].get("doubtful_lines", {}))
+            for file, index in zip(self.files, scan.layout_of_file, strict=True)
+        )
+        warn_about_rows(lines_by_file, self._skips_empty_rows_quietly)
 
-        kinds, self._dated = {}, {}
+        types = {}
+        self._date_columns = {}
         for name in filter(is_wanted, names):
-            date_format = self._date_format_of(name)
-            if name in texts:
-                kinds[name] = pa.string()
-            elif date_format and follows_date_format(name, found[name], name in formats_by_column):
-                kinds[name], self._dated[name] = date_type(date_format), date_format
-            else:
-                kinds[name] = settled_type(name, found[name], name in casts)
-                warn_of_values(name, found[name], casts.get(name))
-        self._to_cast = sorted(n for n in casts.keys() - texts if kinds.get(n) == pa.string())
+            types[name] = self._infer_column_type(name, casts.get(name))
+        self._strings_to_cast = sorted(
+            name
+            for name, cast in casts.items()
+            if types.get(name) == pa.string() and not cast.dtype.hasobject
+        )
+
         # A delimiter at the end of each line makes no column.
-        for name in {name for layout in layouts for name in layout.unnamed}:
-            if kinds.get(name) == pa.null():
+        unnamed = {name for layout in distinct_layouts for name in layout.unnamed}
+        for name in unnamed:
+            if types.get(name) == pa.null():
                 names.remove(name)
-                del kinds[name]
-        return names, pa.schema(kinds)
+                del types[name]
+        return names, pa.schema(types)
 
-    def _parse(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
-        own = set(self._layouts[file].names)
-        block = TextBlock(data, 0, 1, self.files[file].name)
-        table = self._csv_block(file, block).fields([name for name in schema.names if name in own])
+    def _infer_column_type(self, name: str, cast: Item | None) -> pa.DataType:
+        """Return a column's type. If it follows a date format, add it to `_date_columns`."""
+        if cast is not None and cast.dtype.hasobject:
+            return pa.string()
+        if name in self._scan.types:
+            evidence = ColumnEvidence.from_json(self._scan.types[name])
+        else:
+            evidence = merge_evidence([])  # no file that has this column has any rows
 
-        def column(name: str, kind: pa.DataType) -> Any:
-            if name not in own:
-                key = self.files[file].keys.get(name, pa.scalar(None))
-                return pa.repeat(key.cast(kind), table.num_rows)
-            if name in self._dated:
-                return parsed_dates(cleaned(table[name], "."), self._dated[name])
-            if kind == pa.string() and name not in self._to_cast:
-                is_spaced = self._layouts[file].is_spaced
-                return pc.ascii_ltrim(table[name], " ") if is_spaced else table[name]
-            return converted(cleaned(table[name], self._decimal), kind)
+        date_format = self._date_format_of(name)
+        is_format_required = isinstance(self._date_format, dict)
+        if date_format and follows_date_format(name, evidence, is_format_required):
+            self._date_columns[name] = date_format
+            return date_type(date_format)
+        arrow_type = infer_type(name, evidence, is_cast=cast is not None)
+        warn_about_values(name, evidence, cast)
+        return arrow_type
 
-        return pa.table({each.name: column(each.name, each.type) for each in schema})
+    def _parse_chunk(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
+        layout = self._layouts[file]
+        in_file = set(layout.names)
+        chunk = TextChunk(data, start=0, first_line=1, file_name=self.files[file].name)
+        present = [name for name in schema.names if name in in_file]
+        strings = self._csv_chunk(file, chunk).read_strings(present)
+
+        columns = {}
+        for name, arrow_type in zip(schema.names, schema.types, strict=True):
+            if name in in_file:
+                columns[name] = self._convert_column(name, strings[name], arrow_type, layout)
+            else:
+                hive_value = self.files[file].keys.get(name, pa.scalar(None))
+                columns[name] = pa.repeat(hive_value.cast(arrow_type), strings.num_rows)
+        return pa.table(columns)
+
+    def _convert_column(
+        self, name: str, texts: pa.ChunkedArray, arrow_type: pa.DataType, layout: CsvLayout
+    ) -> pa.ChunkedArray:
+        if name in self._date_columns:
+            return parse_dates(normalize(texts, decimal="."), self._date_columns[name])
+        if arrow_type == pa.string() and name not in self._strings_to_cast:
+            return pc.ascii_ltrim(texts, " ") if layout.is_spaced else texts
+        return convert(normalize(texts, self._decimal), arrow_type)
+
+
+def _validate_delimiter(delimiter: str | None) -> str | None:
+    # A backslash is allowed only on its own. Among other characters, it is most likely meant as
+    # part of a regular expression.
+    if delimiter is not None and not re.fullmatch(r'\\|[^\0\r\n"\\]+', delimiter):
+        raise ValueError(
+            "delimiter must be the very characters between two fields, with no quote or line "
+            f"break, not {delimiter!r}"
+        )
+    return delimiter
+
+
+def _validate_names(names: Sequence[str]) -> list[str]:
+    listed = list(names)
+    distinct_strings = {name for name in listed if isinstance(name, str)}
+    if isinstance(names, str) or len(names) == 0 or len(names) != len(distinct_strings):
+        raise ValueError(f"names must be a list of distinct strings, not {names!r}")
+    return listed

@@ -1,4 +1,7 @@
-"""How CSV text is cut into records and fields, for the places where Arrow cannot tell us."""
+"""Splits CSV text into records and fields, for the cases where Arrow cannot tell where they lie.
+
+A record is the text of one row. It spans several lines if a quoted field holds a line break.
+"""
 
 from __future__ import annotations
 
@@ -12,36 +15,42 @@ from typing import NamedTuple
 
 import pyarrow.csv as arrow_csv
 
-from gpuloader._sources.text.blocks import TextBlock, last_line_end
+from gpuloader._sources.text.blocks import TextChunk, last_line_end
 
-OPTIONS = "to gpuloader.formats.Csv"
-DELIMITERS = ",", ";", "\t", "|"
-_QUOTED = rb'"(?>[^"]++|"")*+"'
-_SAMPLE_BYTES, SAMPLE_ROWS = 1 << 16, 50
-_STAND_INS = [chr(code) for code in range(1, 28) if not chr(code).isspace()]
+TO_CSV_CLASS = "to gpuloader.formats.Csv"  # how messages say where to pass an option
+COMMON_DELIMITERS = (",", ";", "\t", "|")
+SAMPLE_ROWS = 50
+_SAMPLE_BYTES = 1 << 16
+_QUOTED_FIELD = rb'"(?>[^"]++|"")*+"'
+_CONTROL_CHARACTERS = [chr(code) for code in range(1, 28) if not chr(code).isspace()]
 
 
-class Row(NamedTuple):
-    """`line` counts the lines above it."""
+class SampleRow(NamedTuple):
+    """One of the rows that are sampled to find a file's layout."""
 
-    line: int
+    lines_above: int
     fields: list[str]
 
 
 class Dialect(NamedTuple):
+    """A delimiter, and whether double quotes enclose fields or are plain text."""
+
     delimiter: str
     quoting: bool
 
-    def with_one_byte(self, block: TextBlock) -> tuple[Dialect, TextBlock]:
-        """Arrow's delimiter is one byte, so a byte that the block lacks replaces a longer one."""
+    def with_one_byte_delimiter(self, chunk: TextChunk) -> tuple[Dialect, TextChunk]:
+        """Return an equivalent dialect and chunk whose delimiter is one byte, as Arrow requires.
+
+        A longer delimiter is replaced by a control character that the chunk does not contain.
+        """
         delimiter = self.delimiter.encode()
         if len(delimiter) == 1:
-            return self, block
-        for stand_in in _STAND_INS:
-            if stand_in.encode() not in block.data:
-                data = block.data.replace(delimiter, stand_in.encode())
-                return Dialect(stand_in, self.quoting), block._replace(data=data)
-        raise block.error(0, "from here on it has every control character; use a 1-byte delimiter")
+            return self, chunk
+        for substitute in _CONTROL_CHARACTERS:
+            if substitute.encode() not in chunk.data:
+                data = chunk.data.replace(delimiter, substitute.encode())
+                return Dialect(substitute, self.quoting), chunk._replace(data=data)
+        raise chunk.error(0, "from here on it has every control character; use a 1-byte delimiter")
 
     def parse_options(self, **more: object) -> arrow_csv.ParseOptions:
         quote = '"' if self.quoting else False
@@ -49,75 +58,116 @@ class Dialect(NamedTuple):
             delimiter=self.delimiter, quote_char=quote, newlines_in_values=True, **more
         )
 
-    def record_end(self, block: TextBlock, only_first: bool = False) -> int:
-        """A quote opens a field only at its start, so counting quotes would not do."""
-        if not self.quoting or (not only_first and b'"' not in block.data):
-            line = re.search(rb"\r\n?|\n", block.data) if only_first else None
-            return line.end() if line else last_line_end(block)
-        data, delimiter = block.data, self.delimiter.encode()
-        if len(delimiter) > 1:  # no byte of UTF-8 is 0xff, and this way the offsets stay
-            data = data[: last_line_end(block)].replace(delimiter, b"\xff" * len(delimiter))
-            data += b" " * data.endswith(b"\r")  # that line is known to end there
+    def record_end(self, chunk: TextChunk, only_first: bool = False) -> int:
+        """Return where a chunk's last whole record ends, or its first one. It is 0 if none does."""
+        if self.quoting and (only_first or b'"' in chunk.data):
+            return self._record_end_with_quotes(chunk, only_first)
+        if only_first and (line_break := re.search(rb"\r\n?|\n", chunk.data)):
+            return line_break.end()
+        return last_line_end(chunk)
+
+    def _record_end_with_quotes(self, chunk: TextChunk, only_first: bool) -> int:
+        """Match whole records. Counting quotes would not do: one inside a plain field is text."""
+        data = chunk.data
+        delimiter = self.delimiter.encode()
+        if len(delimiter) > 1:
+            # The patterns need a delimiter of one byte. 0xff is no byte of UTF-8, and repeating it
+            # keeps the offsets as they are.
+            data = data[: last_line_end(chunk)].replace(delimiter, b"\xff" * len(delimiter))
             delimiter = b"\xff"
-        ends = re.escape(delimiter) + rb"\r\n"
-        fields = rb'(?>[^"\r\n]++|(?<=[^%b])"|%b(?=[%b]))*+' % (ends, _QUOTED, ends)
-        records = rb"(?>%b(?:\r?\n|\r(?!\Z)))%b" % (fields, b"?" if only_first else b"*+")
-        stop = match_length(records, data)
-        if not stop and match_length(rb"%b%b[^%b]" % (fields, _QUOTED, ends), data):
-            raise block.error(
-                stop,
+            if data.endswith(b"\r"):
+                data += b" "  # shows the pattern that this is not half of a CRLF
+
+        separators = re.escape(delimiter) + rb"\r\n"
+        unquoted_text = rb'[^"\r\n]++'
+        quote_inside_field = rb'(?<=[^%b])"' % separators
+        quoted_field = rb"%b(?=[%b])" % (_QUOTED_FIELD, separators)
+        fields = rb"(?>%b|%b|%b)*+" % (unquoted_text, quote_inside_field, quoted_field)
+        record = rb"(?>%b(?:\r?\n|\r(?!\Z)))" % fields
+        repetition = b"?" if only_first else b"*+"
+        end = match_length(record + repetition, data)
+
+        text_after_closing_quote = rb"%b%b[^%b]" % (fields, _QUOTED_FIELD, separators)
+        if end == 0 and match_length(text_after_closing_quote, data):
+            raise chunk.error(
+                0,
                 "a quote is left open, or text follows a closing one; double the quotes inside "
-                f"quoted fields, or if quotes are plain text pass quoting=False {OPTIONS}",
+                f"quoted fields, or if quotes are plain text pass quoting=False {TO_CSV_CLASS}",
             )
-        return stop
+        return end
 
     def field_pattern(self) -> bytes:
-        """For a delimiter of one byte."""
-        plain = rb"[^%b\r\n]*+" % re.escape(self.delimiter.encode())
-        return rb"(?>%b|%b)" % (_QUOTED, plain) if self.quoting else plain
+        """Return a regular expression for one field. The delimiter must be one byte."""
+        plain_field = rb"[^%b\r\n]*+" % re.escape(self.delimiter.encode())
+        return rb"(?>%b|%b)" % (_QUOTED_FIELD, plain_field) if self.quoting else plain_field
 
     def records(self, data: bytes) -> Iterator[re.Match[bytes]]:
-        """Group 1 of each is without the line break. The delimiter must be one byte."""
-        field, delimiter = self.field_pattern(), re.escape(self.delimiter.encode())
-        return re.finditer(rb"(%b(?:%b%b)*+)(?:\r\n?|\n)" % (field, delimiter, field), data)
+        """Match each record, as the groups `text` and `line_break`.
 
-    def first_rows(self, data: bytes, count: int = SAMPLE_ROWS) -> list[Row]:
-        """A few rows from which to tell a file's layout. Empty ones are left out."""
-        dialect, block = self.with_one_byte(TextBlock(data[:_SAMPLE_BYTES], 0, 1, ""))
-        text = io.StringIO(block.data.decode(errors="replace"), newline="")
+        The delimiter must be one byte.
+        """
+        field = self.field_pattern()
+        delimiter = re.escape(self.delimiter.encode())
+        text = rb"%b(?:%b%b)*+" % (field, delimiter, field)
+        return re.finditer(rb"(?P<text>%b)(?P<line_break>\r\n?|\n)" % text, data)
+
+    def sample_rows(self, data: bytes, count: int = SAMPLE_ROWS) -> list[SampleRow]:
+        """Return the first rows that are not empty. The sample's end may cut the last one short."""
+        sample = TextChunk(data[:_SAMPLE_BYTES], start=0, first_line=1, file_name="")
+        dialect, sample = self.with_one_byte_delimiter(sample)
+        text = io.StringIO(sample.data.decode(errors="replace"), newline="")
         quote = '"' if self.quoting else None
         reader = csv.reader(text, delimiter=dialect.delimiter, quotechar=quote)
-        rows, line = list[Row](), 0
+        rows: list[SampleRow] = []
+        lines_above = 0
         with suppress(csv.Error):
-            while len(rows) < count and (fields := next(reader, None)) is not None:
+            while len(rows) < count:
+                fields = next(reader, None)
+                if fields is None:
+                    break
                 if any(fields):
-                    rows.append(Row(line, fields))
-                line = reader.line_num
+                    rows.append(SampleRow(lines_above, fields))
+                lines_above = reader.line_num
         return rows
 
-    def whole_rows(self, data: bytes, count: int = SAMPLE_ROWS) -> list[Row]:
-        """As `first_rows`, but without a last row that the sample's end may have cut short."""
-        rows = self.first_rows(data, count + 1)
+    def sample_whole_rows(self, data: bytes, count: int = SAMPLE_ROWS) -> list[SampleRow]:
+        """Return the first rows that are not empty, without one that may have been cut short."""
+        rows = self.sample_rows(data, count + 1)
         return rows[:-1] if len(data) > _SAMPLE_BYTES else rows[:count]
 
 
-def guess_delimiter(data: bytes, usual: str, quoting: bool) -> str:
-    """The one that cuts most of the first rows into equally many fields."""
+class _DelimiterScore(NamedTuple):
+    """How well a delimiter suits a sample. Each field only breaks ties of those before it."""
 
-    def merit(delimiter: str) -> tuple[int, bool, int]:
-        widths = Counter(len(row.fields) for row in Dialect(delimiter, quoting).first_rows(data))
-        cut = ((count, width) for width, count in widths.items() if width > 1)
-        count, width = max(cut, default=(0, 0))
-        is_likely = 2 * count >= widths.total() and count
-        return (count, delimiter == usual == "\t", width) if is_likely else (0, False, 0)
+    equally_wide_rows: int = 0
+    is_tab_in_tsv: bool = False
+    width: int = 0
 
-    return max([usual, *DELIMITERS], key=merit)
+
+def guess_delimiter(data: bytes, default: str, quoting: bool) -> str:
+    """Return the delimiter that splits most of the first rows into equally many fields."""
+
+    def score(delimiter: str) -> _DelimiterScore:
+        rows = Dialect(delimiter, quoting).sample_rows(data)
+        rows_by_width = Counter(len(row.fields) for row in rows)
+        candidates = [(count, width) for width, count in rows_by_width.items() if width > 1]
+        if not candidates:
+            return _DelimiterScore()
+        count, width = max(candidates)
+        if 2 * count < len(rows):
+            return _DelimiterScore()
+        is_tab_in_tsv = delimiter == "\t" and default == "\t"
+        return _DelimiterScore(count, is_tab_in_tsv, width)
+
+    return max([default, *COMMON_DELIMITERS], key=score)
 
 
 def filled_width(fields: list[str]) -> int:
-    """How many fields a row has, without the empty ones at its end."""
+    """Return how many fields a row has, without the empty ones at its end."""
     return max((number for number, field in enumerate(fields, 1) if field.strip()), default=0)
 
 
 def match_length(pattern: bytes, data: bytes) -> int:
-    return match.end() if (match := re.match(pattern, data)) else 0
+    """Return how many bytes at the start of `data` match `pattern`, which is 0 if none do."""
+    match = re.match(pattern, data)
+    return match.end() if match else 0

@@ -1,4 +1,4 @@
-"""One block of a CSV file as columns of text."""
+"""Splits one chunk of a CSV file into columns of strings."""
 
 from __future__ import annotations
 
@@ -6,78 +6,99 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import islice
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from gpuloader._base.errors import DataError, one_line
-from gpuloader._sources.text.blocks import TextBlock
-from gpuloader._sources.text.csv_dialect import OPTIONS, Dialect
+from gpuloader._sources.text.blocks import TextChunk
+from gpuloader._sources.text.csv_dialect import TO_CSV_CLASS, Dialect
 from gpuloader._sources.text.csv_layout import CsvLayout
 
 
-class CsvBlock:
-    """Arrow cuts it into fields. The lines that messages name are looked up only when needed."""
+class CsvChunk:
+    """A chunk of CSV rows, which Arrow splits into fields.
+
+    The line numbers that messages name are looked up only when they are needed.
+    """
 
     def __init__(
-        self, block: TextBlock, layout: CsvLayout, quoting: bool, keeps_empty_rows: bool
+        self, chunk: TextChunk, layout: CsvLayout, quoting: bool, keeps_empty_rows: bool
     ) -> None:
-        self._layout, self._keeps_empty_rows = layout, keeps_empty_rows
-        self._dialect, self._block = Dialect(layout.delimiter, quoting).with_one_byte(block)
-        # No column's name has a line break at its start.
-        self._trailing = [f"\n{index}" for index in range(layout.trailing)]
-        self._width = len(layout.names) + layout.trailing
+        self._layout = layout
+        self._keeps_empty_rows = keeps_empty_rows
+        dialect = Dialect(layout.delimiter, quoting)
+        self._dialect, self._chunk = dialect.with_one_byte_delimiter(chunk)
+        # Arrow needs a name for each trailing field. No real name begins with a line break.
+        self._trailing_names = [f"\n{index}" for index in range(layout.trailing_fields)]
+        self._width = len(layout.names) + layout.trailing_fields
         self._has_dropped_rows = False
-        self._uneven_line = 0  # whose trailing delimiters differ from the first row's
+        # The first line whose trailing delimiters differ from those of the file's first row.
+        self._first_uneven_line: int | None = None
 
-    def fields(self, columns: list[str]) -> pa.Table:
-        """Unless they are to be kept, rows in which every field is empty are left out."""
-        names = self._layout.names
-        table = self._read(columns or names[:1])
-        if self._keeps_empty_rows or len(names) == 1:
+    def read_strings(self, columns: list[str]) -> pa.Table:
+        """Return these columns as strings. With no columns, return the first one.
+
+        Rows in which every field is empty are dropped, unless the user asked to keep them.
+        """
+        all_names = self._layout.names
+        table = self._read(columns or all_names[:1])
+        if self._keeps_empty_rows or len(all_names) == 1:
             return table
+
+        # Look at as few columns as it takes to show that no row is empty.
         if pc.all(_has_text(table.select([0]))).as_py():
             return table
-        if pc.all(has_text := _has_text(table)).as_py() or not table.num_rows:
+        has_text = _has_text(table)
+        if pc.all(has_text).as_py() or not table.num_rows:
             return table
-        if table.num_columns < len(names):
-            has_text = _has_text(self._read(names))
+        if table.num_columns < len(all_names):
+            has_text = _has_text(self._read(all_names))
         self._has_dropped_rows = not pc.all(has_text).as_py()
         return table.filter(has_text)
 
     def _read(self, names: Sequence[str]) -> pa.Table:
-        if (table := self._parsed(names)) is None:
+        table = self._try_read(names)
+        if table is None:
             self._even_out_trailing_delimiters()
-            if (table := self._parsed(names)) is None:
-                raise self._block.error(0, "from here on it is not CSV")
-        if self._dialect.delimiter == self._layout.delimiter or b'"' not in self._block.data:
+            table = self._try_read(names)
+        if table is None:
+            raise self._chunk.error(0, "from here on it is not CSV")
+
+        substitute = self._dialect.delimiter
+        delimiter = self._layout.delimiter
+        if substitute == delimiter or b'"' not in self._chunk.data:
             return table
-        delimiters = self._dialect.delimiter, self._layout.delimiter  # in quotes, it is text
-        return pa.table({name: pc.replace_substring(table[name], *delimiters) for name in names})
+        # A long delimiter was also replaced inside quotes, where it is text.
+        return pa.table(
+            {name: pc.replace_substring(table[name], substitute, delimiter) for name in names}
+        )
 
-    def _parsed(self, names: Sequence[str]) -> pa.Table | None:
-        """None if some row has too many fields or too few, or text in a trailing one."""
-        data, ragged = self._block.data, []
+    def _try_read(self, names: Sequence[str]) -> pa.Table | None:
+        """Return the columns, or None if a row has the wrong width or text in a trailing field."""
+        has_ragged_row = False
 
-        def on_ragged(row: Any) -> str:
+        def on_invalid_row(row: arrow_csv.InvalidRow) -> str:
+            nonlocal has_ragged_row
             if not self._is_empty(row.text.encode()):
-                ragged.append(row)
-            return "error" if ragged else "skip"
+                has_ragged_row = True
+            return "error" if has_ragged_row else "skip"
 
-        wanted = [*names, *self._trailing]
+        data = self._chunk.data
+        trailing = self._trailing_names
+        wanted = [*names, *trailing]
+        keeps_empty_lines = self._keeps_empty_rows and self._width == 1
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(data),
                 arrow_csv.ReadOptions(
                     use_threads=False,
                     block_size=len(data) + 1,
-                    column_names=[*self._layout.names, *self._trailing],
+                    column_names=[*self._layout.names, *trailing],
                 ),
                 self._dialect.parse_options(
-                    invalid_row_handler=on_ragged,
-                    ignore_empty_lines=not (self._keeps_empty_rows and self._width == 1),
+                    invalid_row_handler=on_invalid_row, ignore_empty_lines=not keeps_empty_lines
                 ),
                 arrow_csv.ConvertOptions(
                     check_utf8=False,
@@ -86,98 +107,117 @@ class CsvBlock:
                 ),
             )
         except pa.ArrowInvalid as error:
-            if ragged:
+            if has_ragged_row:
                 return None
-            raise self._block.error(0, f"from here on it is not CSV ({one_line(error)})") from None
-        if self._trailing and pc.any(_has_text(table.select(self._trailing))).as_py():
+            raise self._chunk.error(0, f"from here on it is not CSV ({one_line(error)})") from None
+        if trailing and pc.any(_has_text(table.select(trailing))).as_py():
             return None
         return table.select(names)
 
     def _even_out_trailing_delimiters(self) -> None:
-        """Give each row as many as the first row has. Any other ragged row is an error."""
-        dialect, layout = self._dialect, self._layout
-        field, delimiter = dialect.field_pattern(), dialect.delimiter.encode()
-        escaped = re.escape(delimiter)
-        empty = rb'(?:""|[ ]*+)' if dialect.quoting else rb"[ ]*+"
+        """Rewrite the chunk so that each row ends in as many delimiters as the file's first row.
+
+        A row that is ragged in any other way is an error.
+        """
+        layout = self._layout
+        delimiter = self._dialect.delimiter.encode()
+        field = self._dialect.field_pattern()
+        blank = rb'(?:""|[ ]*+)' if self._dialect.quoting else rb"[ ]*+"
+        further_field = rb"(?:%b%b)" % (re.escape(delimiter), field)
+        further_blank = rb"(?:%b%b)" % (re.escape(delimiter), blank)
 
         def fields(count: int) -> bytes:
-            return rb"%b(?:%b%b){%d}" % (field, escaped, field, count - 1)
+            return rb"%b%b{%d}" % (field, further_field, count - 1)
 
-        width, named = len(layout.names), layout.named_width()
-        even = re.compile(rb"%b(?:%b%b){%d}" % (fields(width), escaped, empty, layout.trailing))
-        uneven = re.compile(rb"(%b)(?:%b%b)*+" % (fields(named), escaped, empty))
-        pieces = []
-        for record in dialect.records(self._block.data):
-            text = record[1]
-            if not (even.fullmatch(text) or self._is_empty(text)):
-                if not (match := uneven.fullmatch(text)):
-                    raise self._ragged(record)
-                self._uneven_line = self._uneven_line or self._line_of(record)
-                text = match[1] + delimiter * (self._width - named)
-            pieces.append(text + record[0][len(record[1]) :])
-        self._block = self._block._replace(data=b"".join(pieces))
-
-    def _ragged(self, record: re.Match[bytes]) -> DataError:
-        delimiter, text = self._dialect.delimiter, record[1].decode()
-        field = self._dialect.field_pattern()
-        found = len(
-            re.findall(field + re.escape(delimiter.encode()), record[1] + delimiter.encode())
+        named_width = layout.named_width()
+        even_row = re.compile(
+            rb"%b%b{%d}" % (fields(len(layout.names)), further_blank, layout.trailing_fields)
         )
-        shown = text.replace(delimiter, self._layout.delimiter)[:60]
-        return self._block.error(
+        uneven_row = re.compile(rb"(?P<named>%b)%b*+" % (fields(named_width), further_blank))
+
+        rewritten = []
+        for record in self._dialect.records(self._chunk.data):
+            text = record["text"]
+            if not even_row.fullmatch(text) and not self._is_empty(text):
+                match = uneven_row.fullmatch(text)
+                if match is None:
+                    raise self._ragged_row_error(record)
+                if self._first_uneven_line is None:
+                    self._first_uneven_line = self._line_of(record)
+                text = match["named"] + delimiter * (self._width - named_width)
+            rewritten.append(text + record["line_break"])
+        self._chunk = self._chunk._replace(data=b"".join(rewritten))
+
+    def _ragged_row_error(self, record: re.Match[bytes]) -> DataError:
+        delimiter = self._dialect.delimiter.encode()
+        delimited_field = self._dialect.field_pattern() + re.escape(delimiter)
+        width = len(re.findall(delimited_field, record["text"] + delimiter))
+        written = record["text"].decode().replace(self._dialect.delimiter, self._layout.delimiter)
+        return self._chunk.error(
             record.start(),
-            f"{shown!r} has {found} field(s), not {len(self._layout.names)}; correct the row, "
-            f"or pass skip_rows= (for a title above the header) or delimiter= {OPTIONS}",
+            f"{written[:60]!r} has {width} field(s), not {len(self._layout.names)}; correct the "
+            f"row, or pass skip_rows= (for a title above the header) or delimiter= {TO_CSV_CLASS}",
         )
 
     def line_of_row(self, row: int) -> int:
-        """Where a row of `fields` begins."""
-        kept = (record for record, is_kept in self._rows() if is_kept)
+        """Return the number of the line where a row of `read_strings` begins."""
+        kept = (record for record, is_kept in self._row_records() if is_kept)
         record = next(islice(kept, row, None), None)
-        return self._line_of(record) if record else self._block.line
+        return self._line_of(record) if record else self._chunk.first_line
 
-    def doubtful_lines(self, rows: int) -> dict[str, int]:
-        """The first line of each kind that may need a warning. `fields` has given `rows` rows."""
-        lines = {"uneven_row": self._uneven_line, "swallowed_rows": self._first_swallowed(rows)}
-        if dropped := self._first_dropped():
-            line, is_followed = dropped
-            lines["inner_empty" if is_followed else "last_empty"] = line
-        return {kind: line for kind, line in lines.items() if line}
+    def doubtful_lines(self, num_rows: int) -> dict[str, int]:
+        """Return the first line of each kind that may need a warning.
 
-    def _first_dropped(self) -> tuple[int, bool] | None:
-        """The line of the first empty row that `fields` left out, and whether a row follows it."""
+        Call it after `read_strings`, with the number of rows that that returned.
+        """
+        lines = {}
+        if self._first_uneven_line:
+            lines["uneven_row"] = self._first_uneven_line
+        if line := self._first_line_that_swallows_rows(num_rows):
+            lines["swallowed_rows"] = line
+        if dropped := self._first_dropped_row():
+            line, is_followed_by_row = dropped
+            lines["empty_between_rows" if is_followed_by_row else "empty_at_end"] = line
+        return lines
+
+    def _first_dropped_row(self) -> tuple[int, bool] | None:
+        """Return the line of the first empty row that was dropped, and whether a row follows it."""
         if self._keeps_empty_rows:
             return None
-        data = b"\n" + self._block.data
-        if not (
-            self._has_dropped_rows or (self._width == 1 and re.search(rb"\n[\r\n]|\r\r", data))
-        ):
+        if self._width == 1:  # its empty rows are empty lines, which Arrow has dropped
+            has_dropped_rows = bool(re.search(rb"\n[\r\n]|\r\r", b"\n" + self._chunk.data))
+        else:
+            has_dropped_rows = self._has_dropped_rows
+        if not has_dropped_rows:
             return None
-        rows = self._rows()
-        for record, is_kept in rows:
+        records = self._row_records()
+        for record, is_kept in records:
             if not is_kept:
-                return self._line_of(record), any(is_kept for _, is_kept in rows)
+                is_followed_by_row = any(is_later_kept for _, is_later_kept in records)
+                return self._line_of(record), is_followed_by_row
         return None
 
-    def _first_swallowed(self, rows: int) -> int | None:
-        """The line of the first record that would be several good rows if quotes were text."""
-        block, delimiter = self._block, self._dialect.delimiter.encode()
-        if delimiter in b",;":  # such files are written with quotes in mind
+    def _first_line_that_swallows_rows(self, num_rows: int) -> int | None:
+        """Return the line of the first record that would be several rows if quotes were text."""
+        chunk = self._chunk
+        delimiter = self._dialect.delimiter.encode()
+        if delimiter in (b",", b";"):  # such files are written with quotes in mind
             return None
-        if not self._dialect.quoting or b'"' not in block.data or block.count_lines() == rows:
+        if not self._dialect.quoting or b'"' not in chunk.data or chunk.count_lines() == num_rows:
             return None
-        for record in self._dialect.records(block.data):
-            if len(lines := record[1].splitlines()) > 1:
-                first, *rest = (line.count(delimiter) + 1 for line in lines)
-                if first == self._width and self._width in rest:
+        for record in self._dialect.records(chunk.data):
+            lines = record["text"].splitlines()
+            if len(lines) > 1:
+                first_width, *later_widths = (line.count(delimiter) + 1 for line in lines)
+                if first_width == self._width and self._width in later_widths:
                     return self._line_of(record)
         return None
 
-    def _rows(self) -> Iterator[tuple[re.Match[bytes], bool]]:
-        """Each record that is as wide as a row, and whether `fields` keeps it."""
+    def _row_records(self) -> Iterator[tuple[re.Match[bytes], bool]]:
+        """Yield each record that is as wide as a row, and whether `read_strings` keeps it."""
         delimiter = self._dialect.delimiter.encode()
-        for record in self._dialect.records(self._block.data):
-            text = record[1]
+        for record in self._dialect.records(self._chunk.data):
+            text = record["text"]
             if self._width == 1:
                 yield record, self._keeps_empty_rows or bool(text)
             elif not self._is_empty(text):
@@ -189,8 +229,10 @@ class CsvBlock:
         return not record.strip(self._dialect.delimiter.encode() + b' \t"')
 
     def _line_of(self, record: re.Match[bytes]) -> int:
-        return self._block.line_at(record.start())
+        return self._chunk.line_at(record.start())
 
 
-def _has_text(table: pa.Table) -> Any:
-    return reduce(pc.or_, (pc.not_equal(pc.ascii_trim_whitespace(c), "") for c in table.columns))
+def _has_text(table: pa.Table) -> pa.ChunkedArray:
+    """Return a mask of the rows in which some field is not blank."""
+    masks = (pc.not_equal(pc.ascii_trim_whitespace(column), "") for column in table.columns)
+    return reduce(pc.or_, masks)

@@ -1,4 +1,7 @@
-"""Warnings of CSV that can be read in two ways. They come from the scan, so an index has them."""
+"""Warns about CSV that can be read in two ways.
+
+The warnings are made from what the scan stores, so opening through an index gives them too.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +9,24 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpuloader._sources.text.base import Survey
-from gpuloader._sources.text.csv_dialect import OPTIONS
-from gpuloader._sources.text.csv_types import quoted
+from gpuloader._sources.text.base import ChunkSurvey
+from gpuloader._sources.text.csv_dialect import TO_CSV_CLASS
+from gpuloader._sources.text.csv_inference import ColumnEvidence, keep_as_text_remedy
 from gpuloader._table import Item
 
-_MESSAGES = {
+# The keys are the kinds of doubtful line. Index files store them.
+_ROW_WARNINGS = {
     "empty_row": (
         "every field of this row is empty, and such rows are passed over; pass "
-        f"skip_empty_rows=False {OPTIONS} to load them as nulls, or True if they are no data"
+        f"skip_empty_rows=False {TO_CSV_CLASS} to load them as nulls, or True if they are no data"
     ),
     "empty_line": (
         "the file has one column, and its empty lines are passed over; pass "
-        f"skip_empty_rows=False {OPTIONS} to load them as nulls, or True if they are no data"
+        f"skip_empty_rows=False {TO_CSV_CLASS} to load them as nulls, or True if they are no data"
     ),
     "swallowed_rows": (
         "a quoted field runs over lines that look like rows of their own, and makes one row of "
-        f"them; if quotes are plain text, pass quoting=False {OPTIONS}"
+        f"them; if quotes are plain text, pass quoting=False {TO_CSV_CLASS}"
     ),
     "uneven_row": (
         "this row ends in more delimiters than the first row, or in fewer, and they are passed "
@@ -31,58 +35,72 @@ _MESSAGES = {
 }
 
 
-def doubtful_lines(surveys: Iterable[Survey], is_one_column: bool) -> dict[str, int]:
-    """A file's first line of each kind. Empty rows beneath its last row do not count."""
-    lines: dict[str, int] = {}
+def merge_doubtful_lines(
+    surveys: Iterable[ChunkSurvey[Any]], is_one_column: bool
+) -> dict[str, int]:
+    """Return a file's first doubtful line of each kind, given the surveys of its chunks in order.
+
+    Empty rows beneath the file's last row do not count.
+    """
+    first_lines: dict[str, int] = {}
     empty_kind = "empty_line" if is_one_column else "empty_row"
-    last_empty = None
+    # An empty row at the end of a chunk counts only if a later chunk has rows.
+    earlier_empty_row = None
     for survey in surveys:
-        found = dict(survey.lines)
-        if survey.rows and last_empty:
-            lines.setdefault(empty_kind, last_empty)
-        if "inner_empty" in found:
-            lines.setdefault(empty_kind, found.pop("inner_empty"))
-        own_last = found.pop("last_empty", None)
-        last_empty = last_empty or own_last
-        lines = found | lines
-    return lines
+        lines = dict(survey.doubtful_lines)
+        empty_between_rows = lines.pop("empty_between_rows", None)
+        empty_at_end = lines.pop("empty_at_end", None)
+        if survey.rows and earlier_empty_row:
+            first_lines.setdefault(empty_kind, earlier_empty_row)
+        if empty_between_rows:
+            first_lines.setdefault(empty_kind, empty_between_rows)
+        if not earlier_empty_row:
+            earlier_empty_row = empty_at_end
+        first_lines = lines | first_lines
+    return first_lines
 
 
-def warn_of_rows(files: Iterable[tuple[str, Mapping[str, Any]]], skips_on_purpose: bool) -> None:
-    """One warning of each kind. `files` are their names and their stored layouts."""
-    places: dict[str, list[str]] = {}
-    for name, layout in files:
-        for kind, line in layout.get("doubtful_lines", {}).items():
-            places.setdefault(kind, []).append(f"{name}, line {line}")
-    for kind, (first, *others) in places.items():
-        if not (skips_on_purpose and kind in ("empty_row", "empty_line")):
-            more = f" (and in {len(others)} more of the files)" if others else ""
-            warnings.warn(f"{first}{more}: {_MESSAGES[kind]}", stacklevel=1)
+def warn_about_rows(
+    lines_by_file: Iterable[tuple[str, Mapping[str, int]]], skips_empty_rows_quietly: bool
+) -> None:
+    """Warn once about each kind of doubtful line, given each file's name and such lines."""
+    locations: dict[str, list[str]] = {}
+    for file_name, lines in lines_by_file:
+        for kind, line in lines.items():
+            locations.setdefault(kind, []).append(f"{file_name}, line {line}")
+    for kind, (first, *others) in locations.items():
+        if skips_empty_rows_quietly and kind in ("empty_row", "empty_line"):
+            continue
+        more = f" (and in {len(others)} more of the files)" if others else ""
+        warnings.warn(f"{first}{more}: {_ROW_WARNINGS[kind]}", stacklevel=1)
 
 
-def warn_of_values(name: str, merged: dict[str, Any], cast: Item | None) -> None:
-    """Of a column that is loaded, though perhaps not as it was meant."""
-    as_text = f"keep it as text with dtypes={{{name!r}: str}}"
-    if "grouped" in merged and not (cast and cast.dtype.kind == "f"):
+def warn_about_values(name: str, evidence: ColumnEvidence, cast: Item | None) -> None:
+    """Warn if a column can be loaded, but perhaps not as it was meant."""
+    keep_as_text = keep_as_text_remedy(name)
+    is_cast_to_float = cast is not None and cast.dtype.kind == "f"
+    if evidence.ambiguous_point and not is_cast_to_float:
         message = (
-            f"{quoted(name, merged['grouped'])}, which is read with a decimal point; if the point "
-            f'separates thousands, pass decimal="," {OPTIONS}, or else dtypes={{{name!r}: float}} '
-            "to the dataset"
+            f"{evidence.ambiguous_point.describe(name)}, which is read with a decimal point; if "
+            f'the point separates thousands, pass decimal="," {TO_CSV_CLASS}, or else '
+            f"dtypes={{{name!r}: float}} to the dataset"
         )
-    elif "date" in merged and "misfit" in merged:
+    elif evidence.unparsed_date and evidence.format_mismatch:
         message = (
-            f"{quoted(name, merged['misfit'])}, which does not follow date_format=, so all of it "
-            f"is text; correct one or the other, give a dict of formats by column, or {as_text}"
+            f"{evidence.format_mismatch.describe(name)}, which does not follow date_format=, so "
+            "all of it is text; correct one or the other, give a dict of formats by column, or "
+            f"{keep_as_text}"
         )
-    elif "date" in merged:
+    elif evidence.unparsed_date:
         message = (
-            f"{quoted(name, merged['date'])}, so its dates stay text; write them all in one form "
-            f"of ISO 8601, pass a date_format= such as '%d/%m/%Y' {OPTIONS}, or {as_text}"
+            f"{evidence.unparsed_date.describe(name)}, so its dates stay text; write them all in "
+            f"one form of ISO 8601, pass a date_format= such as '%d/%m/%Y' {TO_CSV_CLASS}, or "
+            f"{keep_as_text}"
         )
-    elif "amount" in merged:
+    elif evidence.amount:
         message = (
-            f"{quoted(name, merged['amount'])}, so its numbers stay text; remove their units, "
-            f"or {as_text}"
+            f"{evidence.amount.describe(name)}, so its numbers stay text; remove their units, "
+            f"or {keep_as_text}"
         )
     else:
         return

@@ -1,4 +1,7 @@
-"""JSON Lines files. Arrow guesses each block's types, and this finds one schema for all."""
+"""The source for JSON Lines files.
+
+Arrow infers the types of each chunk on its own. This module finds one schema for all of them.
+"""
 
 from __future__ import annotations
 
@@ -17,134 +20,195 @@ from gpuloader._base.errors import DataError, one_line
 from gpuloader._sources.indexed import IsWanted
 from gpuloader._sources.scan import FileSurvey, Scan, counts_of, schema_from_text, schema_to_text
 from gpuloader._sources.storage.paths import FoundFiles
-from gpuloader._sources.text.base import Survey, TextSource
-from gpuloader._sources.text.blocks import TextBlock
+from gpuloader._sources.text.base import ChunkSurvey, TextSource
+from gpuloader._sources.text.blocks import TextChunk
 from gpuloader._sources.text.json_parsing import read_json
-from gpuloader._sources.text.json_suffix import JSON_NAME, is_named_json
+from gpuloader._sources.text.json_suffix import JSON_SUFFIX, is_named_json
 from gpuloader._table import Item, Path, leaves_of
 from gpuloader._table.nesting import descend
 
-_ONE_TYPE = "give it one type, or leave it out with columns="
-_ONE_OBJECT = "write one JSON object on each line"
+_ONE_TYPE_REMEDY = "give it one type, or leave it out with columns="
+_ONE_OBJECT_REMEDY = "write one JSON object on each line"
+_NOT_AN_OBJECT = f"it does not begin with {{; {_ONE_OBJECT_REMEDY}"
 
 
 class _JsonEvidence(NamedTuple):
-    """Of one block. `long` has the leaves with integers that a float would round."""
+    """What one chunk shows of the columns' types.
 
-    place: str
+    Attributes:
+        location: The chunk's file and first line, for messages.
+        names: The names of all its columns.
+        schema: The types of the wanted ones.
+        large_integers: The leaves that have integers which a float64 would round.
+    """
+
+    location: str
     names: list[str]
     schema: pa.Schema
-    long: set[Path]
+    large_integers: set[Path]
 
 
-class JsonLinesSource(TextSource):
+class JsonLinesSource(TextSource[_JsonEvidence]):
+    """A source of files that have one JSON object on each line.
+
+    `by_suffix` says that the files' suffixes chose this format, and the user did not name it.
+    """
+
     suffixes = ("jsonl", "ndjson")
 
     def __init__(
         self, searches: list[list[FoundFiles]], encoding: str = "utf-8", by_suffix: bool = True
     ) -> None:
-        self._by_suffix = by_suffix  # whether the user has not said that the files hold lines
+        self._by_suffix = by_suffix
         super().__init__(searches, encoding)
 
     def _among(self, search: list[FoundFiles]) -> list[FoundFiles]:
         if self._by_suffix and not any(map(self.claims, search)):
-            return list(filter(is_named_json, search)) or super()._among(search)
+            named_json = list(filter(is_named_json, search))
+            if named_json:
+                return named_json
         return super()._among(search)
 
-    def _survey(self, file: int, block: TextBlock, is_wanted: IsWanted) -> Survey:
-        if block.data.isspace():
-            return Survey(0, {})
-        if stray := re.search(rb"\n[ \t]*+[^{\r\n]", b"\n" + block.data):  # Arrow can crash on it
-            raise block.error(stray.start(), f"it does not begin with {{; {_ONE_OBJECT}")
+    def _survey_chunk(
+        self, file: int, chunk: TextChunk, is_wanted: IsWanted
+    ) -> ChunkSurvey[_JsonEvidence]:
+        if chunk.data.isspace():
+            return ChunkSurvey(rows=0, counts={})
+        # Arrow can crash on a line that is not an object.
+        if other_line := re.search(rb"\n[ \t]*+[^{\r\n]", b"\n" + chunk.data):
+            raise chunk.error(other_line.start(), _NOT_AN_OBJECT)
         try:
-            table = read_json(block.data)
+            table = read_json(chunk.data)
         except pa.ArrowInvalid:
-            table = _read_wanted(block, is_wanted)
+            table = _read_line_by_line(chunk, is_wanted)
+
         names = table.column_names
-        schema = _retyped(pa.schema(f for f in table.schema if is_wanted(f.name)), _plain)
-        rows, table = table.num_rows, table.select(schema.names)
-        if table.schema != schema or not _is_sound(table):
-            table = read_json(block.data, schema)
-        place = f"{block.file} from line {block.line}"
-        return Survey(
-            rows, counts_of(table), _JsonEvidence(place, names, schema, _long(table, block))
+        num_rows = table.num_rows
+        schema = _map_leaf_types(_wanted_fields(table.schema, is_wanted), _timestamp_to_string)
+        table = table.select(schema.names)
+        if table.schema != schema or not _is_valid(table):
+            table = read_json(chunk.data, schema)
+        counts = counts_of(table)
+        evidence = _JsonEvidence(
+            location=f"{chunk.file_name} from line {chunk.first_line}",
+            names=names,
+            schema=schema,
+            large_integers=_leaves_with_large_integers(table, chunk),
         )
+        return ChunkSurvey(num_rows, counts, evidence)
 
-    def _layout_of(self, file: int, surveys: list[Survey]) -> dict[str, Any]:
-        names = dict.fromkeys(name for each in surveys if each.rows for name in each.types.names)
-        return super()._layout_of(file, surveys) | {"names": list(names)}
+    def _stored_layout(
+        self, file: int, surveys: list[ChunkSurvey[_JsonEvidence]]
+    ) -> dict[str, Any]:
+        names: dict[str, None] = {}  # an ordered set
+        for survey in surveys:
+            if survey.rows and survey.evidence:
+                names |= dict.fromkeys(survey.evidence.names)
+        return super()._stored_layout(file, surveys) | {"names": list(names)}
 
-    def _merge_types(self, surveys: list[FileSurvey]) -> Any:
-        first_places, long = dict[str, str](), set[Path]()
-        for evidence in (evidence for survey in surveys for evidence in survey.types):
-            first_places.setdefault(schema_to_text(evidence.schema), evidence.place)
-            long |= evidence.long
-        schemas = [{"schema": text, "place": place} for text, place in first_places.items()]
-        return {"schemas": schemas, "long": sorted(long), "checked": []}
+    def _merge_types(self, surveys: list[FileSurvey]) -> dict[str, Any]:
+        """Return the evidence of all chunks, under the keys that index files store.
+
+        `schemas` has each distinct schema, and the first place that has it. `long` has the leaves
+        with large integers. `checked` has the fields whose values are known to fit as uint64.
+        """
+        first_locations: dict[str, str] = {}
+        large_integers: set[Path] = set()
+        for survey in surveys:
+            for evidence in survey.types:
+                first_locations.setdefault(schema_to_text(evidence.schema), evidence.location)
+                large_integers |= evidence.large_integers
+        schemas = [
+            {"schema": schema, "place": location} for schema, location in first_locations.items()
+        ]
+        return {"schemas": schemas, "long": sorted(large_integers), "checked": []}
 
     def with_checks_done(self, scan: Scan) -> Scan:
         checked = []
         for name in sorted({path[0] for path in scan.types["long"]}):
-            with suppress(DataError):  # it comes again if a dataset wants that column
-                checked.append(str(self.to_column(scan, name.__eq__, {})._schemas[0].field(name)))
+            with suppress(DataError):  # it is raised again if a dataset wants that column
+                is_this_column = name.__eq__
+                source = self.to_column(scan, is_this_column, {})
+                checked.append(str(source._schemas[0].field(name)))
         return scan._replace(types=scan.types | {"checked": checked})
 
-    def _settle_types(
+    def _infer_schema(
         self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], pa.Schema]:
         names = self._all_names([layout["names"] for layout in self._scan.layouts])
-        types = self._scan.types
-        schema, long = pa.schema([]), set(map(tuple, types["long"]))
-        for found in types["schemas"]:
-            own = pa.schema(f for f in schema_from_text(found["schema"]) if is_wanted(f.name))
+        unified = self._unify_chunk_schemas(is_wanted)
+        large_integers = set(map(tuple, self._scan.types["long"]))
+
+        def avoid_rounding(path: Path, arrow_type: pa.DataType) -> pa.DataType:
+            cast = casts.get(".".join(path), casts.get(path[0]))
+            is_cast_to_float = cast is not None and cast.dtype.kind == "f"
+            would_round = arrow_type == pa.float64() and path in large_integers
+            return pa.uint64() if would_round and not is_cast_to_float else arrow_type
+
+        schema = _map_leaf_types(unified, avoid_rounding)
+        for field in schema:
+            has_changed = field != unified.field(field.name)
+            if has_changed and str(field) not in self._scan.types["checked"]:
+                self._require_values_fit(field)
+        self._warn_if_one_document(schema)
+        return names, schema
+
+    def _unify_chunk_schemas(self, is_wanted: IsWanted) -> pa.Schema:
+        unified = pa.schema([])
+        for stored in self._scan.types["schemas"]:
+            schema = _wanted_fields(schema_from_text(stored["schema"]), is_wanted)
             try:
-                schema = pa.unify_schemas([schema, own], promote_options="permissive")
+                unified = pa.unify_schemas([unified, schema], promote_options="permissive")
             except pa.ArrowException as error:
                 raise DataError(
-                    f"{found['place']}: a column changes its type ({one_line(error)}); {_ONE_TYPE}"
+                    f"{stored['place']}: a column changes its type ({one_line(error)}); "
+                    f"{_ONE_TYPE_REMEDY}"
                 ) from None
+        return unified
 
-        def exact(path: Path, kind: pa.DataType) -> pa.DataType:
-            cast = casts.get(".".join(path), casts.get(path[0]))
-            is_rounded = kind == pa.float64() and path in long
-            return pa.uint64() if is_rounded and not (cast and cast.dtype.kind == "f") else kind
+    def _warn_if_one_document(self, schema: pa.Schema) -> None:
+        """Warn if a `.json` file seems to hold a whole table on one line.
 
-        wide = _retyped(schema, exact)
-        for field in (field for field in wide if field != schema.field(field.name)):
-            if str(field) not in types["checked"]:
-                self._require_fit(field)
-        self._warn_of_document(wide)
-        return names, wide
-
-    def _warn_of_document(self, schema: pa.Schema) -> None:
-        """A whole table on one line, as pandas writes it by default, is valid JSON Lines too."""
-        rows = sum(stretch.rows for each in self._scan.partitions for stretch in each.stretches)
+        pandas writes tables so by default, and that is valid JSON Lines too.
+        """
+        num_rows = sum(
+            stretch.rows for partition in self._scan.partitions for stretch in partition.stretches
+        )
         is_nested = any(pa.types.is_nested(field.type) for field in schema)
-        if self._by_suffix and rows == 1 and is_nested and JSON_NAME.search(self.describe(0)):
+        if self._by_suffix and num_rows == 1 and is_nested and JSON_SUFFIX.search(self.describe(0)):
             warnings.warn(
                 f"{self.describe(0)} has one JSON object, which is loaded as one row; "
-                f"{_ONE_OBJECT}, or if that is right pass it to gpuloader.formats.JsonLines",
+                f"{_ONE_OBJECT_REMEDY}, or if that is right pass it to gpuloader.formats.JsonLines",
                 stacklevel=1,
             )
 
-    def _require_fit(self, field: pa.Field) -> None:
-        """One more pass, for the rare column that only uint64 might hold."""
-        for block in (block for file in range(len(self.files)) for block in self._blocks(file)):
-            try:
-                read_json(block.data, pa.schema([field]))
-            except pa.ArrowInvalid as error:
-                raise DataError(
-                    f"{block.file}: column {field.name!r} has integers that float64 would round, "
-                    f"and no integer type holds all its values ({one_line(error)}); write them "
-                    f"as strings, or round them with dtypes={{{field.name!r}: float}}"
-                ) from None
+    def _require_values_fit(self, field: pa.Field) -> None:
+        """Read all files once more, to check the rare column that only uint64 might hold."""
+        for file in range(len(self.files)):
+            for chunk in self._read_chunks(file):
+                try:
+                    read_json(chunk.data, pa.schema([field]))
+                except pa.ArrowInvalid as error:
+                    raise DataError(
+                        f"{chunk.file_name}: column {field.name!r} has integers that float64 would "
+                        f"round, and no integer type holds all its values ({one_line(error)}); "
+                        "write them as strings, or round them with "
+                        f"dtypes={{{field.name!r}: float}}"
+                    ) from None
 
-    def _parse(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
+    def _parse_chunk(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
         return read_json(data, schema)
 
 
-def _is_sound(table: pa.Table) -> bool:
-    """Older versions of Arrow miscount nulls in a list whose type they have yet to learn."""
+def _wanted_fields(schema: pa.Schema, is_wanted: IsWanted) -> pa.Schema:
+    return pa.schema(field for field in schema if is_wanted(field.name))
+
+
+def _is_valid(table: pa.Table) -> bool:
+    """Return whether the table passes Arrow's full validation.
+
+    Older versions of Arrow miscount the nulls in a list whose type they have yet to infer.
+    """
     try:
         table.validate(full=True)
     except pa.ArrowInvalid:
@@ -152,73 +216,91 @@ def _is_sound(table: pa.Table) -> bool:
     return True
 
 
-def _read_wanted(block: TextBlock, is_wanted: IsWanted) -> pa.Table:
-    """Slowly, after Arrow has failed: the fault may lie in a column that is not wanted."""
-    starts, lines = [], []
-    for line in re.finditer(rb"[^\s][^\r\n]*", block.data):
+def _read_line_by_line(chunk: TextChunk, is_wanted: IsWanted) -> pa.Table:
+    """Read a chunk that Arrow has refused, or raise an error that names the line at fault.
+
+    The fault may lie in a column that is not wanted, so those are first set to null. This is slow.
+    """
+    offsets = []
+    lines = []
+    for match in re.finditer(rb"[^\s][^\r\n]*", chunk.data):
+        line = match.group()
         try:
-            row = json.loads(line[0])
+            row = json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
-            raise block.error(line.start(), f"it is not JSON ({cause}); {_ONE_OBJECT}") from None
+            raise chunk.error(
+                match.start(), f"it is not JSON ({cause}); {_ONE_OBJECT_REMEDY}"
+            ) from None
         if not isinstance(row, dict):
-            raise block.error(line.start(), f"it does not begin with {{; {_ONE_OBJECT}")
-        narrow = {key: row[key] if is_wanted(key) else None for key in row}
-        starts.append(line.start())
-        lines.append(line[0] if narrow == row else json.dumps(narrow).encode())
+            raise chunk.error(match.start(), _NOT_AN_OBJECT)
+        wanted_row = {key: value if is_wanted(key) else None for key, value in row.items()}
+        offsets.append(match.start())
+        lines.append(line if wanted_row == row else json.dumps(wanted_row).encode())
 
-    def fault(last: int) -> str:
+    def error_up_to(last: int) -> str:
+        """Return Arrow's complaint about the lines up to `last`, or "" if it has none."""
         try:
             read_json(b"\n".join(lines[: last + 1]))
         except pa.ArrowInvalid as error:
             return re.sub(r"^JSON parse error: | in row \d+$", "", one_line(error))
         return ""
 
-    if not fault(len(lines)):
+    if not error_up_to(len(lines) - 1):
         return read_json(b"\n".join(lines))
-    first = bisect_left(range(len(lines)), True, key=lambda last: bool(fault(last)))
-    remedy = _ONE_TYPE if "changed from" in (cause := fault(first)) else "correct the line"
-    raise block.error(starts[first], f"{cause}; {remedy}")
+    first_bad = bisect_left(range(len(lines)), True, key=lambda last: bool(error_up_to(last)))
+    cause = error_up_to(first_bad)
+    remedy = _ONE_TYPE_REMEDY if "changed from" in cause else "correct the line"
+    raise chunk.error(offsets[first_bad], f"{cause}; {remedy}")
 
 
-def _plain(path: Path, kind: pa.DataType) -> pa.DataType:
-    """Arrow takes some strings for times, but only where a whole block looks so."""
-    return pa.string() if pa.types.is_timestamp(kind) else kind
+def _timestamp_to_string(path: Path, arrow_type: pa.DataType) -> pa.DataType:
+    """Undo Arrow's inference of timestamps, which it makes only where a whole chunk looks so."""
+    return pa.string() if pa.types.is_timestamp(arrow_type) else arrow_type
 
 
-def _retyped(schema: pa.Schema, change: Callable[[Path, pa.DataType], pa.DataType]) -> pa.Schema:
-    def walk(path: Path, kind: pa.DataType) -> pa.DataType:
-        if isinstance(kind, pa.StructType):
-            return pa.struct({f.name: walk((*path, f.name), f.type) for f in kind})
-        if isinstance(kind, pa.ListType):
-            return pa.list_(walk(path, kind.value_type))
-        return change(path, kind)
+def _map_leaf_types(
+    schema: pa.Schema, new_type: Callable[[Path, pa.DataType], pa.DataType]
+) -> pa.Schema:
+    """Return the schema with each leaf's type replaced by `new_type(path, old_type)`."""
+
+    def walk(path: Path, arrow_type: pa.DataType) -> pa.DataType:
+        if isinstance(arrow_type, pa.StructType):
+            return pa.struct(
+                {field.name: walk((*path, field.name), field.type) for field in arrow_type}
+            )
+        if isinstance(arrow_type, pa.ListType):
+            return pa.list_(walk(path, arrow_type.value_type))
+        return new_type(path, arrow_type)
 
     return pa.schema({field.name: walk((field.name,), field.type) for field in schema})
 
 
-def _long(table: pa.Table, block: TextBlock) -> set[Path]:
-    """A float that large counts only if the text spells it as an integer."""
-    long = set()
-    for path, values in _numbers(table):
-        is_large = pc.greater_equal(pc.abs(values.cast(pa.float64(), safe=False)), 2.0**53)
-        if not len(large := values.filter(is_large)):
+def _leaves_with_large_integers(table: pa.Table, chunk: TextChunk) -> set[Path]:
+    """Return the leaves that have integers of 2**53 or more in size, which float64 may round."""
+    paths = set()
+    for path, values in _numeric_leaves(table):
+        magnitudes = pc.abs(values.cast(pa.float64(), safe=False))
+        large = values.filter(pc.greater_equal(magnitudes, 2.0**53))
+        if not len(large):
             continue
         if pa.types.is_floating(values.type):
-            spelled = re.findall(rb"[:,\[]\s*(-?\d{16,})(?=\s*[,\]}])", block.data)
-            large = set(large.to_pylist()).intersection(map(float, spelled))
-        if len(large):
-            long.add(path)
-    return long
+            # A float that large counts only if the text spells it as an integer.
+            long_literals = re.findall(rb"[:,\[]\s*(-?\d{16,})(?=\s*[,\]}])", chunk.data)
+            if set(large.to_pylist()).isdisjoint(map(float, long_literals)):
+                continue
+        paths.add(path)
+    return paths
 
 
-def _numbers(table: pa.Table) -> Iterator[tuple[Path, pa.Array]]:
+def _numeric_leaves(table: pa.Table) -> Iterator[tuple[Path, pa.Array]]:
+    """Yield the path and the flat values of each leaf of numbers, once for each of its arrays."""
     for field in table.schema:
         for leaf in leaves_of(field.name, field.type):
-            for chunk in (
-                table[field.name].chunks if leaf.type in (pa.int64(), pa.float64()) else ()
-            ):
-                values, rest = descend(chunk, leaf.path[1:])
+            if leaf.type not in (pa.int64(), pa.float64()):
+                continue
+            for array in table[field.name].chunks:
+                values, rest_of_path = descend(array, leaf.path[1:])
                 while isinstance(values.type, pa.ListType):
-                    values, rest = descend(values.flatten(), rest)
+                    values, rest_of_path = descend(values.flatten(), rest_of_path)
                 yield leaf.path, values

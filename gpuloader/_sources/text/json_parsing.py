@@ -1,4 +1,4 @@
-"""JSON Lines as an Arrow table, with the words `NaN` and `Infinity` that Python writes."""
+"""Parses JSON Lines with Arrow, and accepts the words `NaN` and `Infinity` that Python writes."""
 
 from __future__ import annotations
 
@@ -9,49 +9,56 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as arrow_json
 
-_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+_JSON_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+_INFINITY = rb"(?<![\w.+])Infinity(?![\w.])"
 
 
 def read_json(data: bytes, schema: pa.Schema | None = None) -> pa.Table:
-    """With a schema, other columns are left out."""
-    if b"NaN" in data:  # it stands for what is missing, in a column of any type
-        data = _replaced(data, b"NaN", b"null")
+    """Parse JSON Lines into a table. If a schema is given, other columns are left out."""
+    if b"NaN" in data:  # it stands for a missing value, in a column of any type
+        data = _replace_outside_strings(data, b"NaN", b"null")
     try:
-        return _parsed(data, schema)
+        return _read_with_arrow(data, schema)
     except pa.ArrowInvalid:
         if b"Infinity" not in data:
             raise
     # Newer versions of Arrow refuse the word, and any number that stood for it might be a value
     # too. So it is read once as 1 and once as 0: the infinities lie where the two differ.
-    word = rb"(?<![\w.+])Infinity(?![\w.])"
-    ones, zeros = (_parsed(_replaced(data, word, number), schema) for number in (b"1.0", b"0.0"))
+    ones = _read_with_arrow(_replace_outside_strings(data, _INFINITY, b"1.0"), schema)
+    zeros = _read_with_arrow(_replace_outside_strings(data, _INFINITY, b"0.0"), schema)
     columns = {
-        name: _with_infinities(ones[name].combine_chunks(), zeros[name].combine_chunks())
+        name: _restore_infinities(ones[name].combine_chunks(), zeros[name].combine_chunks())
         for name in ones.column_names
     }
     return pa.table(columns) if columns else ones
 
 
-def _parsed(data: bytes, schema: pa.Schema | None) -> pa.Table:
+def _read_with_arrow(data: bytes, schema: pa.Schema | None) -> pa.Table:
     return arrow_json.read_json(
         pa.BufferReader(data),
         arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-        arrow_json.ParseOptions(schema, False, "infer" if schema is None else "ignore"),
+        arrow_json.ParseOptions(
+            explicit_schema=schema,
+            newlines_in_values=False,
+            unexpected_field_behavior="infer" if schema is None else "ignore",
+        ),
     )
 
 
-def _replaced(data: bytes, word: bytes, replacement: bytes) -> bytes:
-    """Outside strings."""
-    return re.sub(rb"(%b)|%b" % (_STRING, word), lambda match: match[1] or replacement, data)
+def _replace_outside_strings(data: bytes, pattern: bytes, replacement: bytes) -> bytes:
+    # Strings are matched too, and put back as they are, so that nothing inside one can match.
+    string_or_pattern = rb"(?P<string>%b)|%b" % (_JSON_STRING, pattern)
+    return re.sub(string_or_pattern, lambda match: match["string"] or replacement, data)
 
 
-def _with_infinities(ones: pa.Array, zeros: pa.Array) -> pa.Array:
+def _restore_infinities(ones: pa.Array, zeros: pa.Array) -> pa.Array:
+    """Return `ones`, with an infinity of the same sign wherever it differs from `zeros`."""
     if ones.equals(zeros):
         return ones
     if isinstance(ones, pa.StructArray):
-        children = list(map(_with_infinities, ones.flatten(), zeros.flatten()))
+        children = list(map(_restore_infinities, ones.flatten(), zeros.flatten()))
         return pa.StructArray.from_arrays(children, fields=list(ones.type), mask=ones.is_null())
     if isinstance(ones, pa.ListArray):
-        values = _with_infinities(ones.values, zeros.values)
+        values = _restore_infinities(ones.values, zeros.values)
         return pa.ListArray.from_arrays(ones.offsets, values, mask=ones.is_null())
     return pc.if_else(pc.equal(ones, zeros), ones, pc.multiply(ones, math.inf))

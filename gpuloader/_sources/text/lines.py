@@ -1,4 +1,4 @@
-"""Text files, with a row for each line."""
+"""The source for plain text files."""
 
 from __future__ import annotations
 
@@ -9,27 +9,31 @@ import pyarrow.compute as pc
 
 from gpuloader._sources.indexed import IsWanted
 from gpuloader._sources.scan import counts_of
-from gpuloader._sources.text.base import Survey, TextSource
-from gpuloader._sources.text.blocks import TextBlock
+from gpuloader._sources.text.base import ChunkSurvey, TextSource
+from gpuloader._sources.text.blocks import TextChunk
 from gpuloader._table import Item
 
 
-class LinesSource(TextSource):
+class LinesSource(TextSource[None]):
+    """A source with the one column `text`, and a row for each line of its files."""
+
     suffixes = ("txt",)
 
-    def _survey(self, file: int, block: TextBlock, is_wanted: IsWanted) -> Survey:
-        table = _lines(block.data)
-        return Survey(table.num_rows, counts_of(table))
+    def _survey_chunk(self, file: int, chunk: TextChunk, is_wanted: IsWanted) -> ChunkSurvey[None]:
+        table = _split_lines(chunk.data)
+        return ChunkSurvey(table.num_rows, counts_of(table))
 
-    def _settle_types(
+    def _infer_schema(
         self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], pa.Schema]:
         return ["text"], pa.schema({"text": pa.string()})
 
-    def _parse(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
-        return _lines(data)
+    def _parse_chunk(self, file: int, data: bytes, schema: pa.Schema) -> pa.Table:
+        return _split_lines(data)
 
 
-def _lines(data: bytes) -> pa.Table:
+def _split_lines(data: bytes) -> pa.Table:
+    """Return a table of the lines in `data`, which must end with a line break."""
     text = pa.array([data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")], pa.string())
-    return pa.table({"text": pc.split_pattern(text, "\n").flatten()[:-1]})
+    lines = pc.split_pattern(text, "\n").flatten()
+    return pa.table({"text": lines[:-1]})
