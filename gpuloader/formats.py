@@ -1,6 +1,6 @@
-"""Tables, and files other than Parquet, with options. Without any, `Dataset` finds the format.
+"""Classes that name a format other than Parquet, and take its options.
 
-Each class is made to be a `Dataset`'s source.
+Pass an instance to `Dataset` as its source. If you need no options, `Dataset` finds the format.
 """
 
 from __future__ import annotations
@@ -30,17 +30,18 @@ class Csv(Format):
         paths: A file, folder, glob or URL, or a list of them.
         delimiter: By default a comma, semicolon, tab or bar, going by each file's first rows.
             It may be several characters, such as "::".
-        names: The columns of files that have no header.
+        names: The column names, for files that have no header.
         skip_rows: Lines to pass over at the top of each file, such as a title.
         skip_empty_rows: False loads a row of only delimiters as nulls. By default such rows are
             passed over with a warning, and with True without one.
-        decimal: "." or ",". With a comma, points and spaces may separate thousands.
-        date_format: As for `strptime`, such as "%d/%m/%Y". It applies to each column whose values
-            all follow it. A dict gives the formats of some columns, which then must follow them.
+        decimal: The decimal mark, "." or ",". With a comma, points and spaces may separate
+            thousands.
+        date_format: A format for `strptime`, such as "%d/%m/%Y". It applies to each column whose
+            values all follow it. A dict gives formats by column, which those columns must follow.
         quoting: False if double quotes are text like any other.
-        encoding: Of files that have no byte order mark.
-        storage_options: For the fsspec file system of a URL.
-        index: As for `Dataset`. Passed here, it also spares this class its search for files.
+        encoding: The encoding of files that have no byte order mark.
+        storage_options: Options for the fsspec file system of a URL.
+        index: An index, as `Dataset` takes. Passing it here also skips the search for files.
 
     >>> _ = Path("rents.csv").write_bytes(b"Rents\nzip;rent\n01067;8,5\n")
     >>> Dataset(Csv("rents.csv", skip_rows=1, decimal=","))
@@ -81,9 +82,9 @@ class JsonLines(Format):
 
     Args:
         paths: A file, folder, glob or URL, or a list of them.
-        encoding: Of files that have no byte order mark.
-        storage_options: For the fsspec file system of a URL.
-        index: As for `Dataset`. Passed here, it also spares this class its search for files.
+        encoding: The encoding of files that have no byte order mark.
+        storage_options: Options for the fsspec file system of a URL.
+        index: An index, as `Dataset` takes. Passing it here also skips the search for files.
 
     >>> _ = Path("log.json").write_bytes(b'{"x": 1}\n{"x": 2.5, "a": {"b": [1]}}\n')
     >>> Dataset(JsonLines("log.json"))
@@ -107,9 +108,9 @@ class TextLines(Format):
 
     Args:
         paths: A file, folder, glob or URL, or a list of them.
-        encoding: Of files that have no byte order mark.
-        storage_options: For the fsspec file system of a URL.
-        index: As for `Dataset`. Passed here, it also spares this class its search for files.
+        encoding: The encoding of files that have no byte order mark.
+        storage_options: Options for the fsspec file system of a URL.
+        index: An index, as `Dataset` takes. Passing it here also skips the search for files.
 
     >>> _ = Path("notes.log").write_bytes(b"caf\xe9\r\ntea")
     >>> Dataset(TextLines("notes.log", encoding="latin-1")).column("text").tolist()
@@ -124,7 +125,8 @@ class TextLines(Format):
         storage_options: Mapping[str, Any] | None = None,
         index: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._source = LinesSource(self._search(paths, storage_options, index), encoding)
+        searches = self._search(paths, storage_options, index)
+        self._source = LinesSource(searches, encoding)
 
 
 class ArrowIpc(Format):
@@ -132,8 +134,8 @@ class ArrowIpc(Format):
 
     Args:
         paths: A file, folder, glob or URL, or a list of them.
-        storage_options: For the fsspec file system of a URL.
-        index: As for `Dataset`. Passed here, it also spares this class its search for files.
+        storage_options: Options for the fsspec file system of a URL.
+        index: An index, as `Dataset` takes. Passing it here also skips the search for files.
 
     >>> import pyarrow.feather
     >>> pyarrow.feather.write_feather(pa.table({"items": [[1, 2], [3]]}), "table.bin")
@@ -148,19 +150,21 @@ class ArrowIpc(Format):
         storage_options: Mapping[str, Any] | None = None,
         index: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._source = ArrowIpcSource(self._search(paths, storage_options, index))
+        searches = self._search(paths, storage_options, index)
+        self._source = ArrowIpcSource(searches)
 
 
 class ImageFolder(Format):
-    """`path/class/file` as the columns `image` (the file's bytes), `label` and `path`.
+    """Images stored as `path/class/file`, with the columns `image`, `label` and `path`.
 
-    Only `image` opens files. `transforms.DecodeImages` makes pixels of it.
+    `image` holds a file's bytes, and is the only column that opens files. `transforms.DecodeImages`
+    turns it into pixels.
 
     Args:
         path: A folder, or the URL of one.
-        classes: In the order of their labels; by default, the folders' names, sorted. Pass those
-            of the training set for a test set, which may lack some.
-        storage_options: For the fsspec file system of a URL.
+        classes: The class names in the order of their labels. By default they are the folders'
+            names, sorted. Pass those of the training set for a test set, which may lack some.
+        storage_options: Options for the fsspec file system of a URL.
 
     >>> from PIL import Image
     >>> Path("pets/dog").mkdir(parents=True)
@@ -194,7 +198,7 @@ class Delta(Format):
     Args:
         path: The table's folder or URL, or a `deltalake.DeltaTable`.
         version: By default the latest, or the one that a `DeltaTable` has loaded.
-        storage_options: For the fsspec file system of a URL.
+        storage_options: Options for the fsspec file system of a URL.
 
     >>> from deltalake import write_deltalake
     >>> write_deltalake("events", pa.table({"user": [1, 2]}))
@@ -210,7 +214,8 @@ class Delta(Format):
         version: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        version = None if version is None else whole_number("version", version, 0)
+        if version is not None:
+            version = whole_number("version", version, 0)
         self._source = delta_snapshot(path, version, storage_options or {})
 
 
@@ -220,7 +225,7 @@ class Iceberg(Format):
     Args:
         table: A `pyiceberg` `Table`, a metadata file, or a folder that has a version hint.
         snapshot_id: By default the current snapshot.
-        storage_options: For the fsspec file system of a URL.
+        storage_options: Options for the fsspec file system of a URL.
 
     >>> from pyiceberg.catalog import load_catalog
     >>> catalog = load_catalog("local", type="in-memory", warehouse=str(Path.cwd()))

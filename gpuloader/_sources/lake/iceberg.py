@@ -1,4 +1,4 @@
-"""A snapshot of an Iceberg table, from `pyiceberg`."""
+"""Reads a snapshot of an Iceberg table with the `pyiceberg` package."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,49 +15,66 @@ import pyarrow.parquet as pq
 from gpuloader._base.errors import DataError, needs_extra, one_line
 from gpuloader._base.progress import map_with_progress
 from gpuloader._sources.lake.mapping import ColumnMapping, field_id
-from gpuloader._sources.lake.options import options_for, options_from
+from gpuloader._sources.lake.options import to_fsspec_options, to_library_options
 from gpuloader._sources.lake.snapshot import DataFile, Snapshot
 from gpuloader._sources.storage.paths import natural_order, places_of, url_or_absolute
 from gpuloader._sources.storage.stores import public_url
 from gpuloader._table import Array
 from gpuloader._table.dataframes import is_a
 
+if TYPE_CHECKING:
+    from pyiceberg.io import FileIO
+    from pyiceberg.manifest import DataFile as IcebergFile
+    from pyiceberg.partitioning import PartitionSpec
+    from pyiceberg.table import FileScanTask, Table
+    from pyiceberg.table.name_mapping import MappedField
+    from pyiceberg.table.snapshots import Snapshot as IcebergSnapshot
+
 _METADATA_THREADS = 8
 
 
 class IcebergMapping(ColumnMapping):
-    """Columns go by id. In files that have no ids, they go by the table's name mapping."""
+    """Matches columns by field id, or by the table's name mapping in files that have no ids."""
 
-    def __init__(self, names: Mapping[int, Sequence[str]], with_defaults: set[int]) -> None:
-        self._names, self._with_defaults = names, with_defaults
+    def __init__(
+        self, names_by_id: Mapping[int | None, Sequence[str]], ids_with_default: set[int]
+    ) -> None:
+        self._names_by_id = names_by_id
+        self._ids_with_default = ids_with_default
 
-    def keys_of_column(self, column: pa.Field) -> Iterable[Hashable]:
-        column_id = field_id(column)
-        assert column_id is not None
-        return [column_id, *self._names.get(column_id, ())]
+    def keys_of_table_field(self, field: pa.Field) -> Iterable[Hashable]:
+        table_id = field_id(field)
+        assert table_id is not None
+        return [table_id, *self._names_by_id.get(table_id, ())]
 
-    def key_of_stored(self, stored: pa.Field) -> Hashable:
-        if (stored_id := field_id(stored)) is not None:
+    def key_of_file_field(self, field: pa.Field) -> Hashable:
+        stored_id = field_id(field)
+        if stored_id is not None:
             return stored_id
-        if not self._names:
+        if not self._names_by_id:
             raise DataError(
-                f"its column {stored.name!r} has no field id, and the table has no name mapping; "
+                f"its column {field.name!r} has no field id, and the table has no name mapping; "
                 "set the table's property schema.name-mapping.default"
             )
-        return stored.name
+        return field.name
 
-    def has_default(self, column: pa.Field) -> bool:
-        return field_id(column) in self._with_defaults
+    def has_default(self, field: pa.Field) -> bool:
+        return field_id(field) in self._ids_with_default
 
 
 def iceberg_snapshot(table: Any, snapshot_id: int | None, options: Mapping[str, Any]) -> Snapshot:
-    """`table` is a `Table`, a metadata file, or a folder whose version hint names one."""
+    """Return one snapshot of an Iceberg table.
+
+    `table` is a `Table`, a metadata file, or a folder whose version hint names one. `options` are
+    fsspec's storage options.
+    """
     if is_a(table, "pyiceberg.table", "Table"):
-        url, properties = table.location(), {}
-        options = options or options_from("pyiceberg", url, table.io.properties)
+        url = table.location()
+        library_options = {}
+        options = options or to_fsspec_options("pyiceberg", url, table.io.properties)
     elif isinstance(table, str | os.PathLike):
-        url = _metadata_file(url_or_absolute(table), options)
-        properties = options_for("pyiceberg", url, options)
+        url = _find_metadata_file(url_or_absolute(table), options)
+        library_options = to_library_options("pyiceberg", url, options)
     else:
         raise TypeError(f"table must be a pyiceberg Table or a metadata file, not {table!r}")
     with needs_extra("iceberg", "pyiceberg"):
@@ -65,8 +82,8 @@ def iceberg_snapshot(table: Any, snapshot_id: int | None, options: Mapping[str, 
         from pyiceberg.table import StaticTable, Table
     try:
         if not isinstance(table, Table):
-            table = StaticTable.from_metadata(url, properties)
-        return _snapshot_of(table, snapshot_id, options)
+            table = StaticTable.from_metadata(url, library_options)
+        return _read_snapshot(table, snapshot_id, options)
     except DataError:
         raise
     except (ValidationError, ValueError, OSError, EOFError) as error:
@@ -79,23 +96,29 @@ def iceberg_snapshot(table: Any, snapshot_id: int | None, options: Mapping[str, 
         ) from None
 
 
-def _metadata_file(url: str, options: Mapping[str, Any]) -> str:
-    """The newest file in a folder may be of a commit that failed, so only a hint can tell."""
+def _find_metadata_file(url: str, options: Mapping[str, Any]) -> str:
+    """Return the URL of the current metadata file, given that file or the table's folder.
+
+    The newest file in a folder may be from a commit that failed, so only a version hint can tell.
+    """
     if url.endswith(".metadata.json"):
         return url
-    folder = f"{url.rstrip('/')}/metadata"
-    ((store, path),) = places_of(folder, options).stores_and_paths
-    hint = store.find(f"{path}/version-hint.text")
-    if hint and hint.version:
-        size = hint.version["size"]
-        named = store.read(hint.path, 0, size, size).data.decode(errors="replace").strip()
-        # A writer commits the next version before it updates the hint.
-        while named.isdigit() and store.find(f"{path}/v{int(named) + 1}.metadata.json"):
-            named = str(int(named) + 1)
-        stem = f"v{named}" if named.isdigit() else named.removesuffix(".metadata.json")
+    folder_url = f"{url.rstrip('/')}/metadata"
+    store, folder = places_of(folder_url, options).stores_and_paths[0]
+    hint_file = store.find(f"{folder}/version-hint.text")
+    if hint_file and hint_file.version:
+        size = hint_file.version["size"]
+        hint = store.read(hint_file.path, 0, size, size).data.decode(errors="replace").strip()
+        if hint.isdigit():
+            # A writer commits the next version before it updates the hint.
+            while store.find(f"{folder}/v{int(hint) + 1}.metadata.json"):
+                hint = str(int(hint) + 1)
+            stem = f"v{hint}"
+        else:
+            stem = hint.removesuffix(".metadata.json")
         for name in (f"{stem}.metadata.json", f"{stem}.gz.metadata.json"):
-            if store.find(f"{path}/{name}"):
-                return f"{folder}/{name}"
+            if store.find(f"{folder}/{name}"):
+                return f"{folder_url}/{name}"
     raise DataError(
         f"{public_url(url)} does not say which Iceberg snapshot is current, and its data files "
         "include deleted rows; pass the Table from its catalog, or its current "
@@ -103,115 +126,140 @@ def _metadata_file(url: str, options: Mapping[str, Any]) -> str:
     )
 
 
-def _snapshot_of(table: Any, snapshot_id: int | None, options: Mapping[str, Any]) -> Snapshot:
+def _read_snapshot(table: Table, snapshot_id: int | None, options: Mapping[str, Any]) -> Snapshot:
     from pyiceberg.io.pyarrow import schema_to_pyarrow
     from pyiceberg.schema import index_by_id
 
     scan = table.scan(snapshot_id=snapshot_id)
-    columns, snapshot = scan.projection(), scan.snapshot()
-    schema = schema_to_pyarrow(columns)
+    iceberg_schema = scan.projection()
+    snapshot = scan.snapshot()  # None if nothing has been written to the table
+    schema = schema_to_pyarrow(iceberg_schema)
+    names_by_id = dict(_flatten_name_mapping(table.name_mapping() or ()))
+    ids_with_default = {
+        field.field_id
+        for field in index_by_id(iceberg_schema).values()
+        if field.initial_default is not None
+    }
+
     name = f"the Iceberg table {public_url(table.location())}"
-    if snapshot:
+    version = None
+    files = []
+    if snapshot is not None:
         name = f"snapshot {snapshot.snapshot_id} of {name}"
-    fields = index_by_id(columns).values()
-    with_defaults = {each.field_id for each in fields if each.initial_default is not None}
+        version = ("iceberg", snapshot.snapshot_id)
+        files = _list_data_files(table, snapshot, list(scan.plan_files()), schema, name)
     return Snapshot(
         name=name,
-        version=snapshot and ("iceberg", snapshot.snapshot_id),
+        version=version,
         schema=schema,
-        mapping=IcebergMapping(dict(_mapped_names(table.name_mapping() or ())), with_defaults),
-        files=_files_of(table, scan, schema, name) if snapshot else [],
+        mapping=IcebergMapping(names_by_id, ids_with_default),
+        files=files,
         defaults={
-            each.name: pa.scalar(each.initial_default, schema.field(each.name).type)
-            for each in columns.fields
-            if each.field_id in with_defaults
+            field.name: pa.scalar(field.initial_default, schema.field(field.name).type)
+            for field in iceberg_schema.fields
+            if field.field_id in ids_with_default
         },
         storage_options=options,
     )
 
 
-def _mapped_names(mapped_fields: Iterable[Any]) -> Iterator[tuple[int, Sequence[str]]]:
-    for mapped in mapped_fields:
-        yield mapped.field_id, mapped.names
-        yield from _mapped_names(mapped.fields)
+def _flatten_name_mapping(
+    fields: Iterable[MappedField],
+) -> Iterator[tuple[int | None, Sequence[str]]]:
+    """Yield the id and the names of each field of a name mapping, at any depth."""
+    for field in fields:
+        yield field.field_id, field.names
+        yield from _flatten_name_mapping(field.fields)
 
 
-def _files_of(table: Any, scan: Any, schema: pa.Schema, name: str) -> list[DataFile]:
-    tasks = list(scan.plan_files())
+def _list_data_files(
+    table: Table,
+    snapshot: IcebergSnapshot,
+    tasks: list[FileScanTask],
+    schema: pa.Schema,
+    table_name: str,
+) -> list[DataFile]:
+    """Return the files of a scan's tasks, oldest first."""
     for task in tasks:
-        _require_format(task.file, ("PARQUET",), name)
+        _require_format(task.file, ("PARQUET",), table_name)
         for delete_file in task.delete_files:
-            _require_format(delete_file, ("PARQUET", "PUFFIN"), name)
-    commits = _sequence_numbers(table, scan.snapshot())
+            _require_format(delete_file, ("PARQUET", "PUFFIN"), table_name)
+    commits = _sequence_numbers(table.io, snapshot)
     tasks.sort(key=lambda task: (commits[task.file.file_path], natural_order(task.file.file_path)))
-    deleted = _deleted_rows(table.io, tasks)
-    identities = {
-        spec_id: _identity_columns(spec, schema) for spec_id, spec in table.specs().items()
+    deleted_rows = _read_deleted_rows(table.io, tasks)
+    columns_by_spec = {
+        spec_id: _identity_partition_columns(spec, schema)
+        for spec_id, spec in table.specs().items()
     }
-    return [
-        DataFile(
-            url_or_absolute(file.file_path),
-            file.record_count,
-            {
-                column.name: pa.scalar(file.partition[place], column.type)
-                for place, column in identities[file.spec_id].items()
-            },
-            deleted.get(file.file_path),
-        )
-        for file in (task.file for task in tasks)
-    ]
+
+    files = []
+    for task in tasks:
+        file = task.file
+        partition_values = {
+            column.name: pa.scalar(file.partition[position], column.type)
+            for position, column in columns_by_spec[file.spec_id].items()
+        }
+        url = url_or_absolute(file.file_path)
+        deleted = deleted_rows.get(file.file_path)
+        files.append(DataFile(url, file.record_count, partition_values, deleted))
+    return files
 
 
-def _require_format(file: Any, known: Sequence[str], name: str) -> None:
-    if file.file_format.name not in known:
+def _require_format(file: IcebergFile, supported: Sequence[str], table_name: str) -> None:
+    if file.file_format.name not in supported:
         raise DataError(
-            f"{name} has {public_url(file.file_path)} in {file.file_format.name} format; rewrite "
-            "the table's files as Parquet"
+            f"{table_name} has {public_url(file.file_path)} in {file.file_format.name} format; "
+            "rewrite the table's files as Parquet"
         )
 
 
-def _sequence_numbers(table: Any, snapshot: Any) -> dict[str, int]:
-    """Which commit added each file. A scan does not tell, and lists the newest files first."""
-    manifests = map_with_progress(
-        lambda manifest: manifest.fetch_manifest_entry(table.io),
-        snapshot.manifests(table.io),
+def _sequence_numbers(io: FileIO, snapshot: IcebergSnapshot) -> dict[str, int]:
+    """Return the number of the commit that added each file, by the file's path.
+
+    A scan does not tell this, and lists the newest files first.
+    """
+    entries_by_manifest = map_with_progress(
+        lambda manifest: manifest.fetch_manifest_entry(io),
+        snapshot.manifests(io),
         _METADATA_THREADS,
         "Reading manifests",
     )
     return {
         entry.data_file.file_path: entry.sequence_number or 0
-        for entries in manifests
+        for entries in entries_by_manifest
         for entry in entries
     }
 
 
-def _identity_columns(spec: Any, schema: pa.Schema) -> dict[int, pa.Field]:
-    """The columns whose own values are a file's partition, by their place in the partition."""
-    by_id = {field_id(column): column for column in schema}
+def _identity_partition_columns(spec: PartitionSpec, schema: pa.Schema) -> dict[int, pa.Field]:
+    """Return the columns that a spec partitions by with no transform, by their position in it."""
+    columns_by_id = {field_id(column): column for column in schema}
     return {
-        place: by_id[field.source_id]
-        for place, field in enumerate(spec.fields)
-        if str(field.transform) == "identity" and field.source_id in by_id
+        position: columns_by_id[field.source_id]
+        for position, field in enumerate(spec.fields)
+        if str(field.transform) == "identity" and field.source_id in columns_by_id
     }
 
 
-def _deleted_rows(io: Any, tasks: list[Any]) -> dict[str, Array]:
-    """The positions of the deleted rows, for each data file that has any."""
-    delete_files = list({each for task in tasks for each in task.delete_files})
+def _read_deleted_rows(io: FileIO, tasks: list[FileScanTask]) -> dict[str, Array]:
+    """Return the positions of the deleted rows, by the path of each data file that has any."""
+    delete_files = list({delete_file for task in tasks for delete_file in task.delete_files})
     contents = map_with_progress(
-        partial(_read_deletes, io), delete_files, _METADATA_THREADS, "Reading deletes"
+        partial(_read_delete_file, io), delete_files, _METADATA_THREADS, "Reading deletes"
     )
     by_delete_file = dict(zip(delete_files, contents, strict=True))
-    positions = defaultdict(list)
+    by_data_file = defaultdict(list)
     for task in tasks:
+        path = task.file.file_path
         for delete_file in task.delete_files:
-            if (found := by_delete_file[delete_file].get(task.file.file_path)) is not None:
-                positions[task.file.file_path].append(found)
-    return {path: np.unique(np.concatenate(each)) for path, each in positions.items()}
+            positions = by_delete_file[delete_file].get(path)
+            if positions is not None:
+                by_data_file[path].append(positions)
+    return {path: np.unique(np.concatenate(arrays)) for path, arrays in by_data_file.items()}
 
 
-def _read_deletes(io: Any, delete_file: Any) -> dict[str, Array]:
-    """The positions in one file of position deletes or deletion vectors, by data file."""
+def _read_delete_file(io: FileIO, delete_file: IcebergFile) -> dict[str, Array]:
+    """Return the positions in one file of position deletes or deletion vectors, by data file."""
     from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
     from pyiceberg.table.puffin import PuffinFile
 

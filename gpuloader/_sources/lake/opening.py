@@ -1,4 +1,4 @@
-"""From what a user passed to a snapshot, and from a snapshot to a source."""
+"""Recognises a Delta Lake or Iceberg table in what a user passed, and opens it as a source."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from gpuloader._table.leaves import item_of, leaves_in
 
 
 def snapshot_of(data: Any, options: Mapping[str, Any]) -> Snapshot | None:
-    """None unless `data` is known to be a table without a look at any file."""
+    """Return the snapshot of `data`, or None unless its type or name shows it to be a table."""
     if isinstance(data, Format) and isinstance(data._source, Snapshot):
         return data._source
     if is_a(data, "deltalake", "DeltaTable"):
@@ -47,14 +47,22 @@ def snapshot_of(data: Any, options: Mapping[str, Any]) -> Snapshot | None:
 
 
 def snapshot_in_folder(
-    paths: Any, options: Mapping[str, Any], met: TableFolderError
+    paths: Any, options: Mapping[str, Any], error: TableFolderError
 ) -> Snapshot | None:
-    """None unless the table that a search has `met` is all that `paths` names."""
-    (_, path), *others = places_of(paths, options).stores_and_paths
-    read = {DELTA: delta_snapshot, ICEBERG: iceberg_snapshot}.get(met.kind)
-    if read is None or others or path.rstrip("/") != met.root:
+    """Return the snapshot of the table whose folder a search for files has come across.
+
+    Return None if `paths` names anything but that folder, or the table is in another format.
+    """
+    stores_and_paths = places_of(paths, options).stores_and_paths
+    _, first_path = stores_and_paths[0]
+    if len(stores_and_paths) > 1 or first_path.rstrip("/") != error.root:
         return None
-    return read(paths[0] if isinstance(paths, list | tuple) else paths, None, options)
+    folder = paths[0] if isinstance(paths, list | tuple) else paths
+    if error.kind == DELTA:
+        return delta_snapshot(folder, None, options)
+    if error.kind == ICEBERG:
+        return iceberg_snapshot(folder, None, options)
+    return None
 
 
 def open_snapshot(
@@ -64,21 +72,27 @@ def open_snapshot(
     counts_every_row: bool,
     skips_bad_files: bool,
 ) -> BaseSource:
-    """Unless it `counts_every_row`, partitions that the filter rules out are not opened."""
+    """Read the footers of a snapshot's files, and return their source.
+
+    Files whose partition values the filter rules out are not opened, unless `counts_every_row`.
+    """
     listed = snapshot.files
     if row_filter and not counts_every_row:
-        listed = _not_ruled_out(listed, snapshot.schema, row_filter)
+        listed = _prune_files(listed, snapshot.schema, row_filter)
     if not listed:
         source = TableSource(snapshot.schema.empty_table())
         source.table_version = snapshot.version
         return source
-    found, missing = _find(snapshot, listed)
-    if missing and not (skips_bad_files and found):
+
+    found, missing = _find_files(snapshot, listed)
+    can_skip_missing = skips_bad_files and bool(found)
+    if missing and not can_skip_missing:
         raise RemovedError(
             f"{snapshot.name} needs {len(missing):,} file(s) that are gone: "
             f"{', '.join(missing)}; "
             "restore them, or open a later version if they were vacuumed or expired"
         )
+
     listed = [listed[index] for index in found]
     opener = _TableOpener(
         snapshot, listed, list(found.values()), is_wanted, row_filter, skips_bad_files
@@ -90,7 +104,7 @@ def open_snapshot(
 
 
 class _TableOpener(Opener):
-    """It gives each file's columns the table's names."""
+    """Opens a table's Parquet files, and gives their columns the table's names."""
 
     def __init__(
         self,
@@ -104,52 +118,66 @@ class _TableOpener(Opener):
         wanted = set(filter(is_wanted, snapshot.schema.names))
         no_keys = HiveKeys({}, set())
         super().__init__(found, no_keys, wanted.__contains__, row_filter, skips_bad_files)
-        self._snapshot, self._listed = snapshot, listed
+        self._snapshot = snapshot
+        self._listed = listed
 
     def _keys_of(self, index: int) -> dict[str, pa.Scalar]:
-        return self._snapshot.defaults | self._listed[index].partition
+        return self._snapshot.defaults | self._listed[index].partition_values
 
     def _new_layout(self, schema: pa.Schema, footer: Any) -> FileSchema:
         renames = self._snapshot.mapping.renames(schema, self._snapshot.schema)
         return FileSchema(schema, footer, self._is_wanted, renames)
 
     def _judge(self, file: ParquetFile, tail: bytes) -> None:
-        """Statistics are in a file's own types, which compare unlike those it was widened to."""
+        """Prune row groups by their statistics, if the filter's columns have the table's types.
+
+        Statistics are in a file's own types, which compare unlike those they were widened to.
+        """
         assert self._filter
-        items = {leaf.path: item_of(leaf.type) for leaf in leaves_in(self._snapshot.schema)}
-        compared = leaves_in([f for f in file.layout.schema if self._filter.may_need(f.name)])
-        if all(item_of(leaf.type) == items.get(leaf.path) for leaf in compared):
+        table_types = {leaf.path: item_of(leaf.type) for leaf in leaves_in(self._snapshot.schema)}
+        compared = [field for field in file.layout.schema if self._filter.may_need(field.name)]
+        if all(item_of(leaf.type) == table_types.get(leaf.path) for leaf in leaves_in(compared)):
             super()._judge(file, tail)
 
 
-def _find(snapshot: Snapshot, listed: list[DataFile]) -> tuple[dict[int, FoundFiles], list[str]]:
-    """The files that exist, by their index in `listed`, and the names of the others."""
-    places = open_stores([file.url for file in listed], snapshot.storage_options)
+def _find_files(
+    snapshot: Snapshot, listed: list[DataFile]
+) -> tuple[dict[int, FoundFiles], list[str]]:
+    """Return the files that exist, by their index in `listed`, and the names of the others."""
+    stores_and_paths = open_stores([file.url for file in listed], snapshot.storage_options)
 
     def find(index: int) -> FoundFiles | None:
-        store, path = places[index]
+        store, path = stores_and_paths[index]
         try:
-            return FoundFiles(store, store.stat(path), os.path.dirname(path), True)
+            return FoundFiles(store, store.stat(path), os.path.dirname(path), was_named=True)
         except FileNotFoundError:
             return None
 
-    threads = max(store.threads if store.is_remote else 1 for store, _ in places)
-    found = map_with_progress(find, range(len(places)), threads, "Finding files")
-    missing = [
-        store.describe(path) for (store, path), file in zip(places, found, strict=True) if not file
-    ]
-    return {index: file for index, file in enumerate(found) if file}, missing
+    threads = max(store.threads if store.is_remote else 1 for store, _ in stores_and_paths)
+    results = map_with_progress(find, range(len(listed)), threads, "Finding files")
+    found = {}
+    missing = []
+    for index, file in enumerate(results):
+        if file is None:
+            store, path = stores_and_paths[index]
+            missing.append(store.describe(path))
+        else:
+            found[index] = file
+    return found, missing
 
 
-def _not_ruled_out(
-    files: list[DataFile], schema: pa.Schema, row_filter: RowFilter
-) -> list[DataFile]:
-    # An Iceberg table can change what it is partitioned by.
+def _prune_files(files: list[DataFile], schema: pa.Schema, row_filter: RowFilter) -> list[DataFile]:
+    """Return the files whose partition values the filter does not rule out."""
+    # An Iceberg table can change what it is partitioned by, so files are grouped by that.
     by_columns: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for index, file in enumerate(files):
-        by_columns[tuple(filter(row_filter.may_need, file.partition))].append(index)
+        names = tuple(filter(row_filter.may_need, file.partition_values))
+        by_columns[names].append(index)
+
     ruled_out: set[int] = set()
     for names, indices in by_columns.items():
-        keys = {name: [files[index].partition[name] for index in indices] for name in names}
-        ruled_out.update(indices[at] for at in row_filter.files_ruled_out(schema, keys))
+        group = [files[index] for index in indices]
+        values = {name: [file.partition_values[name] for file in group] for name in names}
+        for position in row_filter.files_ruled_out(schema, values):
+            ruled_out.add(indices[position])
     return [file for index, file in enumerate(files) if index not in ruled_out]

@@ -1,4 +1,4 @@
-"""The settings for S3, which fsspec, deltalake and pyiceberg each call by other names."""
+"""Translates the options for S3, which fsspec, deltalake and pyiceberg each call by other names."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 Library: TypeAlias = Literal["deltalake", "pyiceberg"]
 
-# By fsspec's name. A library is given the first of its names, and may have been given any.
-_NAMES: dict[Library, dict[str, tuple[str, ...]]] = {
+# Each library's names for an option, by fsspec's name for it. We pass the library the first of its
+# names, and a user may have passed it any.
+_OPTION_NAMES: dict[Library, dict[str, tuple[str, ...]]] = {
     "deltalake": {
         "key": ("aws_access_key_id", "access_key_id"),
         "secret": ("aws_secret_access_key", "secret_access_key"),
@@ -28,39 +29,43 @@ _NAMES: dict[Library, dict[str, tuple[str, ...]]] = {
 }
 
 
-def options_for(library: Library, url: str, options: Mapping[str, Any]) -> dict[str, str]:
-    """fsspec's `options`, as the library takes them."""
+def to_library_options(library: Library, url: str, options: Mapping[str, Any]) -> dict[str, str]:
+    """Translate fsspec's options into the library's. One that has no translation is an error."""
     if "://" not in url:
         return {}
     given = {**options, **options.get("client_kwargs", {})}
     given.pop("client_kwargs", None)
-    names = _NAMES[library] if _is_s3(url) else {}
-    if unknown := sorted(given.keys() - names.keys()):
+    library_names = _OPTION_NAMES[library] if _is_s3(url) else {}
+    unknown = sorted(given.keys() - library_names.keys())
+    if unknown:
         raise ValueError(
             f"storage_options: {unknown[0]!r} cannot be passed on to {library}; open the table "
             f"with {library} yourself, and pass that table with these storage_options"
         )
-    return {
-        names[name][0]: str(value).lower() if isinstance(value, bool) else value
-        for name, value in given.items()
-        if value is not None
-    }
+
+    translated = {}
+    for name, value in given.items():
+        if value is not None:
+            library_name = library_names[name][0]
+            translated[library_name] = str(value).lower() if isinstance(value, bool) else value
+    return translated
 
 
-def options_from(library: Library, url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The library's `options`, as fsspec takes them."""
+def to_fsspec_options(library: Library, url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate the library's options into fsspec's. One that has no translation is left out."""
+    if not _is_s3(url):
+        return {}
     given = {name.lower(): value for name, value in options.items()}
-    found: dict[str, Any] = {
-        ours: given[name]
-        for ours, theirs in _NAMES[library].items()
-        for name in theirs
-        if name in given and _is_s3(url)
-    }
-    if "anon" in found:
-        found["anon"] = str(found["anon"]).lower() == "true"
-    if "region_name" in found:
-        found["client_kwargs"] = {"region_name": found.pop("region_name")}
-    return found
+    translated: dict[str, Any] = {}
+    for fsspec_name, library_names in _OPTION_NAMES[library].items():
+        for name in library_names:
+            if name in given:
+                translated[fsspec_name] = given[name]
+    if "anon" in translated:
+        translated["anon"] = str(translated["anon"]).lower() == "true"
+    if "region_name" in translated:
+        translated["client_kwargs"] = {"region_name": translated.pop("region_name")}
+    return translated
 
 
 def _is_s3(url: str) -> bool:

@@ -1,4 +1,4 @@
-"""One version of a table, in terms that Delta Lake and Iceberg share."""
+"""Describes one version of a table, in terms that Delta Lake and Iceberg share."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ class DataFile(NamedTuple):
     """A Parquet file, and what the table's metadata says about it.
 
     Attributes:
-        rows: How many it stores, deleted ones included, if the table tells.
-        partition: The columns that have one value in all its rows.
-        deleted: The positions of its deleted rows, rising and distinct, if it has any.
+        num_rows: How many rows it stores, deleted ones included, if the table records that.
+        partition_values: The columns that the table is partitioned by, and their one value in it.
+        deleted_rows: The positions of its deleted rows, sorted and distinct, if it has any.
     """
 
     url: str
-    rows: int | None
-    partition: dict[str, pa.Scalar]
-    deleted: Array | None
+    num_rows: int | None
+    partition_values: dict[str, pa.Scalar]
+    deleted_rows: Array | None
 
 
 class Snapshot(NamedTuple):
@@ -32,9 +32,9 @@ class Snapshot(NamedTuple):
     Attributes:
         name: The table and its version, for messages.
         version: The format's name and the version's number. An empty Iceberg table has none.
-        files: Oldest first.
+        files: Its data files, oldest first.
         defaults: The values of columns that were added later, in the files that lack them.
-        storage_options: For the fsspec file system that holds the files.
+        storage_options: The options of the fsspec file system that holds the files.
     """
 
     name: str
