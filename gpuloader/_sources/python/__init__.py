@@ -1,1 +1,1 @@
-"""Rows that are Python objects already: tables, collections, containers and generators."""
+"""Sources for Python objects: tables, dask collections, containers, generators and queries."""

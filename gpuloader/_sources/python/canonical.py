@@ -1,151 +1,187 @@
-"""Partitions and hashes that depend on a stream's rows alone.
+"""Makes partitions and hashes that depend on nothing but a stream's rows.
 
-An engine cuts its result into batches by its threads, numbers a dictionary's entries as it meets
-them, and leaves any bytes under a null. Ranks and resumed runs must agree in spite of all that.
+An engine cuts its result into record batches by its threads, numbers a dictionary's entries as it
+meets them, and leaves any bytes under a null. Ranks and resumed runs must agree in spite of that.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._sources.python.spool import PARTITION_BYTES
+from gpuloader._sources.python.spool import PARTITION_BYTES, BytesLike
 from gpuloader._table import Array, Path, leaves_in
 from gpuloader._table.leaves import LISTS, item_of
 from gpuloader._table.nesting import as_single_array, descend, nulls_of, split_lists
 from gpuloader._table.text import bytes_of
 
-_ROWS_AT_ONCE = 1 << 16  # one batch may be a whole table, which must not be copied whole
+_ROWS_AT_ONCE = 1 << 16  # one record batch may be a whole table, which must not be copied whole
 _OFFSET_BYTES = 8
 
 
-def in_partitions(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.Table]:
-    """The same rows, cut wherever their running weight passes a multiple of a partition's.
+class _ListLevel(NamedTuple):
+    """One of the list arrays around a leaf, and its offsets from 0."""
 
-    There is always one partition, even of no rows, so that the types are known.
+    array: pa.Array
+    offsets: Array
+
+
+def canonical_partitions(
+    record_batches: Iterable[pa.RecordBatch], schema: pa.Schema
+) -> Iterator[pa.Table]:
+    """Yield the same rows, cut wherever their running size passes a multiple of a partition's.
+
+    There is always one partition, even if it has no rows, so that the types are known.
     """
-    schema = pa.schema(map(_unshared, schema), schema.metadata)
-    held: list[pa.RecordBatch] = []
-    weight = partition = 0
-    for batch in _in_slices(batches, schema):
-        weights = _row_weights(batch)
-        partitions = (weight + np.cumsum(weights) - weights) // PARTITION_BYTES
+    schema = pa.schema(map(_without_shared_buffers, schema), schema.metadata)
+    pending: list[pa.RecordBatch] = []  # the rows of the current partition so far
+    partition = 0
+    bytes_so_far = 0
+    for rows in _split_and_cast(record_batches, schema):
+        row_bytes = _estimate_row_bytes(rows)
+        bytes_before_row = bytes_so_far + np.cumsum(row_bytes) - row_bytes
+        partition_of_row = bytes_before_row // PARTITION_BYTES
+        cuts = np.flatnonzero(np.diff(partition_of_row, prepend=partition))
         start = 0
-        for stop in np.flatnonzero(np.diff(partitions, prepend=partition)).tolist():
-            yield pa.Table.from_batches([*held, batch[start:stop]], schema).combine_chunks()
-            held, start = [], stop
-        held.append(batch[start:])
-        weight, partition = weight + int(weights.sum()), partitions[-1]
-    yield pa.Table.from_batches(held, schema).combine_chunks() if held else _no_rows(schema)
+        for stop in cuts.tolist():
+            yield pa.Table.from_batches([*pending, rows[start:stop]], schema).combine_chunks()
+            pending = []
+            start = stop
+        pending.append(rows[start:])
+        bytes_so_far += int(row_bytes.sum())
+        partition = partition_of_row[-1]
+
+    if pending:
+        yield pa.Table.from_batches(pending, schema).combine_chunks()
+    else:
+        yield pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
-def contents_of(table: pa.Table) -> Iterator[Any]:
-    """Buffers that are the same whenever the names, types and values are."""
+def canonical_buffers(table: pa.Table) -> Iterator[BytesLike]:
+    """Yield buffers to hash, which are the same whenever the names, types and values are."""
+    if not table.num_rows:
+        return
     for leaf in leaves_in(table.schema):
-        if not (table.num_rows and item_of(leaf.type)):
+        if not item_of(leaf.type):
             continue  # it cannot be loaded
         yield repr((leaf.path, leaf.levels, leaf.type, table.num_rows)).encode()
-        lists, values = _down_to_leaf(as_single_array(table[leaf.path[0]]), leaf.path)
-        for level, offsets in lists:
-            yield from (_null_bits(level), offsets)
-        yield _null_bits(values)
+        levels, values = _unnest(as_single_array(table[leaf.path[0]]), leaf.path)
+        for level in levels:
+            yield _null_bitmap(level.array)
+            yield level.offsets
+        yield _null_bitmap(values)
         if values.null_count < len(values):
             yield from _value_buffers(values.drop_null() if values.null_count else values)
 
 
-def _no_rows(schema: pa.Schema) -> pa.Table:
-    return pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
+def _without_shared_buffers(field: pa.Field) -> pa.Field:
+    """Return the field with plain types in place of dictionaries and views.
+
+    A few rows of such a type would be written with all the buffers that they share with the rest.
+    """
+    arrow_type = field.type
+    if isinstance(arrow_type, pa.DictionaryType):
+        return _without_shared_buffers(field.with_type(arrow_type.value_type))
+    if arrow_type == pa.string_view():
+        arrow_type = pa.large_string()
+    elif arrow_type == pa.binary_view():
+        arrow_type = pa.large_binary()
+    elif isinstance(arrow_type, pa.StructType):
+        arrow_type = pa.struct(map(_without_shared_buffers, arrow_type))
+    elif isinstance(arrow_type, pa.FixedSizeListType):
+        arrow_type = pa.list_(_without_shared_buffers(arrow_type.value_field), arrow_type.list_size)
+    elif isinstance(arrow_type, pa.LargeListType):
+        arrow_type = pa.large_list(_without_shared_buffers(arrow_type.value_field))
+    elif isinstance(arrow_type, pa.ListType) and not isinstance(arrow_type, pa.MapType):
+        arrow_type = pa.list_(_without_shared_buffers(arrow_type.value_field))
+    return field.with_type(arrow_type)
 
 
-def _unshared(field: pa.Field) -> pa.Field:
-    """Without dictionaries and views, a slice of which is written with all that it shares."""
-    kind = field.type
-    if isinstance(kind, pa.DictionaryType):
-        return _unshared(field.with_type(kind.value_type))
-    if kind == pa.string_view():
-        kind = pa.large_string()
-    elif kind == pa.binary_view():
-        kind = pa.large_binary()
-    elif isinstance(kind, pa.StructType):
-        kind = pa.struct(map(_unshared, kind))
-    elif isinstance(kind, pa.FixedSizeListType):
-        kind = pa.list_(_unshared(kind.value_field), kind.list_size)
-    elif isinstance(kind, pa.LargeListType):
-        kind = pa.large_list(_unshared(kind.value_field))
-    elif isinstance(kind, pa.ListType) and not isinstance(kind, pa.MapType):
-        kind = pa.list_(_unshared(kind.value_field))
-    return field.with_type(kind)
+def _split_and_cast(
+    record_batches: Iterable[pa.RecordBatch], schema: pa.Schema
+) -> Iterator[pa.RecordBatch]:
+    """Yield the rows with the types of `schema`, at most `_ROWS_AT_ONCE` at a time."""
+    for record_batch in record_batches:
+        for start in range(0, record_batch.num_rows, _ROWS_AT_ONCE):
+            rows = record_batch.slice(start, _ROWS_AT_ONCE)
+            columns = zip(rows.columns, schema.types, strict=True)
+            yield pa.record_batch(
+                [_cast(column, arrow_type) for column, arrow_type in columns], schema=schema
+            )
 
 
-def _in_slices(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
-            columns = zip(batch.slice(start, _ROWS_AT_ONCE).columns, schema.types, strict=True)
-            yield pa.record_batch([_cast(column, kind) for column, kind in columns], schema=schema)
-
-
-def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    if array.type == kind:
+def _cast(array: pa.Array, arrow_type: pa.DataType) -> pa.Array:
+    if array.type == arrow_type:
         return array
     if isinstance(array.type, pa.DictionaryType):  # Arrow cannot decode a dictionary of views
-        return _cast(array.dictionary, kind).take(array.indices)
-    return array.cast(kind)
+        return _cast(array.dictionary, arrow_type).take(array.indices)
+    return array.cast(arrow_type)
 
 
-def _row_weights(batch: pa.RecordBatch) -> Array:
-    """About the bytes of each row."""
-    weights, same_for_all = np.zeros(batch.num_rows, np.int64), 1
-    for leaf in leaves_in(batch.schema):
+def _estimate_row_bytes(rows: pa.RecordBatch) -> Array:
+    """Return about how many bytes each row has. It decides partitions, so it must not change."""
+    fixed_bytes = 1  # what every row has alike
+    row_bytes = np.zeros(rows.num_rows, np.int64)
+    for leaf in leaves_in(rows.schema):
         item = item_of(leaf.type)
         value_bytes = item.dtype.itemsize if item else 0
         is_text = item is not None and item.dtype.hasobject
-        if not (leaf.levels or is_text):
-            same_for_all += value_bytes
+        if not leaf.levels and not is_text:
+            fixed_bytes += value_bytes
             continue
-        lists, values = _down_to_leaf(batch[leaf.path[0]], leaf.path)
-        borders = np.arange(batch.num_rows + 1)  # of the rows, among the items of each level
-        for _, offsets in lists:
-            weights += _OFFSET_BYTES * np.diff(borders)
-            borders = offsets[borders]
-        if len(lists) < len(leaf.levels):  # all are null here, and weigh as among others
-            weights += _OFFSET_BYTES * np.diff(borders)
+
+        levels, values = _unnest(rows[leaf.path[0]], leaf.path)
+        # Where each row begins among the items of a level, as we go down the levels.
+        row_offsets = np.arange(rows.num_rows + 1)
+        for level in levels:
+            row_bytes += _OFFSET_BYTES * np.diff(row_offsets)
+            row_offsets = level.offsets[row_offsets]
+        items_per_row = np.diff(row_offsets)
+        if len(levels) < len(leaf.levels):
+            # The next level's lists are all null. They must count as they would among valid ones.
+            row_bytes += _OFFSET_BYTES * items_per_row
             continue
-        weights += value_bytes * np.diff(borders)
+        row_bytes += value_bytes * items_per_row
         if is_text and values.null_count < len(values):
-            weights += np.diff(np.cumsum(np.append(0, _text_lengths(values)))[borders])
-    return weights + same_for_all
+            text_offsets = np.cumsum(np.append(0, _text_lengths(values)))
+            row_bytes += np.diff(text_offsets[row_offsets])
+    return row_bytes + fixed_bytes
 
 
-def _down_to_leaf(column: pa.Array, path: Path) -> tuple[list[tuple[pa.Array, Array]], pa.Array]:
-    """Each list on the way with its offsets, and the values."""
-    lists = []
-    array, rest = descend(column, path[1:])
+def _unnest(column: pa.Array, path: Path) -> tuple[list[_ListLevel], pa.Array]:
+    """Return the lists on the way to a leaf, outermost first, and the leaf's values."""
+    levels = []
+    array, rest_of_path = descend(column, path[1:])
     while isinstance(array.type, LISTS):
         offsets, items = split_lists(array)
-        lists.append((array, offsets))
-        array, rest = descend(items, rest)
-    return lists, array
+        levels.append(_ListLevel(array, offsets))
+        array, rest_of_path = descend(items, rest_of_path)
+    return levels, array
 
 
 def _text_lengths(text: pa.Array) -> Array:
-    lengths = np.diff(bytes_of(text.cast(pa.large_binary()))[1])
+    """Return the length of each string in bytes, which is 0 for a null."""
+    _, offsets = bytes_of(text.cast(pa.large_binary()))
+    lengths = np.diff(offsets)
     nulls = nulls_of(text)
     return lengths if nulls is None else np.where(nulls, 0, lengths)
 
 
-def _null_bits(array: pa.Array) -> Any:
+def _null_bitmap(array: pa.Array) -> BytesLike:
     nulls = nulls_of(array)
     return b"" if nulls is None else np.packbits(nulls)
 
 
-def _value_buffers(values: pa.Array) -> list[Any]:
+def _value_buffers(values: pa.Array) -> list[BytesLike]:
+    """Return buffers that hold just these values, none of which may be null."""
     if pa.types.is_boolean(values.type):
         return [np.packbits(values.to_numpy(zero_copy_only=False))]
     if pa.types.is_primitive(values.type) or pa.types.is_decimal(values.type):
         width = values.type.byte_width
-        return [values.buffers()[1].slice(values.offset * width, len(values) * width)]
+        _, data = values.buffers()
+        return [data.slice(values.offset * width, len(values) * width)]
     data, offsets = bytes_of(values.cast(pa.large_binary()))
     return [np.diff(offsets), data[offsets[0] : offsets[-1]]]

@@ -1,4 +1,4 @@
-"""A user's own `Source`."""
+"""The wrapper around a user's own `Source`."""
 
 from __future__ import annotations
 
@@ -15,25 +15,31 @@ from gpuloader._table.checking import require_sound_offsets
 
 
 class CustomSource(BaseSource):
-    """It uses the public members alone, so no other name in the user's class means a thing."""
+    """Adapts a user's `Source` to the internal interface, and checks the tables that it returns.
+
+    It uses only the public members, so no other name in the user's class has any effect.
+    """
 
     def __init__(self, source: Source) -> None:
-        name, self._source = type(source).__name__, source
+        self._source = source
+        name = type(source).__name__
         if not isinstance(getattr(source, "schema", None), pa.Schema):
             raise TypeError(f"{name} needs a `schema` that is a pyarrow.Schema")
-        rows: Any = getattr(source, "partition_rows", None)
-        if not hasattr(rows, "__len__"):
+        partition_rows: Any = getattr(source, "partition_rows", None)
+        if not hasattr(partition_rows, "__len__"):
             raise TypeError(f"{name} needs `partition_rows`, a list of each partition's rows")
         self.schema = source.schema
-        self.partition_rows = [whole_number(f"{name}.partition_rows", each, 0) for each in rows]
+        self.partition_rows = [
+            whole_number(f"{name}.partition_rows", rows, 0) for rows in partition_rows
+        ]
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
-        return _checked(self._source.read(partition, columns), columns)
+        return _validate_table(self._source.read(partition, columns), columns)
 
     def stream(self, partition: int, columns: list[str], rows: int) -> Iterator[pa.Table]:
-        return map(
-            partial(_checked, columns=columns), self._source.stream(partition, columns, rows)
-        )
+        tables = self._source.stream(partition, columns, rows)
+        # Unlike a generator, `map` keeps no table alive after it has given it.
+        return map(partial(_validate_table, columns=columns), tables)
 
     def count_values(self, column: str) -> Sequence[int]:
         return self._source.count_values(column)
@@ -42,7 +48,8 @@ class CustomSource(BaseSource):
         return self._source.describe(partition)
 
 
-def _checked(table: Any, columns: list[str]) -> pa.Table:
+def _validate_table(table: object, columns: list[str]) -> pa.Table:
+    """Return `table`, or raise an error if it is no Arrow table or `columns` have bad offsets."""
     if not isinstance(table, pa.Table):
         raise TypeError(f"it gave a {type(table).__name__}; return a pyarrow.Table")
     wanted = set(columns)

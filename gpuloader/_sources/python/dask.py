@@ -1,4 +1,4 @@
-"""dask and dask-cudf collections, computed a partition at a time."""
+"""The source for dask and dask-cudf dataframes."""
 
 from __future__ import annotations
 
@@ -9,32 +9,37 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError
 from gpuloader._sources.base import BaseSource, Sizes
-from gpuloader._sources.pieces import measure
-from gpuloader._table import Field, Path, leaves_in
+from gpuloader._sources.python.sizes import LeafSizes, measure_leaves, sizes_by_partition
+from gpuloader._table import Field, Path
 from gpuloader._table.dataframes import is_a, named_columns, to_table
+from gpuloader._table.device_table import DeviceTable
 from gpuloader._table.devices import is_keeping_alive, require_cuda
 
 
-class _Summary(NamedTuple):
-    rows: int
+class _PartitionSummary(NamedTuple):
+    """What opening learns of one partition."""
+
+    num_rows: int
     schema: pa.Schema
-    sizes: dict[Path, tuple[int, int]]
+    leaf_sizes: LeafSizes
 
 
 class DaskSource(BaseSource):
-    """Opening computes every partition once, to count its rows and find its types.
+    """A source that computes a dask collection one partition at a time.
 
-    A collection's own metadata knows neither: it calls any list column `object`.
+    Opening computes every partition once, to count its rows and find its types. The collection's
+    own metadata knows neither: it calls any list column `object`.
     """
 
     def __init__(self, collection: Any) -> None:
         if is_a(collection._meta, "cudf", "DataFrame"):
             self.device = require_cuda().cuda.runtime.getDevice()
         # Optimising may merge partitions, so these are counted, and `npartitions` is not.
-        self._parts = collection.to_delayed()
-        self._summaries = dask.compute(*map(dask.delayed(_summarise), self._parts))
-        self.partition_rows = [summary.rows for summary in self._summaries]
-        schemas = [summary.schema for summary in self._summaries if summary.rows]
+        self._delayed_partitions = collection.to_delayed()
+        tasks = map(dask.delayed(_summarize), self._delayed_partitions)
+        self._summaries: tuple[_PartitionSummary, ...] = dask.compute(*tasks)
+        self.partition_rows = [summary.num_rows for summary in self._summaries]
+        schemas = [summary.schema for summary in self._summaries if summary.num_rows]
         try:
             # A partition whose lists are all empty, say, does not show their type.
             self.schema = pa.unify_schemas(
@@ -46,10 +51,10 @@ class DaskSource(BaseSource):
                 "give the column one type with astype, or leave it out with columns="
             ) from None
 
-    def read(self, partition: int, columns: list[str]) -> Any:
+    def read(self, partition: int, columns: list[str]) -> pa.Table | DeviceTable:
         # With no cluster, this thread does the work: the loader has threads of its own.
         scheduler = dask.base.get_scheduler() or "synchronous"
-        table = _as_table(self._parts[partition].compute(scheduler=scheduler))
+        table = _frame_to_table(self._delayed_partitions[partition].compute(scheduler=scheduler))
         if isinstance(table, pa.Table):
             return table.cast(self.schema)
         if table.device != self.device:
@@ -65,18 +70,17 @@ class DaskSource(BaseSource):
         return copy
 
     def sizes(self, path: Path, field: Field) -> Sizes:
-        return Sizes(*zip(*(each.sizes.get(path, (0, 0)) for each in self._summaries), strict=True))
+        return sizes_by_partition((summary.leaf_sizes for summary in self._summaries), path)
 
     def describe(self, partition: int | None = None) -> str:
         name = "the dask collection"
         return name if partition is None else f"partition {partition} of {name}"
 
 
-def _as_table(frame: Any) -> Any:
+def _frame_to_table(frame: Any) -> pa.Table | DeviceTable:
     return to_table(named_columns(frame) or {})
 
 
-def _summarise(frame: Any) -> _Summary:
-    table = _as_table(frame)
-    paths = [leaf.path for leaf in leaves_in(table.schema)]
-    return _Summary(table.num_rows, table.schema, {p: measure(table[p[0]], p) for p in paths})
+def _summarize(frame: Any) -> _PartitionSummary:
+    table = _frame_to_table(frame)
+    return _PartitionSummary(table.num_rows, table.schema, measure_leaves(table))

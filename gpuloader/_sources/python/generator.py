@@ -1,4 +1,4 @@
-"""A generator's rows or tables, as tables of a partition's size."""
+"""Turns the rows or tables that a generator yields into tables of about a partition's size."""
 
 from __future__ import annotations
 
@@ -8,38 +8,69 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._sources.python.rows import table_of
+from gpuloader._sources.python.rows import rows_to_table
 from gpuloader._sources.python.spool import PARTITION_BYTES
 from gpuloader._table import TensorTable
 from gpuloader._table.dataframes import named_columns, to_table
 
-_FIRST_ROWS, _MOST_ROWS = 16, 1 << 14  # as Python objects at once
+# How many rows are held as Python objects at once. Their size is unknown at first, so the limit
+# starts small and grows.
+_FIRST_ROW_LIMIT = 16
+_MAX_ROW_LIMIT = 1 << 14
+_MAX_GROWTH = 8
 
 
-def tables_of(items: Iterable[Any], objects: Collection[str]) -> Iterator[pa.Table]:
-    rows, wanted = [], _FIRST_ROWS
+def tables_of(items: Iterable[Any], object_columns: Collection[str]) -> Iterator[pa.Table]:
+    """Yield the items, each a row or a table, as tables of at most about a partition's size.
+
+    `object_columns` names the columns that may hold any Python values.
+    """
+    rows = []
+    row_limit = _FIRST_ROW_LIMIT
     for item in items:
-        is_row = isinstance(item, Mapping) and not isinstance(item, TensorTable)
-        if (columns := None if is_row else named_columns(item)) is None:
+        is_mapping_row = isinstance(item, Mapping) and not isinstance(item, TensorTable)
+        columns = None if is_mapping_row else named_columns(item)
+        if columns is None:
             # A generator may yield one dict or array again and again, with other contents.
-            rows.append(_snapshot(item))
-        if rows and (columns is not None or len(rows) == wanted):
-            yield (table := table_of(rows, objects))
-            fitting = PARTITION_BYTES * len(rows) // max(table.nbytes, 1) + 1
-            rows, wanted = [], min(fitting, 8 * wanted, _MOST_ROWS)
+            rows.append(_copy_value(item))
+            if len(rows) < row_limit:
+                continue
+
+        # The rows have reached their limit, or must go before the table that has come.
+        if rows:
+            table = rows_to_table(rows, object_columns)
+            yield table
+            rows_that_fit = _rows_per_partition(len(rows), table.nbytes)
+            row_limit = min(rows_that_fit, _MAX_GROWTH * row_limit, _MAX_ROW_LIMIT)
+            rows = []
         if columns is not None:
-            table = to_table(columns, objects)
+            table = to_table(columns, object_columns)
             if not isinstance(table, pa.Table):
                 raise TypeError("it yields data on a GPU; move that to the host")
-            step = PARTITION_BYTES * table.num_rows // max(table.nbytes, 1) + 1
-            yield from (table.slice(at, step) for at in range(0, max(table.num_rows, 1), step))
+            step = _rows_per_partition(table.num_rows, table.nbytes)
+            for start in range(0, max(table.num_rows, 1), step):
+                yield table.slice(start, step)
     if rows:
-        yield table_of(rows, objects)
+        yield rows_to_table(rows, object_columns)
 
 
-def _snapshot(value: Any) -> Any:
+def _rows_per_partition(num_rows: int, num_bytes: int) -> int:
+    """Return how many rows fill a partition, if `num_rows` of them take `num_bytes`."""
+    return PARTITION_BYTES * num_rows // max(num_bytes, 1) + 1
+
+
+def _copy_value(value: Any) -> Any:
+    """Copy a row or a value inside one.
+
+    It descends into plain dicts and tuples, and into lists that begin with a list or a dict.
+    Anything else gets a shallow copy, so a list of numbers costs no Python call for each number.
+    """
     if type(value) is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
-    if type(value) is tuple or (type(value) is list and value and type(value[0]) in (list, dict)):
-        return type(value)(map(_snapshot, value))
-    return value if isinstance(value, str | int | float | None) else copy.copy(value)
+        return {key: _copy_value(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map(_copy_value, value))
+    if type(value) is list and value and type(value[0]) in (list, dict):
+        return list(map(_copy_value, value))
+    if isinstance(value, str | int | float | None):
+        return value
+    return copy.copy(value)

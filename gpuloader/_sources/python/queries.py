@@ -1,4 +1,7 @@
-"""How each engine is asked for some of its columns, a batch at a time. None is imported here."""
+"""Asks DuckDB, Polars, Arrow datasets and Arrow streams for some of their columns.
+
+Importing this module imports none of the engines.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,19 @@ import pyarrow as pa
 from gpuloader._base.errors import one_line
 from gpuloader._table.dataframes import is_a
 
-_BATCH_ROWS = 1 << 13
+_RECORD_BATCH_ROWS = 1 << 13
 
-Batches: TypeAlias = Generator[pa.RecordBatch, None, None]
+RecordBatches: TypeAlias = Generator[pa.RecordBatch, None, None]
 
 
 class Query(ABC):
-    """A user's object that gives record batches."""
+    """An adapter for a user's object that gives Arrow record batches.
+
+    Attributes:
+        data: The user's object.
+        name: What messages call it.
+        can_be_rerun: False if it gives its rows only once.
+    """
 
     name: str
     can_be_rerun = True
@@ -32,22 +41,24 @@ class Query(ABC):
     def column_names(self) -> list[str]: ...
 
     @abstractmethod
-    def run(self, positions: list[int]) -> tuple[pa.Schema, Batches]:
-        """The columns at these positions. Closing the batches ends the query."""
+    def run(self, positions: list[int]) -> tuple[pa.Schema, RecordBatches]:
+        """Start the query for the columns at these positions. Closing the generator ends it."""
 
     def text(self) -> str:
-        """What tells it from other queries without running it, and is the same in any process."""
+        """Return text that identifies the query in any process, or "". It does not run it."""
         return ""
 
     def may_reorder(self) -> bool:
-        """Whether its plan shows that another run may give the rows in another order."""
+        """Return whether the plan shows that another run may give the rows in another order."""
         return False
 
 
 class _DuckDBRelation(Query):
+    """A `duckdb.DuckDBPyRelation`."""
+
     name = "the DuckDB relation"
     # A plan lists the last step first. Its steps are in capitals before DuckDB 2.
-    _STEPS = re.compile(
+    _ORDER_CHANGING_STEPS = re.compile(
         r"(?P<sort>Order By|ORDER_BY|Top N|TOP_N)|Group By|GROUP_BY|Join Type: (?!MARK)"
         r"|Cross Product|CROSS_PRODUCT|(?<!Streaming )Window|\bWINDOW|Sample|_SAMPLE"
     )
@@ -55,76 +66,91 @@ class _DuckDBRelation(Query):
     def column_names(self) -> list[str]:
         return self.data.columns
 
-    def run(self, positions: list[int]) -> tuple[pa.Schema, Batches]:
-        relation, names = self.data, self.column_names()
+    def run(self, positions: list[int]) -> tuple[pa.Schema, RecordBatches]:
+        relation = self.data
+        names = self.column_names()
         if len(positions) < len(names):
             # By position and under the old name, since DuckDB takes `a` and `A` for one name.
             quoted = ['"{}"'.format(name.replace('"', '""')) for name in names]
-            relation = relation.project(", ".join(f"#{at + 1} AS {quoted[at]}" for at in positions))
-        is_recent = hasattr(type(relation), "to_arrow_reader")
-        start = relation.to_arrow_reader if is_recent else relation.fetch_arrow_reader
-        reader = start(_BATCH_ROWS)
-        return reader.schema, _batches_of(reader)
+            expressions = [f"#{position + 1} AS {quoted[position]}" for position in positions]
+            relation = relation.project(", ".join(expressions))
+        if hasattr(type(relation), "to_arrow_reader"):
+            reader = relation.to_arrow_reader(_RECORD_BATCH_ROWS)
+        else:  # an older DuckDB
+            reader = relation.fetch_arrow_reader(_RECORD_BATCH_ROWS)
+        return reader.schema, _read_and_close(reader)
 
     def text(self) -> str:
         # Python objects and subqueries get random names.
         return re.sub(r"_[0-9a-f]{12,}(_[0-9]+)?", "", self.data.sql_query())
 
     def may_reorder(self) -> bool:
-        if last_step := self._STEPS.search(self.data.explain()):
+        if last_step := self._ORDER_CHANGING_STEPS.search(self.data.explain()):
             return not last_step["sort"]
-        setting = "count(*), current_setting('preserve_insertion_order')"
-        return not self.data.limit(0).aggregate(setting).fetchall()[0][1]
+        # Read the setting of the relation's own connection. An aggregate of no rows gives one row.
+        expressions = "count(*), current_setting('preserve_insertion_order')"
+        _, preserves_order = self.data.limit(0).aggregate(expressions).fetchall()[0]
+        return not preserves_order
 
 
 class _PolarsLazyFrame(Query):
+    """A `polars.LazyFrame`."""
+
     name = "the Polars LazyFrame"
-    _STEPS = re.compile(r"(?P<sort>SORT BY)|maintain_order: false|JOIN:|\.unique\(\)")
+    _ORDER_CHANGING_STEPS = re.compile(
+        r"(?P<sort>SORT BY)|maintain_order: false|JOIN:|\.unique\(\)"
+    )
 
     def column_names(self) -> list[str]:
         return self.data.collect_schema().names()
 
-    def run(self, positions: list[int]) -> tuple[pa.Schema, Batches]:
+    def run(self, positions: list[int]) -> tuple[pa.Schema, RecordBatches]:
         import polars
 
         frame = self.data.select(polars.nth(positions))  # a name may be read as a pattern
         schema = polars.DataFrame(schema=frame.collect_schema()).to_arrow().schema
-        parts = frame.collect_batches(chunk_size=_BATCH_ROWS, lazy=True)
-        return schema, (batch for part in parts for batch in part.to_arrow().to_batches())
+        results = frame.collect_batches(chunk_size=_RECORD_BATCH_ROWS, lazy=True)
+        record_batches = (rows for result in results for rows in result.to_arrow().to_batches())
+        return schema, record_batches
 
     def text(self) -> str:
         return re.sub(r"CACHE\[id: [^]]*\]", "CACHE", self.data.explain(optimized=False))
 
     def may_reorder(self) -> bool:
-        last_step = self._STEPS.search(self.text())
+        last_step = self._ORDER_CHANGING_STEPS.search(self.text())
         return last_step is not None and not last_step["sort"]
 
 
 class _ArrowDataset(Query):
+    """A `pyarrow.dataset.Dataset`."""
+
     name = "the pyarrow dataset"
 
     def column_names(self) -> list[str]:
         return self.data.schema.names
 
-    def run(self, positions: list[int]) -> tuple[pa.Schema, Batches]:
+    def run(self, positions: list[int]) -> tuple[pa.Schema, RecordBatches]:
         names = self.column_names()
         # With threads or read-ahead, Arrow decodes on however far the reader has fallen behind.
         scanner = self.data.scanner(
             columns=[names[position] for position in positions],
-            batch_size=_BATCH_ROWS,
+            batch_size=_RECORD_BATCH_ROWS,
             batch_readahead=0,
             fragment_readahead=0,
             use_threads=False,
-            fragment_scan_options=self._without_pre_buffering(),
+            fragment_scan_options=self._scan_options_without_pre_buffering(),
         )
-        return scanner.projected_schema, _batches_of(scanner.to_reader())
+        return scanner.projected_schema, _read_and_close(scanner.to_reader())
 
     def text(self) -> str:
         options = getattr(self.data, "_scan_options", {})  # where `filter()` keeps its expression
         return repr((getattr(self.data, "files", None), str(options.get("filter"))))
 
-    def _without_pre_buffering(self) -> Any:
-        """Pre-buffering holds a whole Parquet file. None stands for the dataset's own options."""
+    def _scan_options_without_pre_buffering(self) -> Any:
+        """Return scan options that turn off pre-buffering, which holds a whole Parquet file.
+
+        Return None where the dataset's own options are to be used.
+        """
         file_format: Any = getattr(self.data, "format", None)
         if not is_a(file_format, "pyarrow.dataset", "ParquetFileFormat"):
             return None
@@ -148,22 +174,22 @@ class _ArrowStream(Query):
         self._reader: pa.RecordBatchReader | None = None
 
     def column_names(self) -> list[str]:
-        return self._opened().schema.names
+        return self._open_reader().schema.names
 
-    def run(self, positions: list[int]) -> tuple[pa.Schema, Batches]:
-        reader = self._opened()
+    def run(self, positions: list[int]) -> tuple[pa.Schema, RecordBatches]:
+        reader = self._open_reader()
         schema = pa.schema(map(reader.schema.field, positions), reader.schema.metadata)
-        return schema, (batch.select(positions) for batch in _batches_of(reader))
+        return schema, (rows.select(positions) for rows in _read_and_close(reader))
 
-    def _opened(self) -> pa.RecordBatchReader:
+    def _open_reader(self) -> pa.RecordBatchReader:
         if self._reader is None:
             is_scanner = is_a(self.data, "pyarrow.dataset", "Scanner")
-            self._reader = self.data.to_reader() if is_scanner else _imported(self.data)
+            self._reader = self.data.to_reader() if is_scanner else _import_stream(self.data)
         return self._reader
 
 
 def query_of(data: Any) -> Query | None:
-    """None for what gives no record batches. Nothing is run yet."""
+    """Return the adapter for `data`, or None if it gives no record batches. Nothing is run yet."""
     if is_a(data, "duckdb", "DuckDBPyRelation"):
         return _DuckDBRelation(data)
     if is_a(data, "polars", "LazyFrame"):
@@ -175,7 +201,7 @@ def query_of(data: Any) -> Query | None:
     return None
 
 
-def _imported(data: Any) -> pa.RecordBatchReader:
+def _import_stream(data: Any) -> pa.RecordBatchReader:
     try:
         return pa.RecordBatchReader.from_stream(data)
     except pa.ArrowInvalid as error:
@@ -187,6 +213,6 @@ def _imported(data: Any) -> pa.RecordBatchReader:
         ) from None
 
 
-def _batches_of(reader: pa.RecordBatchReader) -> Batches:
+def _read_and_close(reader: pa.RecordBatchReader) -> RecordBatches:
     with reader:  # DuckDB refuses other queries while a result is open
         yield from reader
