@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._sources.python.rows import rows_to_table
+from gpuloader._sources.python.rows import row_as_mapping, rows_to_table
 from gpuloader._sources.python.spool import PARTITION_BYTES
 from gpuloader._table import TensorTable
 from gpuloader._table.dataframes import named_columns, to_table
@@ -32,7 +32,8 @@ def tables_of(items: Iterable[Any], object_columns: Collection[str]) -> Iterator
         columns = None if is_mapping_row else named_columns(item)
         if columns is None:
             # A generator may yield one dict or array again and again, with other contents.
-            rows.append(_copy_value(item))
+            row = item if is_mapping_row else row_as_mapping(item)
+            rows.append({key: _copy_value(value) for key, value in row.items()})
             if len(rows) < row_limit:
                 continue
 
@@ -60,17 +61,21 @@ def _rows_per_partition(num_rows: int, num_bytes: int) -> int:
 
 
 def _copy_value(value: Any) -> Any:
-    """Copy a row or a value inside one.
+    """Copy one value of a row.
 
-    It descends into plain dicts and tuples, and into lists that begin with a list or a dict.
-    Anything else gets a shallow copy, so a list of numbers costs no Python call for each number.
+    It descends into plain dicts and tuples, and into lists that begin with a list, a dict or an
+    array. Anything else gets a shallow copy, so a list of numbers costs no Python call for each.
     """
     if type(value) is dict:
         return {key: _copy_value(item) for key, item in value.items()}
     if type(value) is tuple:
         return tuple(map(_copy_value, value))
-    if type(value) is list and value and type(value[0]) in (list, dict):
-        return list(map(_copy_value, value))
+    if type(value) is list and value:
+        is_nested = type(value[0]) in (list, dict) or getattr(value[0], "ndim", 0) > 0
+        if is_nested:
+            return list(map(_copy_value, value))
     if isinstance(value, str | int | float | None):
         return value
+    if hasattr(value, "data_ptr"):  # a torch tensor, whose shallow copy would share its memory
+        return value.clone()
     return copy.copy(value)

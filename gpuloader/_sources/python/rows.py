@@ -19,7 +19,7 @@ def rows_to_table(rows: Sequence[Any], object_columns: Collection[str]) -> pa.Ta
 
     `object_columns` names the columns that may hold any Python values.
     """
-    mappings = list(map(_as_mapping, rows))
+    mappings = list(map(row_as_mapping, rows))
     keys = dict.fromkeys(key for row in mappings for key in row)
     columns = {}
     for key in keys:
@@ -29,7 +29,7 @@ def rows_to_table(rows: Sequence[Any], object_columns: Collection[str]) -> pa.Ta
     return to_table(columns, object_columns)
 
 
-def _as_mapping(row: Any) -> Mapping[Any, Any]:
+def row_as_mapping(row: Any) -> Mapping[Any, Any]:
     """Return a row's values by name, or by position if it is a plain tuple."""
     if isinstance(row, Mapping):
         return row

@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import tracemalloc
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pandas as pd
@@ -83,6 +84,26 @@ def test_a_generator_of_rows_or_tables(tmp_path):
         check_ranks_and_resume(dataset, list(range(103)), shuffle=True)
     assert len(pickle.loads(pickle.dumps(dataset))) == 103
     assert [path.name[:10] for path in tmp_path.iterdir()] == ["_gpuloader"]
+
+
+@pytest.mark.parametrize("make_row", [dict, OrderedDict, Point, namedtuple("Row", "x")])
+@pytest.mark.parametrize("form", ["array", "list of arrays", "tensor"])
+def test_a_generator_may_reuse_a_buffer(make_row, form):
+    buffer = value = np.zeros(2, np.int64)
+    if form == "list of arrays":
+        value = [buffer]
+    elif form == "tensor":
+        import torch
+
+        value = torch.from_numpy(buffer)
+
+    def rows():
+        for i in range(3):
+            buffer[:] = i
+            yield make_row(x=value)
+
+    loaded = Dataset(rows()).column("x").tolist()
+    assert np.reshape(loaded, (3, 2)).tolist() == [[0, 0], [1, 1], [2, 2]]
 
 
 def test_with_a_version_a_generator_runs_once(tmp_path):
