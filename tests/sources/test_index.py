@@ -19,7 +19,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._sources.parquet.kept_footers import KEPT_FOOTERS
+from gpuloader._sources.parquet.footer_cache import FOOTER_CACHE
 from gpuloader._sources.text import blocks
 from gpuloader.formats import ArrowIpc, Csv, ImageFolder, JsonLines, TextLines
 from tests.helpers import (
@@ -54,7 +54,7 @@ def traits(dataset):
 
 def assert_alike(source, index, caches, **options):
     plain, indexed = Dataset(source, **options), Dataset(source, index=index, **options)
-    KEPT_FOOTERS.clear()
+    FOOTER_CACHE.clear()
     assert traits(pickle.loads(pickle.dumps(indexed))) == traits(plain)
     shutil.rmtree(caches, ignore_errors=True)
     plain.cache(caches), indexed.cache(caches)
@@ -91,7 +91,7 @@ def test_columns_of_any_types(tmp_path, index, device):
     for number in range(3):
         write(tmp_path / "data" / f"{number}.parquet", table[30 * number :][:30], row_group_size=13)
     dataset = Dataset(tmp_path / "data", fill_null=FILL, index=index)
-    KEPT_FOOTERS.clear()
+    FOOTER_CACHE.clear()
     assert_same(loaded_columns(Loader(dataset, 7)), expected_columns(table))
 
 
@@ -379,13 +379,13 @@ def test_racing_builders_use_one_index_while_the_folder_grows(days, index, has_l
                 time.sleep(0.01)
         def no_locks(*arguments):
             raise OSError(38, "Function not implemented")
-        def built(*arguments, build=opening._built):
+        def built(*arguments, build=opening._build_in_memory):
             draft = build(*arguments)
             (days / f"_built-{number}").touch()
             wait_for("_built-2")
             return draft
         if sys.argv[4] == "False":
-            fcntl.flock, opening._built = no_locks, built
+            fcntl.flock, opening._build_in_memory = no_locks, built
             if number:
                 wait_for(f"_built-{number - 1}")
         os.link(days / "day=0/part.parquet", days / f"day=0/more-{number}.parquet")

@@ -1,1 +1,5 @@
-"""What opening finds out about files, kept in one file. `docs/formats.md` describes it."""
+"""The index: one file that stores what opening a dataset finds out about its files.
+
+`opening` builds or loads one. `docs/formats.md` describes the format, in which the keys of the
+manifest and the names of members and of their columns are fixed.
+"""

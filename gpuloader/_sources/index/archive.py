@@ -1,4 +1,8 @@
-"""The container of an index: a ZIP file with a JSON manifest and Arrow IPC tables."""
+"""The container of an index: a ZIP file with a JSON manifest and Arrow IPC tables.
+
+A **grid** is a table with a row for each leaf column and partition. It has all the rows of one leaf
+before those of the next.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +22,26 @@ from gpuloader._sources.storage.file import INDEX_HEAD_BYTES, INDEX_MANIFEST, be
 from gpuloader._table import Array
 
 VERSION = 1
-_BATCH_ROWS = 1 << 16
-# What zipfile, json and Arrow raise on bad bytes, and what we do on parts that do not fit together.
-_SIGNS_OF_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, pa.ArrowException),
-    *(LookupError, ValueError, TypeError, AttributeError),
+_RECORD_BATCH_ROWS = 1 << 16
+_MEMBER_ATTRIBUTES = 0o644 << 16  # ZIP has a member's Unix permissions in the high 16 bits
+_DAMAGE_ERRORS = (
+    # What zipfile, json and Arrow raise on bad bytes.
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    pa.ArrowException,
+    # What our own code raises on members that do not fit together.
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
 )
 
 
-class Draft:
-    """An index that is being built."""
+class IndexWriter:
+    """Collects the manifest and the other members of an index in memory, and then writes them."""
 
     def __init__(self) -> None:
         self.manifest: dict[str, Any] = {"version": VERSION}
@@ -37,36 +51,40 @@ class Draft:
         self._members[name] = data
 
     def add_table(
-        self, name: str, columns: Mapping[str, Any], batch_rows: int | None = None
+        self, name: str, columns: Mapping[str, Any], record_batch_rows: int | None = None
     ) -> None:
-        table, sink = pa.table(dict(columns)), io.BytesIO()
+        table = pa.table(dict(columns))
+        sink = io.BytesIO()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_file(sink, table.schema, options=options) as writer:
-            writer.write_table(table, batch_rows)
+            writer.write_table(table, record_batch_rows)
         self.add_bytes(name, sink.getvalue())
 
     def add_grid(self, name: str, fields: Mapping[str, Array]) -> None:
-        """Each field is an array by partition and leaf.
+        """Add a grid, each of whose fields is given as an array by partition and leaf.
 
-        A record batch has whole leaves, so that a dataset unpacks little more than its own.
+        A record batch holds whole leaves, so a dataset decompresses little more than it wants.
         """
-        partitions = max(len(next(iter(fields.values()))), 1)
-        leaves_in_a_batch = max(_BATCH_ROWS // partitions, 1)
-        by_leaf = {field: grid.T.ravel() for field, grid in fields.items()}
-        self.add_table(name, by_leaf, leaves_in_a_batch * partitions)
+        first_field = next(iter(fields.values()))
+        partitions = max(len(first_field), 1)
+        leaves_per_record_batch = max(_RECORD_BATCH_ROWS // partitions, 1)
+        columns = {field: array.T.ravel() for field, array in fields.items()}
+        self.add_table(name, columns, leaves_per_record_batch * partitions)
 
     def write(self, file: BinaryIO) -> None:
         manifest = json.dumps(self.manifest, indent=1).encode()
+        members = {INDEX_MANIFEST: manifest, **self._members}
         with zipfile.ZipFile(file, "w") as archive:
-            for name, data in {INDEX_MANIFEST: manifest, **self._members}.items():
+            for name, data in members.items():
                 member = zipfile.ZipInfo(name)
-                member.external_attr = 0o644 << 16
-                method = zipfile.ZIP_STORED if name.endswith(".arrow") else zipfile.ZIP_DEFLATED
+                member.external_attr = _MEMBER_ATTRIBUTES
+                is_compressed = name.endswith(".arrow")
+                method = zipfile.ZIP_STORED if is_compressed else zipfile.ZIP_DEFLATED
                 archive.writestr(member, data, method)
 
 
-class Archive:
-    """An index that is being read. Each member is checked against its CRC-32."""
+class IndexReader:
+    """Reads the members of an index, and checks each against its CRC-32."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.name = name
@@ -75,57 +93,61 @@ class Archive:
                 f"{name} is not a gpuloader index, or is damaged; give the index another path, or "
                 "delete this file to have one built there"
             )
-        with self.reading():
+        with self.reporting_damage():
             self._zip = zipfile.ZipFile(file)
-            self.manifest: dict[str, Any] = json.loads(self.bytes_of(INDEX_MANIFEST))
+            self.manifest: dict[str, Any] = json.loads(self.read_bytes(INDEX_MANIFEST))
             require_version(f"the index {name}", self.manifest["version"], VERSION)
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def reporting_damage(self) -> Iterator[None]:
+        """Turn any error that a damaged index could cause into a `DataError` that says so."""
         try:
             yield
         except (DataError, MemoryError):
             raise
-        except _SIGNS_OF_DAMAGE as error:
+        except _DAMAGE_ERRORS as error:
             raise DataError(
                 f"the index {self.name} is damaged ({type(error).__name__}: {one_line(error)}); "
                 "restore it, or delete it to have it built again"
             ) from None
 
-    def refusal(self, cause: str) -> DataError:
+    def mismatch_error(self, cause: str) -> DataError:
+        """Return the error for an intact index that does not suit the dataset."""
         return DataError(
             f"the index {self.name} {cause}; give this dataset's index another path, or delete "
             "that one to have it built again"
         )
 
-    def bytes_of(self, name: str) -> bytes:
+    def read_bytes(self, name: str) -> bytes:
         return self._zip.read(name)
 
-    def table(self, name: str) -> pa.Table:
+    def read_table(self, name: str) -> pa.Table:
         table = self._open_table(name).read_all()
         table.validate(full=True)
         return table
 
-    def grid(
+    def read_grid(
         self, name: str, fields: Sequence[str], partitions: int, leaves: Sequence[int]
     ) -> Array:
-        """An array by field, partition and leaf, for these leaves."""
-        # It lies in memory as it is stored, since transposing it would take longer than reading.
-        grid = np.empty((len(fields), len(leaves), partitions), np.int64)
-        if not grid.size:
-            return grid.transpose(0, 2, 1)
+        """Read some leaves of a grid, as an array by field, partition and leaf."""
+        # The result is a transposed view, since a transposed copy would take longer than reading.
+        by_leaf = np.empty((len(fields), len(leaves), partitions), np.int64)
+        result = by_leaf.transpose(0, 2, 1)
+        if not result.size:
+            return result
         reader = self._open_table(name)
-        first = reader.get_batch(0)
-        batches, places = np.divmod(leaves, max(first.num_rows // partitions, 1))
-        for number in np.unique(batches).tolist():
-            batch = reader.get_batch(number) if number else first
-            batch.validate()
-            slots = np.flatnonzero(batches == number)
+        first_batch = reader.get_batch(0)
+        leaves_per_record_batch = max(first_batch.num_rows // partitions, 1)
+        batch_numbers, positions_in_batch = np.divmod(leaves, leaves_per_record_batch)
+        for number in np.unique(batch_numbers).tolist():
+            record_batch = first_batch if number == 0 else reader.get_batch(number)
+            record_batch.validate()
+            slots = np.flatnonzero(batch_numbers == number)
             for index, field in enumerate(fields):
-                by_leaf = batch[field].to_numpy().reshape(-1, partitions)
-                grid[index, slots] = by_leaf[places[slots]]
-        return grid.transpose(0, 2, 1)
+                stored = record_batch[field].to_numpy().reshape(-1, partitions)
+                by_leaf[index, slots] = stored[positions_in_batch[slots]]
+        return result
 
     def _open_table(self, name: str) -> pa.ipc.RecordBatchFileReader:
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        return pa.ipc.open_file(pa.py_buffer(self.bytes_of(name)), options=options)
+        return pa.ipc.open_file(pa.py_buffer(self.read_bytes(name)), options=options)

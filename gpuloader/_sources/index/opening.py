@@ -15,8 +15,9 @@ from gpuloader._sources.base import BaseSource, Format
 from gpuloader._sources.dispatch import file_formats, find_data, format_of, is_image_folder
 from gpuloader._sources.filtered import KeptRows
 from gpuloader._sources.index import parquet, scans
-from gpuloader._sources.index.archive import Archive, Draft
-from gpuloader._sources.index.request import Request, report_bad_files
+from gpuloader._sources.index.archive import IndexReader, IndexWriter
+from gpuloader._sources.index.listing import report_bad_files
+from gpuloader._sources.index.request import Request
 from gpuloader._sources.indexed import FileSource
 from gpuloader._sources.parquet.footers import PARQUET_NAME
 from gpuloader._sources.splits import warn_of_splits
@@ -27,37 +28,46 @@ from gpuloader._sources.storage.writing import locked, whole_or_nothing
 
 
 def indexable(data: Any, options: Mapping[str, Any]) -> tuple[Places, FileSource | None]:
-    """The paths of what a user passed, and the source of its class of `gpuloader.formats`."""
+    """Return the paths in what a user passed, or raise an error if it cannot have an index.
+
+    For a class of `gpuloader.formats`, the second result is its source.
+    """
     if isinstance(data, Format) and data._places and isinstance(data._source, FileSource):
         return data._places, data._source
     paths = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in paths):
         return places_of(data, options), None
-    raise _no_index_for(f"a {type(data).__name__}")
+    raise _not_indexable_error(f"a {type(data).__name__}")
 
 
 def open_index(
     index: Any, request: Request, run_jobs: RunJobs | None = None
 ) -> tuple[BaseSource, KeptRows | None]:
-    """The source, not yet filtered, and the rows that the request's filter keeps of it."""
-    store, path = _place_of(index, request.places)
+    """Return the source, not yet filtered, and the rows that the request's filter keeps of it.
+
+    `index` is the path of the index, as the user passed it. An absent local index is built first.
+    """
+    store, path = _locate_index(index, request.places)
     if not store.is_remote and not os.path.lexists(path):
         _build_once(Path(path), request, run_jobs)
-    # The builder reads it too: another may have been faster, and seen other files.
-    with _opened(store, path) as file, _collector_paused():
-        archive = Archive(file, store.describe(path))
-        with archive.reading():
-            request.require_match(archive)
-        report_bad_files(archive, request.skips_bad_files)
-        load = parquet.load if archive.manifest["format"] == "parquet" else scans.load
-        source, kept = load(archive, request)
+    # Even the builder loads from the file: another may have been faster, and seen other files.
+    with _open_index_file(store, path) as file, _garbage_collector_paused():
+        reader = IndexReader(file, store.describe(path))
+        with reader.reporting_damage():
+            request.require_match(reader)
+        report_bad_files(reader, request.skips_bad_files)
+        load = parquet.load if reader.manifest["format"] == "parquet" else scans.load
+        source, kept = load(reader, request)
     warn_of_splits(request.places, source)
     return source, kept
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Loading makes objects for each file and no cycles. Searching them doubles its time."""
+def _garbage_collector_paused() -> Iterator[None]:
+    """Pause the cycle collector, whose searches would double the time of loading an index.
+
+    Loading makes several objects for each file, and no cycles.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -67,29 +77,34 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _place_of(index: Any, sources: Places) -> tuple[Store, str]:
+def _locate_index(index: Any, data_places: Places) -> tuple[Store, str]:
+    """Return the store that holds the index, and its path there."""
     if not isinstance(index, str | os.PathLike):
         raise TypeError(f"index must be the path of a file, not {index!r}")
-    # Options are meant for one kind of file system.
-    protocol, _, rest = os.fspath(index).partition("://")
-    is_alike = rest and any(name.startswith(f"{protocol}://") for name in sources.names)
-    return places_of(index, sources.options if is_alike else None).stores_and_paths[0]
+    # The data's storage options are meant for one kind of file system.
+    options = None
+    protocol, _, after_protocol = os.fspath(index).partition("://")
+    if after_protocol and any(name.startswith(f"{protocol}://") for name in data_places.names):
+        options = data_places.options
+    return places_of(index, options).stores_and_paths[0]
 
 
 @contextmanager
-def _opened(store: Store, path: str) -> Iterator[BinaryIO]:
+def _open_index_file(store: Store, path: str) -> Iterator[BinaryIO]:
+    """Open a local index, or download a remote one whole."""
     name = store.describe(path)
     try:
         entry = store.stat(path)
     except FileNotFoundError:
-        remedy = "remove the link, or restore what it points to"
         if store.is_remote:
             remedy = "one is built only at a local path, so build it there and upload it"
+        else:
+            remedy = "remove the link, or restore what it points to"
         raise FileNotFoundError(f"the index {name} does not exist; {remedy}") from None
     if entry.is_folder:
         raise IsADirectoryError(f"index: {name} is a folder; pass the path of a file")
     if store.is_remote:
-        remote = File(FoundFiles(store, entry, "", True), {})
+        remote = File(FoundFiles(store, entry, root="", was_named=True), keys={})
         yield io.BytesIO(remote.read(0, remote.size))
     else:
         with open(path, "rb") as file:
@@ -97,8 +112,11 @@ def _opened(store: Store, path: str) -> Iterator[BinaryIO]:
 
 
 def _build_once(path: Path, request: Request, run_jobs: RunJobs | None) -> None:
-    """Builders take turns, to spare the store. Without locks, the first to finish wins."""
-    lock = path.with_name(f".{path.name}.lock")
+    """Build the index and write it to `path`, unless another process does so first.
+
+    Builders take turns with a lock, to spare the store. Without locks, the first to finish wins.
+    """
+    lock_path = path.with_name(f".{path.name}.lock")
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
@@ -107,47 +125,56 @@ def _build_once(path: Path, request: Request, run_jobs: RunJobs | None) -> None:
             "ahead with `gpuloader index`, or give it another path"
         )
     with ExitStack() as stack:
-        with suppress(OSError, ImportError):
-            stack.enter_context(locked(lock, wait=True))
-        stack.callback(lock.unlink, missing_ok=True)
+        with suppress(OSError, ImportError):  # this file system or platform has no locks
+            stack.enter_context(locked(lock_path, wait=True))
+        stack.callback(lock_path.unlink, missing_ok=True)
         if not os.path.lexists(path):
-            draft = _built(path, request, run_jobs)
+            _require_not_mistakable_for_data(path, request.places)
+            writer = _build_in_memory(request, run_jobs)
             with whole_or_nothing(path, replaces=False) as file:
-                draft.write(file)
+                writer.write(file)
 
 
-def _built(path: Path, request: Request, run_jobs: RunJobs | None) -> Draft:
-    _require_not_data(path, request.places)
-    draft, source = Draft(), request.chosen
-    draft.manifest |= request.to_json()
+def _build_in_memory(request: Request, run_jobs: RunJobs | None) -> IndexWriter:
+    """Find the files, and index them as their format requires."""
+    writer = IndexWriter()
+    writer.manifest |= request.to_json()
+    source = request.format_source
     if source is None:
         searches = find_data(request.places)
         if is_image_folder(searches, request.places.is_one_path):
-            raise _no_index_for(f"the folder of images {request.places.names[0]}")
-        if (source_class := format_of(searches)) is None:
-            parquet.build(draft, request, searches, run_jobs)
-            return draft
+            raise _not_indexable_error(f"the folder of images {request.places.names[0]}")
+        source_class = format_of(searches)
+        if source_class is None:  # which means Parquet
+            parquet.build(writer, request, searches, run_jobs)
+            return writer
         source = source_class(searches)
-    elif not source.files:  # its class has left the search to us
+    elif not source.files:  # a format class that is given an index does not search for files
         source = source.over_searches(find_files(request.places))
-    scans.build(draft, request, source, run_jobs)
-    return draft
+    scans.build(writer, request, source, run_jobs)
+    return writer
 
 
-def _require_not_data(path: Path, places: Places) -> None:
-    """Searches pass over an index by its first bytes, unless its name says that it is data."""
-    found = FoundFiles(Store(), Entry(str(path), False), "", False)
-    if not (PARQUET_NAME.search(path.name) or any(kind.claims(found) for kind in file_formats())):
+def _require_not_mistakable_for_data(path: Path, data_places: Places) -> None:
+    """Raise an error if a search for the data would take an index at `path` for a data file.
+
+    Searches know an index by its first bytes and pass over it, unless it has a data file's suffix.
+    """
+    found = FoundFiles(Store(), Entry(str(path), False), root="", was_named=False)
+    has_data_suffix = PARQUET_NAME.search(path.name) or any(
+        source_class.claims(found) for source_class in file_formats()
+    )
+    if not has_data_suffix:
         return
-    for store, source in places.stores_and_paths:
-        if not store.is_remote and would_find(source, str(path)):
+    for store, data_path in data_places.stores_and_paths:
+        if not store.is_remote and would_find(data_path, str(path)):
             raise ValueError(
                 f"index: {path} lies among the data and is named like it; call it "
                 f"{'_' + path.name!r}, or give it a suffix such as .index"
             )
 
 
-def _no_index_for(what: str) -> ValueError:
+def _not_indexable_error(what: str) -> ValueError:
     return ValueError(
         f"index: {what} cannot have one; leave it out, since it is only for Parquet, CSV, "
         "JSON Lines, text and Arrow IPC files"

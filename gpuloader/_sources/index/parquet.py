@@ -1,4 +1,4 @@
-"""Parquet in an index: one footer for each schema, and the numbers from all the others."""
+"""Parquet files in an index, which has one footer for each layout, and the numbers from all."""
 
 from __future__ import annotations
 
@@ -7,155 +7,236 @@ from itertools import compress
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from gpuloader._base.errors import error_context
 from gpuloader._base.progress import RunJobs
 from gpuloader._sources.base import ColumnMetadata
 from gpuloader._sources.filtered import FilteredSource, KeptRows
-from gpuloader._sources.index.archive import Archive, Draft
-from gpuloader._sources.index.listing import load_files, load_kept, save_files, save_kept
+from gpuloader._sources.index.archive import IndexReader, IndexWriter
+from gpuloader._sources.index.listing import (
+    load_files,
+    load_kept_rows,
+    save_bad_files,
+    save_files,
+    save_kept_rows,
+)
 from gpuloader._sources.index.request import (
     Request,
-    left_out,
     require_columns,
     require_filter_types,
-    save_bad_files,
+    unindexed_columns,
 )
 from gpuloader._sources.indexed import IsWanted
-from gpuloader._sources.parquet.footers import FileSchema, ParquetFile, are_sound
+from gpuloader._sources.parquet.footers import (
+    FileSchema,
+    ParquetFile,
+    are_row_groups_valid,
+    parse_with_arrow,
+)
 from gpuloader._sources.parquet.opening import (
-    Footers,
+    OpenedParquetFiles,
+    including_targets,
     optional_columns,
     read_footers,
-    with_targets,
 )
-from gpuloader._sources.parquet.source import LayoutGroup, ParquetSource, stacks_by_layout
+from gpuloader._sources.parquet.source import (
+    LayoutGroup,
+    ParquetSource,
+    group_by_layout,
+    share_chunk_table,
+)
 from gpuloader._sources.parquet.thrift import Chunks
 from gpuloader._sources.storage.paths import FoundFiles
 from gpuloader._table import Array
 
 
 def build(
-    draft: Draft, request: Request, searches: list[list[FoundFiles]], run_jobs: RunJobs | None
+    writer: IndexWriter,
+    request: Request,
+    searches: list[list[FoundFiles]],
+    run_jobs: RunJobs | None,
 ) -> None:
-    def read(is_wanted: IsWanted) -> Footers:
-        options = request.row_filter, request.counts_every_row, request.skips_bad_files
-        return read_footers(searches, is_wanted, *options, run_jobs, marks_ruled_out=True)
+    """Read the files' footers, count the rows that any filter keeps, and add both to the index."""
 
-    footers, is_indexed = request.for_most_columns(read)
-    files, stacks = footers.files, stacks_by_layout(footers.files)
-    source = ParquetSource(files, footers.notes, set(), stacks)
-    numbers = {stack.layout: number for number, stack in enumerate(stacks)}
-    units = _int96_units(request, numbers)
+    def read(is_wanted: IsWanted) -> OpenedParquetFiles:
+        return read_footers(
+            searches,
+            is_wanted,
+            request.row_filter,
+            request.counts_every_row,
+            request.skips_bad_files,
+            run_jobs,
+            reports_ruled_out=True,
+        )
+
+    opened, is_indexed = request.read_columns_to_index(read)
+    groups = group_by_layout(opened.files)
+    layouts = [group.layout for group in groups]
+    source = ParquetSource(opened.files, opened.column_metadata, set(), groups)
+    int96_units = _filter_int96_units(request, layouts)
     if request.row_filter:
-        source.narrow([], {name for name, unit in units.items() if unit == "us"})
-        save_kept(draft, FilteredSource(source, request.row_filter).kept(run_jobs))
+        microsecond_columns = {name for name, unit in int96_units.items() if unit == "us"}
+        source.narrow([], microsecond_columns)
+        save_kept_rows(writer, FilteredSource(source, request.row_filter).kept(run_jobs))
 
-    by_file = {
-        "layout": [numbers[file.layout] for file in files],
-        "row_groups": [len(file.rows) for file in files],
-        "digest": pa.array([file.digest for file in files], pa.large_binary()),
-        "ruled_out": [file in footers.ruled_out for file in files],
-    }
-    save_files(draft, request.places, files, by_file)
-    save_bad_files(draft, footers.bad_files)
-    draft.add_table("partitions.arrow", {"rows": np.array(source.partition_rows, np.int64)})
-    first_files = {file.layout: file for file in reversed(files)}
-    for number, (layout, _, chunks) in enumerate(stacks):
-        draft.add_bytes(f"layouts/{number}.footer", first_files[layout].tail_again())
-        draft.add_grid(f"layouts/{number}.arrow", chunks._asdict())
-    names = (name for layout in numbers for name in layout.schema.names)
-    draft.manifest |= {
+    _save_file_table(writer, request, opened, layouts)
+    save_bad_files(writer, opened.bad_files)
+    writer.add_table("partitions.arrow", {"rows": np.array(source.partition_rows, np.int64)})
+    _save_layouts(writer, opened.files, groups)
+
+    names = (name for layout in layouts for name in layout.schema.names)
+    is_indexed = including_targets(is_indexed, opened.column_metadata)
+    writer.manifest |= {
         "format": "parquet",
         "options": {},
-        "left_out": left_out(names, with_targets(is_indexed, footers.notes)),
-        "filter_types": units,
-        "outer_keys": sorted(footers.outer),
-        "layouts": [{"leaves": layout.indices.tolist()} for layout in numbers],
-        "skipped_files": footers.skipped,
+        "left_out": unindexed_columns(names, is_indexed),
+        "filter_types": int96_units,
+        "outer_keys": sorted(opened.outer_keys),
+        "layouts": [{"leaves": layout.indices.tolist()} for layout in layouts],
+        "skipped_files": opened.unopened_count,
         "notes": {
-            name: note._asdict() | {"tags": sorted(note.tags)}
-            for name, note in footers.notes.items()
+            name: {"tags": sorted(tags), "cardinality": cardinality, "length": length}
+            for name, (tags, cardinality, length) in opened.column_metadata.items()
         },
     }
 
 
-def load(archive: Archive, request: Request) -> tuple[ParquetSource, KeptRows | None]:
-    with archive.reading():
-        manifest = archive.manifest
+def _save_file_table(
+    writer: IndexWriter, request: Request, opened: OpenedParquetFiles, layouts: list[FileSchema]
+) -> None:
+    files = opened.files
+    layout_numbers = {layout: number for number, layout in enumerate(layouts)}
+    columns = {
+        "layout": [layout_numbers[file.layout] for file in files],
+        "row_groups": [len(file.rows) for file in files],
+        "digest": pa.array([file.digest for file in files], pa.large_binary()),
+        "ruled_out": [file in opened.ruled_out for file in files],
+    }
+    save_files(writer, request.places, files, columns)
+
+
+def _save_layouts(writer: IndexWriter, files: list[ParquetFile], groups: list[LayoutGroup]) -> None:
+    """Store, for each layout, the footer of its first file and the chunks of all its files."""
+    first_files = {file.layout: file for file in reversed(files)}
+    for number, group in enumerate(groups):
+        writer.add_bytes(f"layouts/{number}.footer", first_files[group.layout].reread_tail())
+        writer.add_grid(f"layouts/{number}.arrow", group.chunks._asdict())
+
+
+def load(reader: IndexReader, request: Request) -> tuple[ParquetSource, KeptRows | None]:
+    """Return the source that an index describes, and the rows that its filter keeps."""
+    with reader.reporting_damage():
+        manifest = reader.manifest
         if request.counts_every_row and manifest["skipped_files"]:
-            raise archive.refusal(
+            raise reader.mismatch_error(
                 "was built without row_index, which needs the files that the filter rules out"
             )
-        notes = {
-            name: ColumnMetadata(frozenset(note["tags"]), note["cardinality"], note["length"])
-            for name, note in manifest["notes"].items()
+        column_metadata = {
+            name: ColumnMetadata(frozenset(entry["tags"]), entry["cardinality"], entry["length"])
+            for name, entry in manifest["notes"].items()
         }
-        is_wanted = with_targets(request.is_wanted, notes)
-        require_columns(archive, is_wanted)
+        is_wanted = including_targets(request.is_wanted, column_metadata)
+        require_columns(reader, is_wanted)
 
-        files, table = load_files(archive, request.places, ParquetFile)
-        is_used = ~table["ruled_out"].to_numpy() | request.counts_every_row
-        stacks = _summarise(archive, files, table, is_used, is_wanted)
-        layouts = [stack.layout for stack in stacks]
-        require_filter_types(archive, _int96_units(request, layouts))
-        partitions = np.flatnonzero(np.repeat(is_used, table["row_groups"].to_numpy()))
-        outer = set(manifest["outer_keys"])
-        optional = optional_columns(outer, request.places.is_one_path, layouts)
-        source = ParquetSource(list(compress(files, is_used.tolist())), notes, optional, stacks)
-        return source, load_kept(archive, partitions)
+        files, file_table = load_files(reader, request.places, ParquetFile)
+        is_ruled_out = file_table["ruled_out"].to_numpy()
+        is_file_used = ~is_ruled_out | request.counts_every_row
+        groups = _load_layout_groups(reader, files, file_table, is_file_used, is_wanted)
+        layouts = [group.layout for group in groups]
+        require_filter_types(reader, _filter_int96_units(request, layouts))
+
+        outer_keys = set(manifest["outer_keys"])
+        optional = optional_columns(outer_keys, request.places.is_one_path, layouts)
+        used_files = list(compress(files, is_file_used.tolist()))
+        source = ParquetSource(used_files, column_metadata, optional, groups)
+        is_partition_used = np.repeat(is_file_used, file_table["row_groups"].to_numpy())
+        return source, load_kept_rows(reader, np.flatnonzero(is_partition_used))
 
 
-def _summarise(
-    archive: Archive, files: list[ParquetFile], table: pa.Table, is_used: Array, is_wanted: IsWanted
+def _load_layout_groups(
+    reader: IndexReader,
+    files: list[ParquetFile],
+    file_table: pa.Table,
+    is_file_used: Array,
+    is_wanted: IsWanted,
 ) -> list[LayoutGroup]:
-    """Give the files that are used what their footers would, and stack their row groups."""
-    layout_of_file, counts = table["layout"].to_numpy(), table["row_groups"].to_numpy()
-    rows = archive.table("partitions.arrow")["rows"].to_numpy()
-    all_rows, stops = rows.tolist(), np.cumsum(counts).tolist()
-    digests = table["digest"].to_numpy().tolist()
-    for file, count, stop, digest in zip(files, counts.tolist(), stops, digests, strict=True):
-        file.rows, file.digest = all_rows[stop - count : stop], digest
+    """Give the files that are used what their footers would, and group their row groups.
 
-    file_of_partition = np.repeat(np.arange(len(files)), counts)
-    layout_of_partition, is_kept = layout_of_file[file_of_partition], is_used[file_of_partition]
-    numbers_if_kept = np.cumsum(is_kept) - 1
-    sizes = np.array([file.size for file in files], np.int64)[file_of_partition]
-    stacks = []
-    for number in dict.fromkeys(layout_of_file[is_used].tolist()):
-        members = [files[i] for i in np.flatnonzero(is_used & (layout_of_file == number)).tolist()]
-        layout = _layout(archive, number, members[0], is_wanted)
+    The index numbers the partitions of all its files. The groups number only those that are used.
+    """
+    partition_rows = reader.read_table("partitions.arrow")["rows"].to_numpy()
+    _set_rows_and_digests(files, file_table, partition_rows.tolist())
+
+    layout_of_file = file_table["layout"].to_numpy()
+    file_of_partition = np.repeat(np.arange(len(files)), file_table["row_groups"].to_numpy())
+    layout_of_partition = layout_of_file[file_of_partition]
+    is_partition_used = is_file_used[file_of_partition]
+    number_among_used = np.cumsum(is_partition_used) - 1
+    file_size_of_partition = np.array([file.size for file in files], np.int64)[file_of_partition]
+
+    groups = []
+    for number in dict.fromkeys(layout_of_file[is_file_used].tolist()):
+        member_indices = np.flatnonzero(is_file_used & (layout_of_file == number))
+        members = [files[index] for index in member_indices.tolist()]
+        layout = _load_layout(reader, number, members[0].name, is_wanted)
+
         stored = np.flatnonzero(layout_of_partition == number)
-        grid = _chunk_table(archive, number, layout, len(stored))
-        own = stored[is_kept[stored]]
-        if len(own) < len(stored):
-            grid = grid.compress(is_kept[stored], axis=1)
-        if not are_sound(layout, Chunks(*grid), rows[own], sizes[own]).all():
+        used = stored[is_partition_used[stored]]
+        table = _load_chunk_table(reader, number, layout, len(stored))
+        if len(used) < len(stored):
+            table = table.compress(is_partition_used[stored], axis=1)
+        chunks = Chunks(*table)
+        file_sizes = file_size_of_partition[used]
+        if not are_row_groups_valid(layout, chunks, partition_rows[used], file_sizes).all():
             raise ValueError("its row groups do not fit their files")
-        first = 0
+
         for file in members:
-            stop = first + len(file.rows)
-            file.layout, file.chunk_table, first = layout, grid[:, first:stop], stop
-        stacks.append(LayoutGroup(layout, numbers_if_kept[own], Chunks(*grid)))
-    return stacks
+            file.layout = layout
+        share_chunk_table(members, table)
+        groups.append(LayoutGroup(layout, number_among_used[used], chunks))
+    return groups
 
 
-def _layout(archive: Archive, number: int, file: ParquetFile, is_wanted: IsWanted) -> FileSchema:
-    parsed: pq.ParquetReader = file.parse(archive.bytes_of(f"layouts/{number}.footer"))
-    with error_context(file.name):
+def _set_rows_and_digests(
+    files: list[ParquetFile], file_table: pa.Table, partition_rows: list[int]
+) -> None:
+    row_group_counts = file_table["row_groups"].to_numpy().tolist()
+    digests = file_table["digest"].to_numpy().tolist()
+    start = 0
+    for file, count, digest in zip(files, row_group_counts, digests, strict=True):
+        file.rows = partition_rows[start : start + count]
+        file.digest = digest
+        start += count
+
+
+def _load_layout(
+    reader: IndexReader, number: int, file_name: str, is_wanted: IsWanted
+) -> FileSchema:
+    parsed = parse_with_arrow(reader.read_bytes(f"layouts/{number}.footer"))
+    with error_context(file_name):
         return FileSchema(parsed.schema_arrow, parsed.metadata, is_wanted)
 
 
-def _chunk_table(archive: Archive, number: int, layout: FileSchema, partitions: int) -> Array:
-    stored = archive.manifest["layouts"][number]["leaves"]
-    places = {leaf: place for place, leaf in enumerate(stored)}
-    wanted = [places[leaf] for leaf in layout.indices.tolist()]
-    return archive.grid(f"layouts/{number}.arrow", Chunks._fields, partitions, wanted)
+def _load_chunk_table(
+    reader: IndexReader, number: int, layout: FileSchema, partitions: int
+) -> Array:
+    """Read the chunks of the leaves that `layout` wants. The index may have more leaves."""
+    indexed_leaves = reader.manifest["layouts"][number]["leaves"]
+    position_in_grid = {leaf: position for position, leaf in enumerate(indexed_leaves)}
+    wanted = [position_in_grid[leaf] for leaf in layout.indices.tolist()]
+    return reader.read_grid(f"layouts/{number}.arrow", Chunks._fields, partitions, wanted)
 
 
-def _int96_units(request: Request, layouts: Iterable[FileSchema]) -> dict[str, str]:
-    """Of all Parquet's types, only INT96 reaches a filter in a unit that a cast decides."""
-    names = sorted({name for layout in layouts for name in layout.int96})
-    coarse = {name for name, cast in request.casts.items() if cast.unit not in (None, "ns")}
-    return {n: "us" if n in coarse else "ns" for n in names if request.is_filtered_on(n)}
+def _filter_int96_units(request: Request, layouts: Iterable[FileSchema]) -> dict[str, str]:
+    """Return the unit in which the filter reads each of its INT96 columns.
+
+    Of all Parquet's types, only INT96 reaches a filter in a unit that a cast decides.
+    """
+    names = sorted({name for layout in layouts for name in layout.int96_columns})
+    coarser_than_ns = {
+        name for name, cast in request.casts.items() if cast.unit not in (None, "ns")
+    }
+    return {
+        name: "us" if name in coarser_than_ns else "ns"
+        for name in filter(request.is_filtered_on, names)
+    }

@@ -1,4 +1,4 @@
-"""What a dataset asks of an index, and whether a stored one can serve that."""
+"""What a dataset asks of an index, and the checks that a stored index can provide it."""
 
 from __future__ import annotations
 
@@ -10,28 +10,38 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from gpuloader._base.errors import DataError
-from gpuloader._sources.bad_files import BadFile, listed, warn_of_skipped
-from gpuloader._sources.index.archive import Archive, Draft
+from gpuloader._sources.bad_files import BadFile
+from gpuloader._sources.index.archive import IndexReader
 from gpuloader._sources.indexed import FileSource, IsWanted, Scanned
-from gpuloader._sources.parquet.opening import Footers
+from gpuloader._sources.parquet.opening import OpenedParquetFiles
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.paths import Places
 from gpuloader._table import Item
 
-Result = TypeVar("Result", Footers, Scanned)
+ReadResult = TypeVar("ReadResult", OpenedParquetFiles, Scanned)
 
 
 @dataclass(frozen=True)
 class Request:
-    """`chosen` is the source of a class of `gpuloader.formats`. Without one, suffixes decide."""
+    """The arguments of a dataset that decide how its index is built, and which index suits it.
+
+    Attributes:
+        places: The paths that the user passed.
+        format_source: The source of a class of `gpuloader.formats`, if the user passed one.
+            Otherwise the files' suffixes decide the format.
+        may_need: Whether the dataset may load the column of a given name.
+        casts: The types that the user asked for, by column.
+        counts_every_row: Whether the files that the filter rules out are needed, to number rows.
+        tries_all_columns: Whether to try to index the columns that this dataset leaves out too.
+    """
 
     places: Places
-    chosen: FileSource | None
+    format_source: FileSource | None
     may_need: IsWanted
     casts: Mapping[str, Item]
     row_filter: RowFilter | None
     counts_every_row: bool
-    tries_all_columns: bool  # beyond those that it may need
+    tries_all_columns: bool
     skips_bad_files: bool
 
     def is_wanted(self, name: str) -> bool:
@@ -40,87 +50,105 @@ class Request:
     def is_filtered_on(self, name: str) -> bool:
         return self.row_filter is not None and self.row_filter.may_need(name)
 
-    def for_most_columns(self, read: Callable[[IsWanted], Result]) -> tuple[Result, IsWanted]:
-        """Index all columns, unless one that this dataset leaves out makes a file fail."""
-        wide = None
+    def read_columns_to_index(
+        self, read: Callable[[IsWanted], ReadResult]
+    ) -> tuple[ReadResult, IsWanted]:
+        """Call `read` for the columns to index, and return its result and that choice of columns.
+
+        With `tries_all_columns` those are all the columns, unless one that this dataset leaves out
+        makes a file fail. Otherwise they are the wanted ones.
+        """
+        with_all = None
         if self.tries_all_columns:
-            with suppress(DataError):  # any other cause comes again below
-                wide = read(_any_column)
-        if wide and not wide.bad_files:
-            return wide, _any_column
-        narrow = read(self.is_wanted)
-        if wide and _names(wide.bad_files) == _names(narrow.bad_files):
-            return wide, _any_column
-        return narrow, self.is_wanted
+            with suppress(DataError):  # an error with any other cause is raised again below
+                with_all = read(_any_column)
+        if with_all and not with_all.bad_files:
+            return with_all, _any_column
+        with_wanted = read(self.is_wanted)
+        if with_all and _file_names(with_all.bad_files) == _file_names(with_wanted.bad_files):
+            return with_all, _any_column
+        return with_wanted, self.is_wanted
 
     def to_json(self) -> dict[str, Any]:
-        row_filter = self.row_filter and {
-            "text": str(self.row_filter),
-            "constants": self.row_filter.digest_of_constants(),
+        """Return the entries of the manifest that record this request."""
+        row_filter = None
+        if self.row_filter:
+            row_filter = {
+                "text": str(self.row_filter),
+                "constants": self.row_filter.digest_of_constants(),
+            }
+        return {
+            "sources": self.places.names,
+            "by_suffix": not self.format_source,
+            "filter": row_filter,
         }
-        return {"sources": self.places.names, "by_suffix": not self.chosen, "filter": row_filter}
 
-    def require_match(self, archive: Archive) -> None:
-        stored, asked = archive.manifest, self.to_json()
-        for theirs, ours in zip_longest(stored["sources"], asked["sources"]):
-            if theirs != ours:
-                raise archive.refusal(
-                    f"was made for another source: it has {theirs or 'no further path'} where "
-                    f"this dataset has {ours or 'no further path'}"
-                )
-        made_for = f"{stored['format']} with {json.dumps(stored['options'], sort_keys=True)}"
-        if self.chosen:
-            options = self.chosen.options()
-            if (stored["format"], stored["options"]) != (self.chosen.suffixes[0], options):
-                raise archive.refusal(
-                    f"was made for {made_for}, not for {self.chosen.suffixes[0]} with "
-                    f"{json.dumps(options, sort_keys=True)}"
-                )
-        elif not stored["by_suffix"]:
-            raise archive.refusal(f"was made for a class of gpuloader.formats, {made_for}")
-        if stored["filter"] != asked["filter"]:
-            theirs, ours = (_described(each["filter"]) for each in (stored, asked))
-            difference = "other values in it" if theirs == ours else ours
-            raise archive.refusal(f"was made with {theirs}, and this dataset has {difference}")
+    def require_match(self, reader: IndexReader) -> None:
+        """Raise an error unless the index was made for these paths, this format and this filter."""
+        requested = self.to_json()
+        _require_same_sources(reader, requested["sources"])
+        _require_same_format(reader, self.format_source)
+        _require_same_filter(reader, requested["filter"])
 
 
-def save_bad_files(draft: Draft, bad_files: list[BadFile]) -> None:
-    if bad_files:
-        draft.manifest["bad_files"] = [[file.name, file.message] for file in bad_files]
+def _require_same_sources(reader: IndexReader, sources: list[str]) -> None:
+    for stored, requested in zip_longest(reader.manifest["sources"], sources):
+        if stored != requested:
+            raise reader.mismatch_error(
+                f"was made for another source: it has {stored or 'no further path'} where "
+                f"this dataset has {requested or 'no further path'}"
+            )
 
 
-def report_bad_files(archive: Archive, skips_bad_files: bool) -> None:
-    """Whoever opens an index hears of the files that it lacks, and not only its builder."""
-    with archive.reading():
-        bad_files = [BadFile(name, text) for name, text in archive.manifest.get("bad_files", ())]
-    if bad_files and not skips_bad_files:
-        raise DataError(
-            f"the index {archive.name} lacks files that could not be opened when it was built; "
-            "pass skip_bad_files=True, or mend them and delete the index:" + listed(bad_files)
-        )
-    warn_of_skipped(bad_files, f" when the index {archive.name} was built")
+def _require_same_format(reader: IndexReader, format_source: FileSource | None) -> None:
+    manifest = reader.manifest
+    stored = _describe_format(manifest["format"], manifest["options"])
+    if format_source:
+        name = format_source.suffixes[0]
+        options = format_source.options()
+        if manifest["format"] != name or manifest["options"] != options:
+            requested = _describe_format(name, options)
+            raise reader.mismatch_error(f"was made for {stored}, not for {requested}")
+    elif not manifest["by_suffix"]:
+        raise reader.mismatch_error(f"was made for a class of gpuloader.formats, {stored}")
 
 
-def require_columns(archive: Archive, is_wanted: IsWanted) -> None:
-    for name in filter(is_wanted, archive.manifest["left_out"]):
-        raise archive.refusal(f"was built without the column {name!r}")
+def _require_same_filter(reader: IndexReader, row_filter: Mapping[str, str] | None) -> None:
+    if reader.manifest["filter"] == row_filter:
+        return
+    stored = _describe_filter(reader.manifest["filter"])
+    requested = _describe_filter(row_filter)
+    if requested == stored:  # they differ in constants that the text leaves out
+        requested = "other values in it"
+    raise reader.mismatch_error(f"was made with {stored}, and this dataset has {requested}")
 
 
-def require_filter_types(archive: Archive, types: Mapping[str, str]) -> None:
-    """Casts can change how a column is parsed, and with that the rows that the filter keeps."""
-    for name, stored in archive.manifest["filter_types"].items():
+def require_columns(reader: IndexReader, is_wanted: IsWanted) -> None:
+    """Raise an error if the index was built without a wanted column."""
+    for name in reader.manifest["left_out"]:
+        if is_wanted(name):
+            raise reader.mismatch_error(f"was built without the column {name!r}")
+
+
+def require_filter_types(reader: IndexReader, types: Mapping[str, str]) -> None:
+    """Raise an error unless the index's filter read its columns as these types.
+
+    Casts can change how a column is parsed, and with that the rows that the filter keeps.
+    """
+    for name, stored in reader.manifest["filter_types"].items():
         if types.get(name) != stored:
-            raise archive.refusal(
+            raise reader.mismatch_error(
                 f"was made with other dtypes: its filter read {name!r} as {stored}, and this "
                 f"dataset's would read it as {types.get(name)}"
             )
 
 
-def left_out(names: Iterable[str], is_indexed: IsWanted) -> list[str]:
+def unindexed_columns(names: Iterable[str], is_indexed: IsWanted) -> list[str]:
+    """Return those of `names` that the index leaves out, in order and without repeats."""
     return [name for name in dict.fromkeys(names) if not is_indexed(name)]
 
 
-def _names(bad_files: list[BadFile]) -> list[str]:
+def _file_names(bad_files: list[BadFile]) -> list[str]:
     return [file.name for file in bad_files]
 
 
@@ -128,7 +156,12 @@ def _any_column(name: str) -> bool:
     return True
 
 
-def _described(row_filter: Mapping[str, str] | None) -> str:
-    return (
-        "no filter" if row_filter is None else f"the filter {' '.join(row_filter['text'].split())}"
-    )
+def _describe_format(name: str, options: Mapping[str, Any]) -> str:
+    return f"{name} with {json.dumps(options, sort_keys=True)}"
+
+
+def _describe_filter(row_filter: Mapping[str, str] | None) -> str:
+    if row_filter is None:
+        return "no filter"
+    on_one_line = " ".join(row_filter["text"].split())
+    return f"the filter {on_one_line}"

@@ -1,6 +1,6 @@
-"""A remote row group on the local disk, for as long as slices of it are being read.
+"""A copy of a remote row group on the local disk, kept while slices of it are being read.
 
-Fetched in place, each slice would take a request for each column, and more to find its pages.
+Without a copy, each slice would take a request for each column, and more to find its pages.
 """
 
 from __future__ import annotations
@@ -17,35 +17,45 @@ from gpuloader._base.stats import timing
 from gpuloader._base.waiting import holding
 from gpuloader._base.workers import Background
 from gpuloader._sources.parquet.footers import ParquetFile
-from gpuloader._sources.parquet.ranges import requests_for
+from gpuloader._sources.parquet.ranges import ByteRange, request_ranges
 from gpuloader._sources.storage.stores import Store
 
 
 class LocalCopy(ParquetFile):
-    """A sparse file with some column chunks in their old places. Making it starts the downloads.
+    """A sparse file with some column chunks at the offsets that they have in the remote file.
 
-    It has no name on the disk, so not even a killed process leaves it behind.
+    Making one starts the downloads. The file has no name on the disk, so not even a killed process
+    leaves it behind.
     """
 
     def __init__(
         self, remote: ParquetFile, row_group: int, slots: list[int], background: Background
     ) -> None:
-        self.layout, self.rows, self.chunk_table = remote.layout, remote.rows, remote.chunk_table
-        self.name, self.keys, self.size = remote.name, remote.keys, remote.size
-        self._remote, self._file = remote, tempfile.TemporaryFile()  # noqa: SIM115
+        self.layout = remote.layout
+        self.rows = remote.rows
+        self.chunk_table = remote.chunk_table
+        self.name = remote.name
+        self.keys = remote.keys
+        self.size = remote.size
+        self._remote = remote
+
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self.store, self.path = Store(), f"/dev/fd/{self._file.fileno()}"
-        self._locks = {span: threading.Lock() for span in requests_for(remote, row_group, slots)}
-        self._missing = set(self._locks)
+        self.store = Store()
+        self.path = f"/dev/fd/{self._file.fileno()}"
+
+        ranges = request_ranges(remote, row_group, slots)
+        self._locks = {byte_range: threading.Lock() for byte_range in ranges}
+        self._missing = set(ranges)
         self._error: Exception | None = None
         self._is_verified = False
-        for span in self._locks:
-            background(partial(self._download, span))
+        for byte_range in self._locks:
+            background(partial(self._download, byte_range))
 
     def complete(self) -> LocalCopy:
-        """Wait for the downloads. Nothing may be read before."""
-        for span in self._locks:
-            self._download(span)
+        """Wait for the downloads, and return this file. Nothing may be read from it before."""
+        for byte_range in self._locks:
+            self._download(byte_range)
         if not self._is_verified:
             self._remote.require_reads_current()
             self._is_verified = True
@@ -58,26 +68,30 @@ class LocalCopy(ParquetFile):
         return self._remote.footer()
 
     def require_unchanged(self) -> None:
-        """`complete` has seen to that."""
+        """Do nothing, since the remote file was checked when the downloads ended."""
 
-    def _download(self, span: tuple[int, int]) -> None:
-        with timing("read"), holding(self._locks[span]):
+    def _download(self, byte_range: ByteRange) -> None:
+        """Download a range, or wait for the thread that is doing so."""
+        with timing("read"), holding(self._locks[byte_range]):
             if self._error is not None:
                 raise self._error
-            if span in self._missing:
-                try:
-                    self._write(memoryview(self._remote.read(*span)), span[0])
-                except Exception as error:
-                    self._error = error  # its retries are spent
-                    raise
-                self._missing.remove(span)
+            if byte_range not in self._missing:
+                return
+            start, stop = byte_range
+            try:
+                self._write(memoryview(self._remote.read(start, stop)), start)
+            except Exception as error:
+                self._error = error  # the store has already retried, so no other thread should
+                raise
+            self._missing.remove(byte_range)
 
     def _write(self, data: memoryview, position: int) -> None:
         try:
             os.ftruncate(self._file.fileno(), self.size)
             while data:
                 written = os.pwrite(self._file.fileno(), data, position)
-                data, position = data[written:], position + written
+                data = data[written:]
+                position += written
         except OSError as error:
             raise OSError(
                 error.errno,

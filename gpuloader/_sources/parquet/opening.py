@@ -1,17 +1,17 @@
-"""From files to a `ParquetSource`: read the footers of those that matter."""
+"""Opening Parquet files: the footers of those that are needed are read into a `ParquetSource`."""
 
 from __future__ import annotations
 
 import hashlib
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import accumulate
 from time import perf_counter, thread_time
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from gpuloader._base.progress import RunJobs, on_threads, with_progress
 from gpuloader._kernels import compiled_kernels
@@ -23,41 +23,49 @@ from gpuloader._sources.bad_files import (
     warn_of_skipped,
 )
 from gpuloader._sources.base import ColumnMetadata
+from gpuloader._sources.parquet.footer_cache import FOOTER_CACHE
 from gpuloader._sources.parquet.footers import (
-    CONTRADICTORY,
+    CONTRADICTORY_FOOTER,
     OTHER_FORMATS,
     FileSchema,
     ParquetFile,
-    summarise,
+    parse_with_arrow,
+    set_row_groups,
 )
-from gpuloader._sources.parquet.kept_footers import KEPT_FOOTERS
-from gpuloader._sources.parquet.nvtabular import read_notes
+from gpuloader._sources.parquet.nvtabular import read_column_metadata
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._sources.parquet.thrift import FOOTER_WEIGHT, Footer, FooterWalker
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.hive import HiveKeys, keys_of, with_keys
 from gpuloader._sources.storage.paths import FoundFiles, is_data, name_of
 
-# Our own decoder needs no footer, so opening keeps only the first few in case Arrow does.
-_KEPT_AT_OPENING_BYTES = 8 << 20
-_LOCAL_FILES_IN_A_TASK = 64
-_FILES_IN_A_JOB = 512
+# Our own decoder needs no footer, so opening caches only the first few, in case Arrow does.
+_CACHED_FOOTER_BYTES = 8 << 20
+_LOCAL_FILES_PER_TASK = 64
+_FILES_PER_CLUSTER_JOB = 512
 
-_Outcome: TypeAlias = ParquetFile | BadFile | None
+# None stands for a file that is not data, such as a README.
+_OpenResult: TypeAlias = ParquetFile | BadFile | None
 
 
-class Footers(NamedTuple):
-    """The files that were opened, in order.
+class OpenedParquetFiles(NamedTuple):
+    """What reading the footers has found.
 
-    `ruled_out` are those of them that only a count of every row needs, and `skipped` is how many
-    such files were not opened. `outer` names the Hive keys from above the search's root.
+    Attributes:
+        files: The files that were opened, in order.
+        column_metadata: What NVTabular's schema says of the columns, if there is one.
+        outer_keys: The names of the Hive keys that come from above the search's root.
+        ruled_out: Those of `files` in folders that the filter rules out. They are needed only to
+            count every row.
+        unopened_count: How many files in such folders were not opened.
+        bad_files: The files that were skipped because they cannot be opened.
     """
 
     files: list[ParquetFile]
-    notes: dict[str, ColumnMetadata]
-    outer: set[str]
+    column_metadata: dict[str, ColumnMetadata]
+    outer_keys: set[str]
     ruled_out: set[ParquetFile]
-    skipped: int
+    unopened_count: int
     bad_files: list[BadFile]
 
 
@@ -69,10 +77,12 @@ def open_parquet(
     counts_every_row: bool,
     skips_bad_files: bool = False,
 ) -> ParquetSource:
-    footers = read_footers(searches, is_wanted, row_filter, counts_every_row, skips_bad_files)
-    warn_of_skipped(footers.bad_files)
-    optional = optional_columns(footers.outer, is_one_path, (f.layout for f in footers.files))
-    return ParquetSource(footers.files, footers.notes, optional)
+    """Open the files that were found. `searches` has a list for each path that the user passed."""
+    opened = read_footers(searches, is_wanted, row_filter, counts_every_row, skips_bad_files)
+    warn_of_skipped(opened.bad_files)
+    layouts = (file.layout for file in opened.files)
+    optional = optional_columns(opened.outer_keys, is_one_path, layouts)
+    return ParquetSource(opened.files, opened.column_metadata, optional)
 
 
 def read_footers(
@@ -82,29 +92,51 @@ def read_footers(
     counts_every_row: bool,
     skips_bad_files: bool = False,
     run_jobs: RunJobs | None = None,
-    marks_ruled_out: bool = False,
-) -> Footers:
-    """Unless it `counts_every_row`, files in folders that the filter rules out are not opened."""
-    found = [file for files in searches for file in files]
-    store, keys = found[0].store, keys_of(found)
-    # The URL of one file on the web implies no folder to look in.
-    notes = {} if store.is_http and found[0].was_named else read_notes(store, found[0].root)
-    opener = Opener(found, keys, with_targets(is_wanted, notes), row_filter, skips_bad_files)
+    reports_ruled_out: bool = False,
+) -> OpenedParquetFiles:
+    """Read the footers of the files that were found.
 
-    ruled_out = opener.ruled_out() if marks_ruled_out or not counts_every_row else set()
-    spared = set() if counts_every_row else ruled_out
-    files = opener.open_all([index for index in range(len(found)) if index not in spared], run_jobs)
-    for search, stop in zip(searches, accumulate(map(len, searches)), strict=True):
-        indices = range(stop - len(search), stop)
-        if not any(files.get(index, True) or index in opener.bad_files for index in indices):
-            raise _no_data_in(search)
+    Files in folders that the filter rules out are opened only with `counts_every_row`. The result
+    says which those are only with `reports_ruled_out`.
+    """
+    found = [file for search in searches for file in search]
+    store = found[0].store
+    keys = keys_of(found)
+    if store.is_http and found[0].was_named:
+        column_metadata = {}  # the URL of one file on the web implies no folder to look in
+    else:
+        column_metadata = read_column_metadata(store, found[0].root)
+    is_wanted = including_targets(is_wanted, column_metadata)
+    opener = Opener(found, keys, is_wanted, row_filter, skips_bad_files)
 
-    opened = [file for _, file in sorted(files.items()) if file]
-    needless = {file for index in ruled_out if (file := files.get(index))}
-    return Footers(opened, notes, keys.outer, needless, len(spared), opener.bad_files_in_order())
+    ruled_out: set[int] = set()
+    if reports_ruled_out or not counts_every_row:
+        ruled_out = opener.ruled_out_by_hive_keys()
+    unopened = set() if counts_every_row else ruled_out
+    to_open = [index for index in range(len(found)) if index not in unopened]
+    files = opener.open_all(to_open, run_jobs)
+    _require_data_in_each_search(searches, opener)
+
+    return OpenedParquetFiles(
+        files=[file for _, file in sorted(files.items()) if file],
+        column_metadata=column_metadata,
+        outer_keys=keys.outer,
+        ruled_out={file for index in ruled_out if (file := files.get(index))},
+        unopened_count=len(unopened),
+        bad_files=opener.bad_files_in_order(),
+    )
 
 
-def _no_data_in(search: list[FoundFiles]) -> FileNotFoundError:
+def _require_data_in_each_search(searches: list[list[FoundFiles]], opener: Opener) -> None:
+    start = 0
+    for search in searches:
+        stop = start + len(search)
+        if not any(map(opener.may_be_data, range(start, stop))):
+            raise _no_data_error(search)
+        start = stop
+
+
+def _no_data_error(search: list[FoundFiles]) -> FileNotFoundError:
     message = f"{search[0].store.describe(search[0].root)}: no data files found"
     if example := next(filter(is_data, search), None):
         message += (
@@ -114,26 +146,40 @@ def _no_data_in(search: list[FoundFiles]) -> FileNotFoundError:
     return FileNotFoundError(message)
 
 
-def with_targets(
-    is_wanted: Callable[[str], bool], notes: dict[str, ColumnMetadata]
+def including_targets(
+    is_wanted: Callable[[str], bool], column_metadata: Mapping[str, ColumnMetadata]
 ) -> Callable[[str], bool]:
-    targets = {name for name, note in notes.items() if "target" in note.tags}
+    """Widen `is_wanted` to the columns that are tagged as targets."""
+    targets = {name for name, metadata in column_metadata.items() if "target" in metadata.tags}
     return lambda name: name in targets or is_wanted(name)
 
 
-def optional_columns(outer: set[str], is_one_path: bool, layouts: Iterable[FileSchema]) -> set[str]:
-    # Whoever lists `day=1` and `day=2` wants to be told the day; whoever passes `day=1` knows it.
-    optional = outer if is_one_path else set()
+def optional_columns(
+    outer_keys: set[str], is_one_path: bool, layouts: Iterable[FileSchema]
+) -> set[str]:
+    """Return the columns that are loaded only if named: outer Hive keys, and a pandas index."""
+    # A user who lists `day=1` and `day=2` needs the day as a column. One who passes `day=1` alone
+    # knows it already.
+    optional = outer_keys if is_one_path else set()
     for layout in dict.fromkeys(layouts):
-        optional = (optional - set(layout.schema.names)) | _unnamed_index(layout.schema)
+        optional = optional - set(layout.schema.names)
+        if _has_unnamed_pandas_index(layout.schema):
+            optional.add("index")
     return optional
 
 
-class Opener:
-    """Files go by their index in `found`. None stands for what is no data, such as a README.
+def _has_unnamed_pandas_index(schema: pa.Schema) -> bool:
+    # fastparquet stores one as `index`, which only pandas' metadata tells from a real column.
+    if "index" not in schema.names:
+        return False
+    try:
+        return "index" in schema.pandas_metadata["index_columns"]
+    except (TypeError, KeyError, ValueError):
+        return False
 
-    It also stands for each of `bad_files`, if those are skipped.
-    """
+
+class Opener:
+    """Reads the footers of files, which its methods refer to by their index in `found`."""
 
     def __init__(
         self,
@@ -143,165 +189,200 @@ class Opener:
         row_filter: RowFilter | None,
         skips_bad_files: bool = False,
     ) -> None:
-        self._found, self._keys, self._is_wanted, self._filter = found, keys, is_wanted, row_filter
-        self._files: dict[int, ParquetFile | None] = {}
+        self._found = found
+        self._hive_keys = keys
+        self._is_wanted = is_wanted
+        self._filter = row_filter
         self._skips_bad_files = skips_bad_files
-        self.bad_files: dict[int, BadFile] = {}
-        self._footer_bytes = 0
-        self._walkers: dict[int, FooterWalker] = {}
-        self._layouts_by_footer: dict[bytes, FileSchema] = {}
-        self.layouts: dict[Any, FileSchema] = {}
+        self._files: dict[int, ParquetFile | None] = {}
+        self._bad_files: dict[int, BadFile] = {}
+        self._footer_bytes_read = 0
+        self._walkers_by_thread: dict[int, FooterWalker] = {}
+        self._layouts_by_schema_key: dict[bytes, FileSchema] = {}
+        self._layouts_by_identity: dict[Hashable, FileSchema] = {}
 
-    def ruled_out(self) -> set[int]:
-        """By their folders. It takes one file to learn the types of the filter's other columns."""
-        if self._filter and self._keys.columns:
-            for index in range(len(self._found)):
-                self._open([index], None)
-                if file := self._files[index]:
-                    schema, keys = file.layout.schema, self._keys.columns
-                    own = {name: keys[name] for name in keys if name not in schema.names}
-                    ruled_out = self._filter.files_ruled_out(with_keys(schema, file.keys), own)
-                    return ruled_out - self._files.keys()
+    def ruled_out_by_hive_keys(self) -> set[int]:
+        """Return the unopened files whose folders' names show that the filter keeps no row.
+
+        It opens the first data file, to learn the types of the filter's other columns.
+        """
+        if not (self._filter and self._hive_keys.columns):
+            return set()
+        for index in range(len(self._found)):
+            self._open([index], None)
+            if file := self._files[index]:
+                schema = file.layout.schema
+                # A column in the file wins over a Hive key of the same name.
+                keys = {
+                    name: values
+                    for name, values in self._hive_keys.columns.items()
+                    if name not in schema.names
+                }
+                ruled_out = self._filter.files_ruled_out(with_keys(schema, file.keys), keys)
+                return ruled_out - self._files.keys()
         return set()
 
     def open_all(
         self, indices: list[int], run_jobs: RunJobs | None = None
     ) -> dict[int, ParquetFile | None]:
-        """All that have been opened so far. One error names all the bad ones."""
+        """Open these files, and return all that have been opened so far.
+
+        None stands for a file that is not data, such as a README, and for a bad file that is
+        skipped. If bad files may not be skipped, one error names them all.
+        """
         self._open([index for index in indices if index not in self._files], run_jobs)
         has_good_files = any(self._files.values())
         require_skippable(self.bad_files_in_order(), has_good_files, self._skips_bad_files)
         return self._files
 
+    def may_be_data(self, index: int) -> bool:
+        """Return whether a file is Parquet, is damaged, or has not been opened."""
+        if index not in self._files or index in self._bad_files:
+            return True
+        return self._files[index] is not None
+
     def bad_files_in_order(self) -> list[BadFile]:
-        return [self.bad_files[index] for index in sorted(self.bad_files)]
+        return [self._bad_files[index] for index in sorted(self._bad_files)]
 
     def _open(self, indices: list[int], run_jobs: RunJobs | None) -> None:
         if run_jobs:
-            files = self._open_on_cluster(indices, run_jobs)
+            results = self._open_on_cluster(indices, run_jobs)
         else:
-            files = with_progress(self._open_in_tasks(indices), len(indices), "Reading footers")
-        for index, file in zip(indices, files, strict=True):
-            if isinstance(file, BadFile):
-                self._files[index], self.bad_files[index] = None, file
+            results = with_progress(self._open_in_tasks(indices), len(indices), "Reading footers")
+        for index, result in zip(indices, results, strict=True):
+            if isinstance(result, BadFile):
+                self._files[index] = None
+                self._bad_files[index] = result
             else:
-                self._files[index] = file
+                self._files[index] = result
 
-    def _open_on_cluster(self, indices: list[int], run_jobs: RunJobs) -> Iterator[_Outcome]:
-        jobs = [
-            indices[at : at + _FILES_IN_A_JOB] for at in range(0, len(indices), _FILES_IN_A_JOB)
-        ]
-        for job, files in zip(jobs, run_jobs(self._open_job, jobs, "Reading footers"), strict=True):
-            for index, file in zip(job, files, strict=True):
-                if isinstance(file, ParquetFile):  # it has its own copies of what files share
-                    file.store = self._found[index].store
-                    file.layout = self.layouts.setdefault(file.layout.identity, file.layout)
-                yield file
+    def _open_on_cluster(self, indices: list[int], run_jobs: RunJobs) -> Iterator[_OpenResult]:
+        jobs = _split(indices, _FILES_PER_CLUSTER_JOB)
+        results_by_job = run_jobs(self._run_cluster_job, jobs, "Reading footers")
+        for job, results in zip(jobs, results_by_job, strict=True):
+            for index, result in zip(job, results, strict=True):
+                if isinstance(result, ParquetFile):
+                    # It was unpickled with its own copies of the objects that files share.
+                    result.store = self._found[index].store
+                    layout = result.layout
+                    result.layout = self._layouts_by_identity.setdefault(layout.identity, layout)
+                yield result
 
-    def _open_job(self, indices: list[int]) -> list[_Outcome]:
+    def _run_cluster_job(self, indices: list[int]) -> list[_OpenResult]:
         return list(self._open_in_tasks(indices))
 
-    def _open_in_tasks(self, indices: list[int]) -> Iterator[_Outcome]:
-        """Threads hide a store's latency. Where there is none, they only contend for the GIL."""
-        store, open_many = self._found[0].store, partial(self._open_many, len(indices))
-        step = 1 if store.is_remote else _LOCAL_FILES_IN_A_TASK
-        tasks = deque(indices[at : at + step] for at in range(0, len(indices), step))
+    def _open_in_tasks(self, indices: list[int]) -> Iterator[_OpenResult]:
+        """Open files on this thread, or on several once the store has proved slow.
+
+        Threads hide a store's latency. Where there is none, they only contend for the GIL.
+        """
+        store = self._found[0].store
+        run_task = partial(self._open_many, total_files=len(indices))
+        tasks = deque(_split(indices, 1 if store.is_remote else _LOCAL_FILES_PER_TASK))
         is_slow = store.is_remote
         while tasks and not is_slow:
-            began, worked = perf_counter(), thread_time()
-            files = open_many(tasks.popleft())
-            is_slow = perf_counter() - began > 2 * (thread_time() - worked)
-            yield from files
-        for files in on_threads(open_many, tasks, store.threads) if tasks else ():
-            yield from files
+            wall_start, cpu_start = perf_counter(), thread_time()
+            results = run_task(tasks.popleft())
+            wall_seconds = perf_counter() - wall_start
+            cpu_seconds = thread_time() - cpu_start
+            is_slow = wall_seconds > 2 * cpu_seconds
+            yield from results
+        if tasks:
+            for results in on_threads(run_task, tasks, store.threads):
+                yield from results
 
-    def _open_many(self, total: int, indices: list[int]) -> list[_Outcome]:
-        """Some of `total` files."""
-        files: list[_Outcome] = []
+    def _open_many(self, indices: list[int], total_files: int) -> list[_OpenResult]:
+        """Open the files of one task. `total_files` counts those of all the tasks."""
+        results: list[_OpenResult] = []
         tails: dict[ParquetFile, bytes] = {}
-        by_layout: dict[FileSchema, dict[ParquetFile, Footer]] = defaultdict(dict)
+        footers_by_layout: dict[FileSchema, dict[ParquetFile, Footer]] = defaultdict(dict)
         for index in indices:
             found = self._found[index]
             try:
                 file = ParquetFile(found, self._keys_of(index))
-                if (tail := file.tail()) is None:
-                    file.refuse_if_data(found.was_named)
-                    files.append(None)
+                tail = file.read_tail()
+                if tail is None:
+                    file.raise_if_footer_expected(found.was_named)
+                    results.append(None)
                     continue
-                footer = self._read_footer(file, tail, total)
+                footer = self._parse_footer(file, tail, total_files)
             except DamagedError as error:
-                files.append(BadFile.of(file.name, error))
+                results.append(BadFile.of(file.name, error))
             except OSError as error:
-                files.append(unless_inaccessible(found, error))
+                results.append(unless_inaccessible(found, error))
             else:
-                by_layout[file.layout][file], tails[file] = footer, tail
-                files.append(file)
+                footers_by_layout[file.layout][file] = footer
+                tails[file] = tail
+                results.append(file)
 
-        bad: dict[_Outcome, BadFile] = {}
-        for footers in by_layout.values():
-            for file in summarise(list(footers), list(footers.values())):
-                bad[file] = BadFile.of(file.name, file.unreadable(CONTRADICTORY))
+        damaged: dict[_OpenResult, BadFile] = {}
+        for footers in footers_by_layout.values():
+            for file in set_row_groups(list(footers), list(footers.values())):
+                damaged[file] = BadFile.of(file.name, file.unreadable_error(CONTRADICTORY_FOOTER))
                 del tails[file]
-        for file, tail in tails.items() if self._filter else ():
-            try:
-                self._judge(file, tail)
-            except DamagedError as error:
-                bad[file] = BadFile.of(file.name, error)
-        return [bad.get(file, file) for file in files] if bad else files
+        if self._filter:
+            for file, tail in tails.items():
+                try:
+                    self._judge(file, tail)
+                except DamagedError as error:
+                    damaged[file] = BadFile.of(file.name, error)
+        if damaged:
+            return [damaged.get(result, result) for result in results]
+        return results
 
-    def _read_footer(self, file: ParquetFile, tail: bytes, total: int) -> Footer:
-        """It gives the file its layout and digest."""
-        if not self._layouts_by_footer:  # the first footer stands for all of them
-            compiled_kernels(total * len(tail) * FOOTER_WEIGHT)
-        footer = self._walker().walk(tail)
-        file.require_sound(footer, tail)
-        file.layout, file.digest = (
-            self._layout_of(file, footer, tail),
-            hashlib.sha256(tail).digest(),
-        )
-        if len(footer.rows) and footer.chunks.shape[2] != file.layout.num_columns:
-            raise file.unreadable(CONTRADICTORY)
-        self._footer_bytes += len(tail)
-        if self._footer_bytes <= _KEPT_AT_OPENING_BYTES:
-            KEPT_FOOTERS.keep(file.digest, tail)
+    def _parse_footer(self, file: ParquetFile, tail: bytes, total_files: int) -> Footer:
+        """Walk and check a footer, and set the file's `layout` and `digest`."""
+        if not self._layouts_by_schema_key:
+            # Load the kernels now if the whole job is large, going by the first footer's size.
+            compiled_kernels(total_files * len(tail) * FOOTER_WEIGHT)
+        walker = self._walkers_by_thread.setdefault(threading.get_ident(), FooterWalker())
+        footer = walker.walk(tail)
+        file.require_valid_footer(footer, tail)
+        file.layout = self._find_layout(file, footer, tail)
+        file.digest = hashlib.sha256(tail).digest()
+        if len(footer.rows) and footer.num_columns != file.layout.num_columns:
+            raise file.unreadable_error(CONTRADICTORY_FOOTER)
+        self._footer_bytes_read += len(tail)
+        if self._footer_bytes_read <= _CACHED_FOOTER_BYTES:
+            FOOTER_CACHE.put_raw(file.digest, tail)
         return footer
 
-    def _keys_of(self, index: int) -> dict[str, pa.Scalar]:
-        return self._keys.of(index)
+    def _find_layout(self, file: ParquetFile, footer: Footer, tail: bytes) -> FileSchema:
+        """Return a file's layout. Arrow parses the footer only if its schema or metadata is new."""
+        if footer.schema_key not in self._layouts_by_schema_key:
+            with file.translating_errors():
+                reader = parse_with_arrow(tail)
+                metadata = reader.metadata
+                schema = reader.schema_arrow
+                identity = FileSchema.identity_of(schema, metadata)
+                if identity not in self._layouts_by_identity:
+                    layout = self._new_layout(schema, metadata)
+                    # Another thread may have added one meanwhile.
+                    self._layouts_by_identity.setdefault(identity, layout)
+            if metadata.num_row_groups != len(footer.rows):
+                raise file.unreadable_error(CONTRADICTORY_FOOTER)
+            self._layouts_by_schema_key[footer.schema_key] = self._layouts_by_identity[identity]
+        return self._layouts_by_schema_key[footer.schema_key]
 
-    def _new_layout(self, schema: pa.Schema, footer: Any) -> FileSchema:
+    # The opener of Delta and Iceberg tables overrides the methods below.
+
+    def _keys_of(self, index: int) -> dict[str, pa.Scalar]:
+        """Return the columns that a file gets from its Hive folders."""
+        return self._hive_keys.of(index)
+
+    def _new_layout(self, schema: pa.Schema, footer: pq.FileMetaData) -> FileSchema:
         return FileSchema(schema, footer, self._is_wanted)
 
-    def _walker(self) -> FooterWalker:
-        return self._walkers.setdefault(threading.get_ident(), FooterWalker())
-
-    def _layout_of(self, file: ParquetFile, footer: Footer, tail: bytes) -> FileSchema:
-        """Arrow parses only the footers whose schema or metadata have not been seen."""
-        if footer.schema_key not in self._layouts_by_footer:
-            with file.parsing():
-                parsed = file.parse(tail)
-                metadata, schema = parsed.metadata, parsed.schema_arrow
-                if (key := FileSchema.key(schema, metadata)) not in self.layouts:
-                    self.layouts.setdefault(key, self._new_layout(schema, metadata))
-            if metadata.num_row_groups != len(footer.rows):
-                raise file.unreadable(CONTRADICTORY)
-            self._layouts_by_footer[footer.schema_key] = self.layouts[key]
-        return self._layouts_by_footer[footer.schema_key]
-
     def _judge(self, file: ParquetFile, tail: bytes) -> None:
+        """Set the file's `pruning_results`, from its Hive keys and its footer's statistics."""
         assert self._filter
         keys = {name: key for name, key in file.keys.items() if name not in file.layout.leaves}
         schema = with_keys(file.layout.schema, keys)
-        with file.parsing():
-            file.parse(tail)  # which fails on damage that only Arrow sees
-        file.verdicts = self._filter.verdicts(tail, len(file.rows), schema, keys)
+        with file.translating_errors():
+            parse_with_arrow(tail)  # this fails on damage that only Arrow sees
+        file.pruning_results = self._filter.verdicts(tail, len(file.rows), schema, keys)
 
 
-def _unnamed_index(schema: Any) -> set[str]:
-    """fastparquet stores it as `index`, which only pandas' metadata tells from a real column."""
-    if "index" not in schema.names:
-        return set()
-    try:
-        return {"index"} if "index" in schema.pandas_metadata["index_columns"] else set()
-    except (TypeError, KeyError, ValueError):
-        return set()
+def _split(indices: list[int], size: int) -> list[list[int]]:
+    """Cut a list into consecutive lists of `size`, of which the last may be shorter."""
+    return [indices[start : start + size] for start in range(0, len(indices), size)]

@@ -1,10 +1,11 @@
-"""A remote file as a decoder sees it: the byte ranges of some row groups, fetched ahead."""
+"""Reading column chunks from a remote file, in range requests that are made ahead of time."""
 
 from __future__ import annotations
 
 import threading
 from bisect import bisect_right
 from functools import partial
+from typing import TypeAlias
 
 from gpuloader._base.stats import timing
 from gpuloader._base.waiting import holding
@@ -16,25 +17,31 @@ _MAX_PART_BYTES = 8 << 20
 _MIN_PART_BYTES = 1 << 18
 _STREAMING_BYTES = 32 << 20  # for one part of every column
 
+ByteRange: TypeAlias = tuple[int, int]  # start and stop
+
 
 class _RangePart:
-    """One request. Its bytes are dropped once all the wanted ones have been read."""
+    """The bytes of one range request. They are dropped once all the wanted ones have been read."""
 
-    def __init__(self, start: int, stop: int, continues: bool) -> None:
-        self.start, self.stop, self.unread = start, stop, stop - start
-        self.continues = continues  # a column that an earlier part began
+    def __init__(self, start: int, stop: int, is_continuation: bool) -> None:
+        self.start = start
+        self.stop = stop
+        self.unread_bytes = stop - start
+        self.is_continuation = is_continuation  # of a column chunk that an earlier part began
         self.lock = threading.Lock()
-        self.was_asked_for = False
+        self.is_requested = False
         self.data: bytes | None = None
         self.error: Exception | None = None
 
 
 class RangeReader:
-    """A file object for one decoding thread.
+    """A file object that prefetches the column chunks of some row groups, for one decoding thread.
 
-    A row group that is read whole is fetched at once. If it `streams`, each column is fetched a
-    part ahead of where it is read. If it `keeps` its parts, they can be read again until they are
-    released, and closing the reader leaves them alone.
+    Args:
+        streams: Whether to fetch each chunk one part ahead of where it is being read. Otherwise
+            all parts are fetched at once.
+        keeps: Whether parts can be read again until `release` drops them. Closing the reader then
+            leaves them alone. Otherwise a part is dropped as soon as it has been read.
     """
 
     closed = False
@@ -49,22 +56,30 @@ class RangeReader:
         streams: bool,
         keeps: bool = False,
     ) -> None:
-        spans = _spans_of(file, row_groups, slots)
-        self._keeps = keeps
-        self._file, self._background = file, background
+        self._file = file
+        self._background = background
+        self._keeps_parts = keeps
         self._position = 0
-        self._verifying = threading.Lock()
+        self._verify_lock = threading.Lock()
         self._is_verified = True
-        most = _STREAMING_BYTES // len(spans) if streams else _MAX_PART_BYTES
-        most = min(max(most, _MIN_PART_BYTES), _MAX_PART_BYTES)
-        self._parts = _cut(spans, most, file.store.max_gap_bytes)
         self._pending: set[_RangePart] = set()
-        self._ask_for([part for part in self._parts if not (streams and part.continues)])
+
+        chunks = _chunk_ranges(file, row_groups, slots)
+        part_bytes = _MAX_PART_BYTES
+        if streams:
+            bytes_per_chunk = _STREAMING_BYTES // len(chunks)
+            part_bytes = min(max(bytes_per_chunk, _MIN_PART_BYTES), _MAX_PART_BYTES)
+        self._parts = _plan_parts(chunks, part_bytes, file.store.max_gap_bytes)
+        if streams:
+            self._request([part for part in self._parts if not part.is_continuation])
+        else:
+            self._request(self._parts)
 
     def verify(self) -> None:
-        """See that the file was still the one that was opened when the last bytes came."""
-        with holding(self._verifying):
+        """Raise an error if the file had changed since opening when the latest bytes arrived."""
+        with holding(self._verify_lock):
             if not self._is_verified:
+                # Set before the check, so that bytes that arrive during it are checked again.
                 self._is_verified = True
                 try:
                     self._file.require_reads_current()
@@ -78,49 +93,66 @@ class RangeReader:
         return b"".join(self.views(start, self._position))
 
     def views(self, start: int, stop: int) -> list[memoryview]:
-        """The bytes from `start` to `stop`, in the pieces in which they came, with no copy."""
+        """Return the bytes from `start` to `stop` with no copy, as one view for each request."""
         stop = min(stop, self._file.size)
-        parts, pieces = self._parts, []
+        parts = self._parts
+        views = []
         index = max(bisect_right(parts, start, key=lambda part: part.start) - 1, 0)
-        while (
-            start < stop and index < len(parts) and parts[index].start <= start < parts[index].stop
-        ):
-            part, index = parts[index], index + 1
-            if index < len(parts) and parts[index].continues and not parts[index].was_asked_for:
-                self._ask_for([parts[index]])
-            if (data := self._fetch(part)) is None:
+        while start < stop and index < len(parts):
+            part = parts[index]
+            if not part.start <= start < part.stop:
                 break
-            pieces.append(memoryview(data)[start - part.start : stop - part.start])
-            start += len(pieces[-1])
-            part.unread -= 0 if self._keeps else len(pieces[-1])
-            if part.unread <= 0:
+            index += 1
+            if index < len(parts):
+                next_part = parts[index]
+                if next_part.is_continuation and not next_part.is_requested:
+                    self._request([next_part])
+            data = self._fetch(part)
+            if data is None:
+                break
+            view = memoryview(data)[start - part.start : stop - part.start]
+            views.append(view)
+            start += len(view)
+            if not self._keeps_parts:
+                part.unread_bytes -= len(view)
+            if part.unread_bytes <= 0:
                 part.data = None
-        if start < stop:  # Arrow reads past a column in files from some old writers
-            pieces.append(memoryview(self._file.read(start, stop)))
+        if start < stop:  # Arrow reads past a column chunk in files from some old writers
+            views.append(memoryview(self._file.read(start, stop)))
             self._is_verified = False
-        return pieces
+        return views
 
     def release(self, needed_starts: Array, needed_stops: Array) -> None:
-        """Drop the parts that have none of these ranges."""
+        """Drop the fetched parts that overlap none of these ranges."""
         for part in self._parts:
-            if part.data and not ((needed_starts < part.stop) & (needed_stops > part.start)).any():
-                part.unread, part.data = 0, None
+            if not part.data:
+                continue
+            overlaps = (needed_starts < part.stop) & (needed_stops > part.start)
+            if not overlaps.any():
+                part.unread_bytes = 0
+                part.data = None
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        origins = (0, self._position, self._file.size)  # for SEEK_SET, SEEK_CUR and SEEK_END
+        self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:
         return self._position
 
     def close(self) -> None:
-        for part in () if self._keeps else self._parts:
-            part.unread, part.data, part.error = 0, None, None
+        if self._keeps_parts:
+            return
+        for part in self._parts:
+            part.unread_bytes = 0
+            part.data = None
+            part.error = None
 
-    def _ask_for(self, parts: list[_RangePart]) -> None:
+    def _request(self, parts: list[_RangePart]) -> None:
+        """Start fetching these parts in the background."""
         self._pending.update(parts)
         for part in parts:
-            part.was_asked_for = True
+            part.is_requested = True
             self._background(partial(self._prefetch, part))
 
     def _prefetch(self, part: _RangePart) -> None:
@@ -130,43 +162,48 @@ class RangeReader:
             self.verify()
 
     def _fetch(self, part: _RangePart) -> bytes | None:
+        """Return a part's bytes, fetching them if no thread has, or None if it was dropped."""
         with timing("read"), holding(part.lock):
             if part.error is not None:
                 raise part.error
-            if part.data is None and part.unread > 0:
+            if part.data is None and part.unread_bytes > 0:
                 try:
                     part.data = self._file.read(part.start, part.stop)
                 except Exception as error:
-                    part.error = error  # its retries are spent
+                    part.error = error  # the store has already retried, so no other thread should
                     raise
                 self._is_verified = False
             return part.data
 
 
-def requests_for(file: ParquetFile, row_group: int, slots: list[int]) -> list[tuple[int, int]]:
-    """The byte ranges in which these columns are fetched, if they are wanted whole."""
-    parts = _cut(_spans_of(file, row_group, slots), _MAX_PART_BYTES, file.store.max_gap_bytes)
+def request_ranges(file: ParquetFile, row_group: int, slots: list[int]) -> list[ByteRange]:
+    """Return the range requests that fetch these column chunks whole."""
+    chunks = _chunk_ranges(file, row_group, slots)
+    parts = _plan_parts(chunks, _MAX_PART_BYTES, file.store.max_gap_bytes)
     return [(part.start, part.stop) for part in parts]
 
 
-def _spans_of(
+def _chunk_ranges(
     file: ParquetFile, row_groups: int | list[int], slots: list[int]
-) -> list[tuple[int, int]]:
+) -> list[ByteRange]:
     starts = file.chunks.start[row_groups][..., slots].ravel()
     stops = file.chunks.stop[row_groups][..., slots].ravel()
     return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
-def _cut(spans: list[tuple[int, int]], most: int, max_gap: int) -> list[_RangePart]:
-    """Requests of up to `most` bytes: large columns are split, and small neighbours joined."""
+def _plan_parts(chunks: list[ByteRange], max_bytes: int, max_gap_bytes: int) -> list[_RangePart]:
+    """Plan requests of up to `max_bytes`: large chunks are split, and small neighbours merged."""
     parts: list[_RangePart] = []
-    for start, stop in sorted(spans):
-        last = parts[-1] if parts else None
-        is_near = last and not last.continues and 0 <= start - last.stop <= max_gap
-        if last and is_near and stop - last.start <= most:
-            last.stop, last.unread = stop, last.unread + stop - start
-        else:
-            parts += (
-                _RangePart(at, min(at + most, stop), at > start) for at in range(start, stop, most)
-            )
+    for start, stop in sorted(chunks):
+        if parts:
+            last = parts[-1]
+            is_near = 0 <= start - last.stop <= max_gap_bytes
+            has_room = stop - last.start <= max_bytes
+            if is_near and has_room and not last.is_continuation:
+                last.stop = stop
+                last.unread_bytes += stop - start  # the gap is fetched, but never read
+                continue
+        for part_start in range(start, stop, max_bytes):
+            part_stop = min(part_start + max_bytes, stop)
+            parts.append(_RangePart(part_start, part_stop, is_continuation=part_start > start))
     return parts

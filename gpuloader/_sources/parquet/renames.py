@@ -1,4 +1,4 @@
-"""Giving a file's columns, and the fields inside them, the names that a table has for them."""
+"""Renaming a file's columns, and the fields inside them, to the names that a table has for them."""
 
 from __future__ import annotations
 
@@ -8,51 +8,60 @@ import pyarrow as pa
 
 from gpuloader._table.leaves import LISTS
 
+_VARIABLE_SIZE = -1  # for `pa.list_`
+
 
 class Renames(NamedTuple):
-    """For some sibling fields, by their stored names: their new names, and what changes inside."""
+    """How to rename some sibling fields. Both dicts are keyed by the names in the file.
+
+    `names` has the fields' new names, and `inner` has the renames of their own child fields.
+    """
 
     names: dict[str, str]
     inner: dict[str, Renames]
 
-    def of_schema(self, schema: pa.Schema) -> pa.Schema:
-        return pa.schema(map(self._of_field, schema), schema.metadata)
+    def rename_schema(self, schema: pa.Schema) -> pa.Schema:
+        return pa.schema(map(self._rename_field, schema), schema.metadata)
 
-    def of_table(self, table: pa.Table) -> pa.Table:
-        """It may have only some of the columns and fields. No values are copied."""
-        schema = self.of_schema(table.schema)
+    def rename_table(self, table: pa.Table) -> pa.Table:
+        """Rename a table, which may have only some of the columns and fields, with no copy."""
+        schema = self.rename_schema(table.schema)
         columns = [
-            column if column.type == kind else _viewed(column, kind)
-            for column, kind in zip(table.columns, schema.types, strict=True)
+            column if column.type == arrow_type else _view_as(column, arrow_type)
+            for column, arrow_type in zip(table.columns, schema.types, strict=True)
         ]
         return pa.table(columns, schema.names)
 
-    def _of_field(self, field: pa.Field) -> pa.Field:
+    def _rename_field(self, field: pa.Field) -> pa.Field:
         renamed = field.with_name(self.names.get(field.name, field.name))
         inner = self.inner.get(field.name)
-        return renamed if inner is None else renamed.with_type(inner._of_type(field.type))
+        if inner is None:
+            return renamed
+        return renamed.with_type(inner._rename_children(field.type))
 
-    def _of_type(self, kind: pa.DataType) -> pa.DataType:
-        members = [self._of_field(member) for member in members_of(kind)]
-        if pa.types.is_struct(kind):
-            return pa.struct(members)
-        if pa.types.is_map(kind):
-            return pa.map_(*members)
-        if pa.types.is_large_list(kind):
-            return pa.large_list(*members)
-        if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
-            return pa.list_(*members, getattr(kind, "list_size", -1))
-        return kind
-
-
-def members_of(kind: pa.DataType) -> list[pa.Field]:
-    """A struct's fields, a map's key and value, or a list's item."""
-    if pa.types.is_struct(kind):
-        return list(kind)
-    if pa.types.is_map(kind):
-        return [kind.key_field, kind.item_field]
-    return [kind.value_field] if isinstance(kind, LISTS) else []
+    def _rename_children(self, arrow_type: pa.DataType) -> pa.DataType:
+        children = [self._rename_field(child) for child in members_of(arrow_type)]
+        if pa.types.is_struct(arrow_type):
+            return pa.struct(children)
+        if pa.types.is_map(arrow_type):
+            return pa.map_(*children)
+        if pa.types.is_large_list(arrow_type):
+            return pa.large_list(*children)
+        if pa.types.is_list(arrow_type) or pa.types.is_fixed_size_list(arrow_type):
+            return pa.list_(*children, getattr(arrow_type, "list_size", _VARIABLE_SIZE))
+        return arrow_type
 
 
-def _viewed(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
-    return pa.chunked_array([chunk.view(kind) for chunk in column.chunks], kind)
+def members_of(arrow_type: pa.DataType) -> list[pa.Field]:
+    """Return a struct's fields, a map's key and value, or a list's item."""
+    if pa.types.is_struct(arrow_type):
+        return list(arrow_type)
+    if pa.types.is_map(arrow_type):
+        return [arrow_type.key_field, arrow_type.item_field]
+    if isinstance(arrow_type, LISTS):
+        return [arrow_type.value_field]
+    return []
+
+
+def _view_as(column: pa.ChunkedArray, arrow_type: pa.DataType) -> pa.ChunkedArray:
+    return pa.chunked_array([chunk.view(arrow_type) for chunk in column.chunks], arrow_type)

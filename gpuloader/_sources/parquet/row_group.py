@@ -6,8 +6,7 @@ import os
 from collections import deque
 from collections.abc import Collection, Iterator
 from functools import partial
-from itertools import repeat
-from typing import Any
+from itertools import chain, repeat
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,102 +21,130 @@ from gpuloader._table.device_table import with_columns
 # Without a read buffer, streaming would first load every compressed column whole.
 _STREAM_BUFFER_BYTES = 1 << 16
 _ALL_STREAM_BUFFERS_BYTES = 1 << 24
-# Arrow opens a reader for each column before it uses any.
-_COLUMNS_AT_ONCE = 256
+# Arrow opens a reader for each column before it uses any, so a wide row group takes several calls.
+_COLUMNS_PER_CALL = 256
 
 
 class RowGroup:
-    """One reading, `rows` at a time. `stored` has the slots to read, by column name.
+    """Reads one row group with Arrow, once, in pieces of `piece_rows`.
 
-    A remote file's bytes come from the `shared` reader, if our own decoder has one for them too.
+    Args:
+        slots_by_column: The leaves to read, for each column that the file stores.
+        shared_reader: The reader of a remote file's bytes, if our own decoder has one already.
     """
 
     def __init__(
         self,
         file: ParquetFile,
         index: int,
-        stored: dict[str, list[int]],
-        rows: int,
+        slots_by_column: dict[str, list[int]],
+        piece_rows: int,
         background: Background,
-        shared: RangeReader | None = None,
+        shared_reader: RangeReader | None = None,
     ) -> None:
-        self._file, self._index, self._stored, self._rows = file, index, stored, rows
-        self._background, self._shared = background, shared
-        self._is_streamed = rows < file.rows[index]
+        self._file = file
+        self._index = index
+        self._slots_by_column = slots_by_column
+        self._piece_rows = piece_rows
+        self._background = background
+        self._shared_reader = shared_reader
+        self._is_streamed = piece_rows < file.rows[index]
 
-    def tables(self, columns: list[str], microseconds: Collection[str]) -> Iterator[pa.Table]:
-        """What the file lacks comes from its folders' names, or else is null."""
-        tables = self._decoding(list(self._stored), remote=self._shared)
-        if times := [name for name in self._stored if name in self._file.layout.int96]:
-            tables = map(_checked_int96, tables, self._decoding(times, "us"), repeat(microseconds))
-        absent = [name for name in columns if name not in self._stored]
-        return self._explained(tables, absent)
+    def read_pieces(
+        self, columns: list[str], microsecond_columns: Collection[str]
+    ) -> Iterator[pa.Table]:
+        """Start any downloads, and return an iterator over the pieces.
 
-    def _explained(self, tables: Iterator[pa.Table], absent: list[str]) -> Iterator[pa.Table]:
-        total, keys = self._file.rows[self._index], self._file.keys
+        A column that the file lacks comes from its Hive folders, or else is null. INT96 timestamps
+        are in nanoseconds, except in `microsecond_columns`.
+        """
+        stored = list(self._slots_by_column)
+        tables = self._start_reading(stored, range_reader=self._shared_reader)
+        int96_columns = [name for name in stored if name in self._file.layout.int96_columns]
+        if int96_columns:
+            in_microseconds = self._start_reading(int96_columns, int96_unit="us")
+            # Unlike a generator's loop, `map` keeps no reference to the tables that it has passed.
+            tables = map(_resolve_int96, tables, in_microseconds, repeat(microsecond_columns))
+        absent = [name for name in columns if name not in self._slots_by_column]
+        return self._finish_pieces(tables, absent)
+
+    def _finish_pieces(self, tables: Iterator[pa.Table], absent: list[str]) -> Iterator[pa.Table]:
+        """Add the `absent` columns to each table, and give Arrow's errors a place and a remedy."""
+        total_rows = self._file.rows[self._index]
+        hive_keys = self._file.keys
         try:
-            for start in range(0, total, self._rows):
-                rows = min(self._rows, total - start)
-                more = {name: pa.repeat(keys.get(name), rows) for name in absent}
-                yield with_columns(next(tables, pa.table({})), more)
-            deque(tables, maxlen=0)  # closes the file
+            for start in range(0, total_rows, self._piece_rows):
+                rows = min(self._piece_rows, total_rows - start)
+                constants = {name: pa.repeat(hive_keys.get(name), rows) for name in absent}
+                # The table gets no name, so that this frame does not keep it alive. There is none
+                # if the file stores no wanted column.
+                yield with_columns(next(tables, pa.table({})), constants)
+            deque(tables, maxlen=0)  # exhausting the iterator closes the file
         except MemoryError:
             raise
         except (pa.ArrowException, OSError) as error:
             self._file.require_unchanged()
             if isinstance(error, DataError) or getattr(error, "errno", None):
                 raise
+            name = self._find_undecodable_column()
+            column = "" if name is None else f"column {name!r} of "
             raise UnreadableError(
-                f"{self._file.name}: {self._culprit()}row group {self._index} cannot be decoded "
+                f"{self._file.name}: {column}row group {self._index} cannot be decoded "
                 f"({one_line(error)}); restore or rewrite the file, or leave it out"
             ) from None
 
-    def _culprit(self) -> str:
-        """Arrow does not say which column it failed on."""
-        for name in self._stored:
+    def _find_undecodable_column(self) -> str | None:
+        """Decode the columns one by one, since Arrow does not say which one it failed on."""
+        for name in self._slots_by_column:
             try:
-                deque(self._decoding([name]), maxlen=0)
+                deque(self._start_reading([name]), maxlen=0)
             except (pa.ArrowException, OSError):
-                return f"column {name!r} of "
-        return ""
+                return name
+        return None
 
-    def _remote(self, columns: list[str]) -> RangeReader | None:
-        """It starts the downloads."""
-        file, slots = self._file, [slot for name in columns for slot in self._stored[name]]
-        if not file.store.is_remote:
-            return None
-        return RangeReader(file, self._index, slots, self._background, streams=self._is_streamed)
+    def _slots_of(self, columns: list[str]) -> list[int]:
+        return [slot for name in columns for slot in self._slots_by_column[name]]
 
-    def _decoding(
-        self, columns: list[str], int96_unit: str = "ns", remote: RangeReader | None = None
+    def _start_reading(
+        self, columns: list[str], int96_unit: str = "ns", range_reader: RangeReader | None = None
     ) -> Iterator[pa.Table]:
-        if not any(self._stored[name] for name in columns):
+        """Start the downloads of stored columns at once, and return an iterator that decodes."""
+        slots = self._slots_of(columns)
+        if not slots:
             return iter(())
-        file, remote = self._file, remote or self._remote(columns)
-        groups = [
-            file.layout.indices[[slot for name in group for slot in self._stored[name]]].tolist()
-            for group in (
-                columns[at : at + _COLUMNS_AT_ONCE]
-                for at in range(0, len(columns), _COLUMNS_AT_ONCE)
+        if range_reader is None and self._file.store.is_remote:
+            range_reader = RangeReader(
+                self._file, self._index, slots, self._background, streams=self._is_streamed
             )
-        ]
-        return self._decoded(groups, int96_unit, remote)
+        leaves_by_call = []
+        for start in range(0, len(columns), _COLUMNS_PER_CALL):
+            call_slots = self._slots_of(columns[start : start + _COLUMNS_PER_CALL])
+            leaves_by_call.append(self._file.layout.indices[call_slots].tolist())
+        return self._decoded(leaves_by_call, int96_unit, range_reader)
 
     def _decoded(
-        self, groups: list[list[int]], int96_unit: str, remote: RangeReader | None
+        self, leaves_by_call: list[list[int]], int96_unit: str, range_reader: RangeReader | None
     ) -> Iterator[pa.Table]:
-        def verified(table: Any) -> pa.Table:
-            # After the read, so that a change in the middle of it shows too.
-            (remote.verify if remote else self._file.require_unchanged)()
-            table = pa.table(table) if self._is_streamed else table
-            renames = self._file.layout.renames
-            return renames.of_table(table) if renames else table
+        """Decode leaf columns, which are given by their indices in the file."""
 
-        leaves = [leaf for group in groups for leaf in group]
+        def verify_and_rename(decoded: pa.Table | pa.RecordBatch) -> pa.Table:
+            # The file is checked after the read, so that a change in the middle of it shows too.
+            if range_reader:
+                range_reader.verify()
+            else:
+                self._file.require_unchanged()
+            table = pa.table(decoded) if self._is_streamed else decoded
+            renames = self._file.layout.renames
+            return renames.rename_table(table) if renames else table
+
+        leaves = list(chain.from_iterable(leaves_by_call))
         buffer_size = min(_STREAM_BUFFER_BYTES, _ALL_STREAM_BUFFERS_BYTES // len(leaves))
-        # Reading changes a reader, so threads cannot share one.
-        path, reader = os.fsencode(self._file.path), pq.ParquetReader()
-        with pa.PythonFile(remote, "r") if remote else pa.OSFile(path) as source:
+        reader = pq.ParquetReader()  # reading changes a reader, so threads cannot share one
+        if range_reader:
+            source = pa.PythonFile(range_reader, "r")
+        else:
+            source = pa.OSFile(os.fsencode(self._file.path))
+        with source:
             reader.open(
                 source,
                 metadata=self._file.footer(),
@@ -128,31 +155,43 @@ class RowGroup:
             )
             # A thread for each row group is faster than Arrow's own thread for each column.
             if self._is_streamed:
-                batches = reader.iter_batches(self._rows, [self._index], leaves, use_threads=False)
-                yield from in_pieces(map(verified, batches), self._rows)
+                record_batches = reader.iter_batches(
+                    self._piece_rows, [self._index], leaves, use_threads=False
+                )
+                yield from in_pieces(map(verify_and_rename, record_batches), self._piece_rows)
                 return
             read = partial(reader.read_row_group, self._index, use_threads=False)
-            whole = [verified(_side_by_side(list(map(read, groups))))]
+            holder = [verify_and_rename(_concat_columns(list(map(read, leaves_by_call))))]
+        # While this frame is suspended, it must hold neither the reader nor the table.
         del reader, read
-        yield whole.pop()  # from a frame that holds neither the file nor the table
+        yield holder.pop()
 
 
-def _side_by_side(tables: list[pa.Table]) -> pa.Table:
+def _concat_columns(tables: list[pa.Table]) -> pa.Table:
     if len(tables) == 1:
         return tables[0]
     names = [name for table in tables for name in table.column_names]
-    return pa.table([column for table in tables for column in table.columns], names)
+    columns = [column for table in tables for column in table.columns]
+    return pa.table(columns, names)
 
 
-def _checked_int96(table: pa.Table, coarse: pa.Table, microseconds: Collection[str]) -> pa.Table:
-    """In nanoseconds Arrow lets a far date wrap around, which a second reading shows."""
-    for name in coarse.column_names:
+def _resolve_int96(
+    table: pa.Table, in_microseconds: pa.Table, microsecond_columns: Collection[str]
+) -> pa.Table:
+    """Take the `microsecond_columns` from a second reading, and check the other INT96 columns.
+
+    In nanoseconds, Arrow lets a far date wrap around. The reading in microseconds shows that.
+    """
+    replacements = {}
+    for name in in_microseconds.column_names:
+        if name in microsecond_columns:
+            replacements[name] = in_microseconds[name]
+            continue
         try:
-            if name not in microseconds:
-                coarse[name].cast(table[name].type)
+            in_microseconds[name].cast(table[name].type)
         except pa.ArrowInvalid:
             raise DataError(
                 f"column {name!r} has times outside the years 1677 to 2262, which int64 "
                 f"nanoseconds cannot hold; load it with dtypes={{{name!r}: 'datetime64[us]'}}"
             ) from None
-    return with_columns(table, {n: coarse[n] for n in coarse.column_names if n in microseconds})
+    return with_columns(table, replacements)

@@ -17,7 +17,7 @@ from click.testing import CliRunner
 from gpuloader import DataError, Dataset, Loader
 from gpuloader._cli.doctor import doctor
 from gpuloader._loader import cudf_rule
-from gpuloader._sources.parquet import kept_footers
+from gpuloader._sources.parquet import footer_cache
 from gpuloader.transforms import Stack
 from tests.helpers import column_of, rows_of, write
 from tests.stand_ins import cudf, pylibcudf, queues, rmm
@@ -37,7 +37,7 @@ MIB = 1 << 20
 @pytest.fixture(autouse=True)
 def forced(simulated, monkeypatch):
     monkeypatch.setenv("GPULOADER_CUDF", "always")
-    kept_footers.KEPT_FOOTERS.clear()
+    footer_cache.FOOTER_CACHE.clear()
 
 
 def columns_of(ids):
@@ -171,14 +171,16 @@ def test_each_footer_is_parsed_once(simulated, tmp_path, buffer_bytes):
 
 
 def test_parsed_footers_are_dropped_beyond_the_bound(simulated, tmp_path, monkeypatch):
-    monkeypatch.setattr(kept_footers, "MAX_BYTES", 1)
+    monkeypatch.setattr(footer_cache, "MAX_BYTES", 1)
     loader = Loader(Dataset(four_files(tmp_path), columns="id"), 50)
     assert column_of(loader) == column_of(loader) == IDS.tolist()
     assert simulated.counts["cuDF footer", True] == 2 * 4
 
 
 def test_a_call_copies_only_so_many_footers(simulated, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_cudf, "_MOST_FOOTER_BYTES", 5 * kept_footers.parsed_bytes(15, 3))
+    monkeypatch.setattr(
+        parquet_cudf, "_MOST_FOOTER_BYTES", 5 * footer_cache.estimate_parsed_bytes(15, 3)
+    )
     assert_as_on_the_host(Dataset(four_files(tmp_path), fill_null=-1), shuffle=True)
     assert {len(sources) for _, sources in simulated.cudf_reads[:-1]} == {5}
 
@@ -258,7 +260,7 @@ def test_no_wait_for_the_device_and_no_other_gpu(simulated, tmp_path, buffer_byt
 def test_a_users_memory_resource_stays(simulated, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "_idle_streams", {})
     monkeypatch.setitem(rmm._resources, 0, pool := object())
-    with streams.own_stream():
+    with streams.exclusive_stream():
         assert rmm.mr.get_current_device_resource() is pool
 
 
@@ -292,7 +294,7 @@ def test_a_sparse_view_of_a_large_row_group_holds_few_pieces(simulated, tmp_path
 def test_the_waits_around_the_copy_are_needed(simulated, tmp_path, buffer_bytes):
     loader = Loader(Dataset(four_files(tmp_path), columns="id"), 50, buffer_bytes=buffer_bytes)
     assert column_of(loader) == IDS.tolist()
-    simulated.ignored_waits = {"_copied"}
+    simulated.ignored_waits = {"_copy_from_cudf"}
     assert column_of(loader) != IDS.tolist()
 
 
@@ -415,7 +417,9 @@ def test_where_the_rule_says_no_cudf_is_not_imported(by_default, tmp_path, monke
 def test_doctor_tells_the_rule_and_tries_cudf(simulated, monkeypatch, setting, cores, told):
     monkeypatch.setenv("GPULOADER_CUDF", setting)
     monkeypatch.setattr(sys.modules["gpuloader._cli.doctor"], "cores_for_rank", lambda: cores)
-    monkeypatch.setattr(sys.modules["gpuloader._cli.doctor"], "_loaders", lambda: {"plain": Loader})
+    monkeypatch.setattr(
+        sys.modules["gpuloader._cli.doctor"], "_import_loaders", lambda: {"plain": Loader}
+    )
     report = CliRunner().invoke(doctor, standalone_mode=False, catch_exceptions=False)
     assert f"(it is the current GPU); {told}" in report.output
     assert (

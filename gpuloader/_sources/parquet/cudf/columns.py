@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -14,53 +13,70 @@ from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
 from gpuloader._table import Array, Field
 from gpuloader._table.device_table import served_field
 
-_CODECS = {UNCOMPRESSED, SNAPPY, GZIP, ZSTD}
-# In Thrift's compact form: a page header's three integers, then a fourth, which is the checksum.
+_SUPPORTED_CODECS = {UNCOMPRESSED, SNAPPY, GZIP, ZSTD}
+# In Thrift's compact protocol, 0x15 begins an i32 field whose id follows the previous one's, and
+# the value is a varint. A page header has three such fields, and then a fourth if it has a CRC.
 _HEADER_WITH_CHECKSUM = re.compile(rb"(\x15[\x80-\xff]*[\x00-\x7f]){3}\x15")
 _HEADER_BYTES = 20
 
 
 class ServedColumns:
-    """Those of one layout whose types suit cuDF. `fields` has them as the files store them."""
+    """The selected columns of one layout whose types cuDF can decode.
+
+    `fields` has them by name, with the types that the files store. `slots` is in the same order.
+    """
 
     def __init__(self, layout: FileSchema, selected: list[SelectedColumn]) -> None:
-        stored = (_stored_field(layout, column) for column in selected)
-        self.fields: Mapping[str, Field] = {field.name: field for field in stored if field}
-        self.slots = np.array([layout.slots[name,] for name in self.fields], np.int64)
+        self.fields: dict[str, Field] = {}
+        for column in selected:
+            if field := _field_for_cudf(layout, column):
+                self.fields[field.name] = field
+        self.slots = np.array([layout.slots[(name,)] for name in self.fields], np.int64)
         self._item_bytes = np.array([field.dtype.itemsize for field in self.fields.values()], int)
 
-    def bytes_of(self, values: Array) -> Array:
-        """Before any cast. `values` counts those of each chunk, by row group and slot."""
-        return values[..., self.slots] @ self._item_bytes
+    def bytes_of(self, value_counts: Array) -> Array:
+        """Return the decoded size of these columns, before any cast, for each row group.
+
+        `value_counts` has the number of values in each chunk, by row group and slot.
+        """
+        return value_counts[..., self.slots] @ self._item_bytes
 
     def names_in(self, file: ParquetFile, index: int) -> tuple[str, ...]:
-        """Those whose pages suit it too, in one row group."""
+        """Return those of the columns whose pages, in one row group, cuDF can decode too."""
         if file.store.is_remote or not self.fields:
             return ()
         file.require_unchanged()
         codecs = file.chunks.codec[index, self.slots].tolist()
-        checksums = _need_checking(file, file.chunks.start[index, self.slots].tolist())
+        starts = file.chunks.start[index, self.slots].tolist()
+        checks = _need_checksum_checks(file, starts)
         return tuple(
             name
-            for name, codec, needs_checking in zip(self.fields, codecs, checksums, strict=True)
-            if codec in _CODECS and not needs_checking
+            for name, codec, needs_check in zip(self.fields, codecs, checks, strict=True)
+            if codec in _SUPPORTED_CODECS and not needs_check
         )
 
 
-def _stored_field(layout: FileSchema, column: SelectedColumn) -> Field | None:
-    name, wanted = column.path[0], column.field
-    # cuDF would take a dot for a path into a struct.
-    if wanted.kind != "number" or "." in name or column.path != (name,):
+def _field_for_cudf(layout: FileSchema, column: SelectedColumn) -> Field | None:
+    """Return a column's field as the files store it, or None if cuDF cannot decode it."""
+    name = column.path[0]
+    wanted = column.field
+    if wanted.kind != "number" or column.path != (name,) or name not in layout.leaves:
         return None
-    # cuDF is asked by name, and knows only the names in the file.
-    if name not in layout.leaves or (layout.renames and layout.renames.names.get(name) != name):
+    if "." in name:  # cuDF would take it for a path into a struct
         return None
-    field = served_field(name, layout.schema.field(name).type)
-    return field if field and (field.depth, field.shape) == (wanted.depth, wanted.shape) else None
+    if layout.renames and layout.renames.names.get(name) != name:
+        return None  # cuDF is asked by name, and knows only the names in the file
+    stored = served_field(name, layout.schema.field(name).type)
+    if stored and stored.depth == wanted.depth and stored.shape == wanted.shape:
+        return stored
+    return None
 
 
-def _need_checking(file: ParquetFile, starts: list[int]) -> list[bool]:
-    """cuDF verifies no checksums, so pages that have them are the host's, unless users opt out."""
+def _need_checksum_checks(file: ParquetFile, starts: list[int]) -> list[bool]:
+    """Return, for the chunks at these offsets, whether they have page checksums to verify.
+
+    cuDF verifies none, so the host decodes such chunks, unless the user opts out of the check.
+    """
     if setting("GPULOADER_CUDF") == "unchecked":
         return [False] * len(starts)
     headers = [file.read(start, min(start + _HEADER_BYTES, file.size)) for start in starts]

@@ -1,41 +1,41 @@
-"""What lets calls to cuDF run beside each other, and beside the model."""
+"""The CUDA streams on which calls to cuDF run beside each other, and beside the model."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import cupy
 import rmm
 
 # By GPU. They are never destroyed, since RMM frees memory on the stream that allocated it.
-_idle_streams: dict[int, list[Any]] = {}
+_idle_streams: dict[int, list[cupy.cuda.Stream]] = {}
 _lock = threading.Lock()
 
 
 @contextmanager
-def own_stream() -> Iterator[Any]:
-    """A stream on the current GPU that no other call has meanwhile."""
+def exclusive_stream() -> Iterator[cupy.cuda.Stream]:
+    """Borrow a stream on the current GPU, which no other call uses until it is returned."""
     ordinal = cupy.cuda.runtime.getDevice()
     with _lock:
         if ordinal not in _idle_streams:
-            _free_without_waiting()
+            _use_async_memory_resource()
             _idle_streams[ordinal] = []
         idle = _idle_streams[ordinal]
-        # At the usual priority: decoding is long, and should not hold up the model.
+        # It has the default priority: decoding is long, and should not hold up the model.
         stream = idle.pop() if idle else cupy.cuda.Stream(non_blocking=True)
     try:
         yield stream
     finally:
-        idle.append(stream)  # without the lock, since the cycle collector may get here
+        idle.append(stream)  # without the lock, since the cycle collector may run this
 
 
-def _free_without_waiting() -> None:
-    """RMM's default frees with `cudaFree`, which waits for the whole GPU. Other choices stay.
+def _use_async_memory_resource() -> None:
+    """Replace RMM's default memory resource, whose `cudaFree` waits for the whole GPU.
 
-    cuDF takes its scratch space from the GPU's resource, so one passed to the call will not do.
+    A resource that the user has chosen stays. Passing one to each call would not do, since cuDF
+    takes its scratch space from the GPU's current resource.
     """
     if type(rmm.mr.get_current_device_resource()) is rmm.mr.CudaMemoryResource:
         with suppress(RuntimeError):  # not every GPU and driver has it

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._sources.parquet import kept_footers
+from gpuloader._sources.parquet import footer_cache
 from gpuloader._sources.parquet.footers import ParquetFile
 from tests.helpers import column_of, run_script, write
 
@@ -15,15 +15,17 @@ from tests.helpers import column_of, run_script, write
 @pytest.fixture
 def no_room(monkeypatch):
     monkeypatch.setenv("GPULOADER_DECODER", "arrow")
-    monkeypatch.setattr(kept_footers, "MAX_BYTES", 1)
-    kept_footers.KEPT_FOOTERS.clear()
+    monkeypatch.setattr(footer_cache, "MAX_BYTES", 1)
+    footer_cache.FOOTER_CACHE.clear()
 
 
 def test_a_footer_beyond_the_bound_is_read_once_for_its_file(tmp_path, no_room, monkeypatch):
     for number in range(3):
         write(tmp_path / f"{number}.parquet", {"id": np.arange(40) + 40 * number}, row_group_size=1)
-    dataset, reads, tail = Dataset(tmp_path), Counter(), ParquetFile.tail
-    monkeypatch.setattr(ParquetFile, "tail", lambda file: reads.update([file.name]) or tail(file))
+    dataset, reads, tail = Dataset(tmp_path), Counter(), ParquetFile.read_tail
+    monkeypatch.setattr(
+        ParquetFile, "read_tail", lambda file: reads.update([file.name]) or tail(file)
+    )
     assert dataset.column("id").tolist() == list(range(120))
     assert list(reads.values()) == [1, 1, 1]
     assert sorted(column_of(Loader(dataset, 7, shuffle=True, threads=4))) == list(range(120))
@@ -50,8 +52,8 @@ def test_memory_does_not_grow_with_the_footers(tmp_path):
         (tmp_path / f"{number}.parquet").write_bytes(distinct)
     script = """
         import sys, psutil, gpuloader
-        from gpuloader._sources.parquet import kept_footers
-        kept_footers.MAX_BYTES = 16 << 20
+        from gpuloader._sources.parquet import footer_cache
+        footer_cache.MAX_BYTES = 16 << 20
         data = gpuloader.Dataset(sys.argv[1], columns="c0")
         data[0]
         before = psutil.Process().memory_info().rss
