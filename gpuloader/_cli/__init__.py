@@ -30,18 +30,21 @@ def _commands() -> None:
 
 
 def main() -> NoReturn:
+    """Run the command line. An error that a user can cause is printed without a traceback."""
+    arguments = sys.argv[1:] or ["--help"]
     try:
-        sys.exit(_commands(sys.argv[1:] or ["--help"], "gpuloader", standalone_mode=False))
+        sys.exit(_commands(arguments, "gpuloader", standalone_mode=False))
     except click.Abort:
-        _fail("interrupted", 130)
+        _fail("interrupted", 130)  # what a shell reports after SIGINT
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except (OSError, ValueError, TypeError, ImportError, MemoryError, pa.ArrowException) as error:
-        _fail(" ".join([str(error), *getattr(error, "__notes__", ())]), 1)
+        notes = getattr(error, "__notes__", ())
+        _fail(" ".join([str(error), *notes]), 1)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    """One line, and one more for each item of an indented list."""
+    """Print an error and exit. It takes one line, plus one for each item of an indented list."""
     for item in re.split(r"\n(?=  )", f"error: {message}"):
         click.echo(printable(" ".join(item.splitlines())), err=True)
     sys.exit(status)

@@ -1,17 +1,17 @@
-"""What would make these files load faster, found by trying it on a sample of them."""
+"""The advice of `gpuloader profile`: what would make files load faster, tried on a sample."""
 
 from __future__ import annotations
 
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuloader import Dataset
@@ -19,102 +19,135 @@ from gpuloader._dataset.readers import Reader, SourceReader
 from gpuloader._sources.dispatch import open_files
 from gpuloader._sources.parquet.source import ParquetSource
 
-_MOST_COLUMNS = 200  # that are timed one by one
+_MAX_TIMED_COLUMNS = 200
 _SAMPLE_BYTES = 128 << 20
-_SMALL_GROUP_BYTES, _MANY_GROUPS = 1 << 20, 16
-_WORTH_SAYING = 1.3  # times as fast
-_CODEC_NAMES = {2: "gzip", 4: "Brotli", 5: "LZ4", 7: "LZ4"}
+_COSTLY_SHARE = 0.15  # of all decoding; a costly column also takes twice the average
+_ROW_GROUPS_PER_BUFFER = 32  # ideally
+_SMALL_ROW_GROUP_BYTES = 1 << 20
+_MANY_ROW_GROUPS = 16
+_WORTHWHILE_SPEEDUP = 1.3
+_SLOW_CODECS = {2: "gzip", 4: "Brotli", 5: "LZ4", 7: "LZ4"}  # by their numbers in parquet.thrift
 
 
 def column_shares(dataset: Dataset) -> dict[str, float]:
-    """Of the time that it takes to read and decode one piece, the costliest first."""
+    """Return each column's share of the time to read and decode one piece, the largest first."""
     reader = dataset._reader
-    if not reader.rows or len(reader.schema) > _MOST_COLUMNS:
+    if not reader.rows or len(reader.schema) > _MAX_TIMED_COLUMNS:
         return {}
-    seconds = {name: _decoding_seconds(reader.project([name])) for name in reader.schema}
-    costliest = sorted(seconds, key=seconds.__getitem__, reverse=True)
-    return {name: seconds[name] / sum(seconds.values()) for name in costliest}
+    seconds = {name: _time_one_piece(reader.project([name])) for name in reader.schema}
+    total = sum(seconds.values())
+    slowest_first = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    return {name: seconds[name] / total for name in slowest_first}
 
 
-def advice(
-    dataset: Dataset, shares: dict[str, float], load: Callable[[Dataset], Any], buffer_bytes: int
+def give_advice(
+    dataset: Dataset,
+    shares: dict[str, float],
+    make_loader: Callable[[Dataset], Iterable[object]],
+    buffer_bytes: int,
 ) -> Iterator[str]:
+    """Yield a paragraph for each finding. `shares` is the result of `column_shares`."""
+    yield from _column_advice(shares)
     reader = dataset._reader
-    costly = [name for name, share in shares.items() if share > max(0.15, 2 / len(shares))]
-    if share := sum(shares[name] for name in costly):
-        yield (
-            f"Decoding {', '.join(map(repr, costly))} takes {share:.0%} of all decoding; leave out "
-            "with columns= what the model does not use."
-        )
     if not (reader.rows and isinstance(reader, SourceReader)):
         return
-    if isinstance(source := reader.source, ParquetSource):
-        yield from _on_row_groups(reader, buffer_bytes)
-        yield from _on_codecs(reader, source)
-    yield from _on_caching(dataset, load)
+    if isinstance(reader.source, ParquetSource):
+        yield from _row_group_advice(reader, buffer_bytes)
+        yield from _codec_advice(reader, reader.source)
+    yield from _cache_advice(dataset, make_loader)
 
 
-def _on_row_groups(reader: Reader, buffer_bytes: int) -> Iterator[str]:
-    sizes, ideal = reader.partition_bytes, buffer_bytes // 32
-    typical = float(np.average(sizes, weights=sizes))
-    remedy = f"row groups of about {max(int(ideal * 0.75 / reader.row_bytes), 1):,} rows"
-    if typical > 2 * ideal:
+def _column_advice(shares: dict[str, float]) -> Iterator[str]:
+    if not shares:
+        return
+    threshold = max(_COSTLY_SHARE, 2 / len(shares))
+    costly = {name: share for name, share in shares.items() if share > threshold}
+    if costly:
         yield (
-            f"Row groups are large, {typical / 1e6:,.1f} MB decoded, so they are read in "
+            f"Decoding {', '.join(map(repr, costly))} takes {sum(costly.values()):.0%} of all "
+            "decoding; leave out with columns= what the model does not use."
+        )
+
+
+def _row_group_advice(reader: Reader, buffer_bytes: int) -> Iterator[str]:
+    sizes = reader.partition_bytes
+    typical_bytes = float(np.average(sizes, weights=sizes))  # weighted by the data in each
+    ideal_bytes = buffer_bytes // _ROW_GROUPS_PER_BUFFER
+    advised_rows = max(int(ideal_bytes * 0.75 / reader.row_bytes), 1)
+    remedy = f"row groups of about {advised_rows:,} rows"
+    are_small = typical_bytes < min(_SMALL_ROW_GROUP_BYTES, ideal_bytes / 4)
+    if typical_bytes > 2 * ideal_bytes:
+        yield (
+            f"Row groups are large, {typical_bytes / 1e6:,.1f} MB decoded, so they are read in "
             f"slices, which costs more. Write {remedy}, as `gpuloader convert` does, or raise "
             "buffer_bytes."
         )
-    elif typical < min(_SMALL_GROUP_BYTES, ideal / 4) and len(sizes) >= _MANY_GROUPS:
+    elif are_small and len(sizes) >= _MANY_ROW_GROUPS:
         yield (
-            f"Row groups are small, {typical / 1e3:,.0f} kB decoded, and each has a fixed cost. "
-            f"Write {remedy}, as `gpuloader convert` does."
+            f"Row groups are small, {typical_bytes / 1e3:,.0f} kB decoded, and each has a fixed "
+            f"cost. Write {remedy}, as `gpuloader convert` does."
         )
 
 
-def _on_codecs(reader: Reader, source: ParquetSource) -> Iterator[str]:
-    """The same piece is written in the files' own codec and in snappy, and both are timed."""
-    found = {int(codec) for file in source.files for codec in np.unique(file.chunks.codec)}
-    if not (names := sorted({_CODEC_NAMES[codec] for codec in found & _CODEC_NAMES.keys()})):
+def _codec_advice(reader: Reader, source: ParquetSource) -> Iterator[str]:
+    """Compare one piece in the files' own codec and in snappy, if theirs is a slow one."""
+    codecs = {int(codec) for file in source.files for codec in np.unique(file.chunks.codec)}
+    slow_codecs = sorted({_SLOW_CODECS[codec] for codec in codecs if codec in _SLOW_CODECS})
+    if not slow_codecs:
         return
-    partition = int(reader.partition_bytes.argmax())
-    columns = list(source.row_groups[partition][0].layout.leaves)
-    piece, seconds = next(source.stream(partition, columns, reader.piece_rows(partition))), []
-    with tempfile.TemporaryDirectory() as folder:
-        for codec in (names[0].lower(), "snappy"):
-            pq.write_table(piece, path := Path(folder, f"{codec}.parquet"), compression=codec)
-            written = open_files(path, {}, lambda name: True, None, True)
-            seconds.append(_seconds(partial(written.read, 0, columns)))
+    largest = int(reader.partition_bytes.argmax())
+    file, _ = source.row_groups[largest]
+    columns = list(file.layout.leaves)
+    piece = next(source.stream(largest, columns, reader.piece_rows(largest)))
+    current_seconds = _time_codec(piece, columns, slow_codecs[0].lower())
+    snappy_seconds = _time_codec(piece, columns, "snappy")
     yield (
-        f"The files use {' and '.join(names)}. In snappy, a sample decodes "
-        f"{seconds[0] / seconds[1]:.1f} times as fast; `gpuloader convert` rewrites them."
+        f"The files use {' and '.join(slow_codecs)}. In snappy, a sample decodes "
+        f"{current_seconds / snappy_seconds:.1f} times as fast; `gpuloader convert` rewrites them."
     )
 
 
-def _on_caching(dataset: Dataset, load: Callable[[Dataset], Any]) -> Iterator[str]:
-    def epoch(data: Dataset) -> None:
-        deque(load(data), maxlen=0)
+def _cache_advice(
+    dataset: Dataset, make_loader: Callable[[Dataset], Iterable[object]]
+) -> Iterator[str]:
+    """Compare an epoch of a sample with and without a cache."""
+
+    def time_epoch(data: Dataset) -> float:
+        return _time_second_run(lambda: deque(make_loader(data), maxlen=0))
 
     reader = dataset._reader
-    sample = dataset.subset(slice(max(int(_SAMPLE_BYTES / reader.row_bytes), 1)))
-    plain = sample if len(sample) < len(dataset) else dataset
-    slow, fast = (_seconds(partial(epoch, each)) for each in (plain, sample.cache()))
+    sample_rows = max(int(_SAMPLE_BYTES / reader.row_bytes), 1)
+    sample = dataset.subset(slice(sample_rows))
+    uncached = sample if len(sample) < len(dataset) else dataset
+    cached = sample.cache()
+    speedup = time_epoch(uncached) / time_epoch(cached)
     size = f"{reader.partition_bytes.sum() / 1e6:,.1f} MB"
-    if slow / fast > _WORTH_SAYING:
+    if speedup > _WORTHWHILE_SPEEDUP:
         yield (
-            f"From a cache, a sample loads {slow / fast:.1f} times as fast. For several epochs, "
+            f"From a cache, a sample loads {speedup:.1f} times as fast. For several epochs, "
             f"call cache() or cache(path); it takes about {size}."
         )
     else:
         yield f"A cache, of about {size}, would gain little: decoding is not the main cost."
 
 
-def _decoding_seconds(reader: Reader) -> float:
+def _time_codec(table: pa.Table, columns: list[str], codec: str) -> float:
+    """Write a table with this codec, and return the seconds that reading it back takes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{codec}.parquet")
+        pq.write_table(table, path, compression=codec)
+        source = open_files(path, {}, lambda name: True, row_filter=None, counts_every_row=True)
+        return _time_second_run(partial(source.read, 0, columns))
+
+
+def _time_one_piece(reader: Reader) -> float:
+    """Return the seconds that reading the first piece of the longest partition takes."""
     start = int(reader.first_rows[np.argmax(reader.partition_rows)])
-    return _seconds(lambda: list(islice(reader.span(start, reader.rows), 1)))
+    return _time_second_run(lambda: list(islice(reader.span(start, reader.rows), 1)))
 
 
-def _seconds(work: Callable[[], Any]) -> float:
-    """The second run, since the first may fill a cache or compile."""
+def _time_second_run(work: Callable[[], object]) -> float:
+    """Run `work` twice and time the second run, since the first may fill a cache or compile."""
     work()
     began = perf_counter()
     work()

@@ -1,4 +1,4 @@
-"""`gpuloader compile`."""
+"""`gpuloader compile`, which compiles and stores all the kernels ahead of time."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ def compile_kernels() -> None:
     """Compile all kernels now, as for a container image, so that no job waits for that."""
     from gpuloader._kernels.compiler import Kernel
 
-    began, Kernel.announces = perf_counter(), False
+    began = perf_counter()
+    Kernel.announces = False
     kernels = load_all_kernels()
     if not all(kernel.is_stored for kernel in kernels):
-        places = " or ".join(map(str, store.folders()))
+        folders = " or ".join(map(str, store.folders()))
         raise OSError(
-            f"the kernels cannot be saved in {places}; set NUMBA_CACHE_DIR to a writable folder"
+            f"the kernels cannot be saved in {folders}; set NUMBA_CACHE_DIR to a writable folder"
         )
     click.echo(f"{len(kernels)} kernels are ready, after {perf_counter() - began:.1f} s")

@@ -1,4 +1,4 @@
-"""`gpuloader convert`."""
+"""`gpuloader convert`, which rewrites files of any format as one Parquet file."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import click
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuloader._base.errors import DataError, error_context, one_line, unknown_column
+from gpuloader._base.errors import DataError, error_context, one_line
 from gpuloader._base.progress import progress_bar
-from gpuloader._cli.shared import printable
+from gpuloader._cli.shared import one_path_or_list, printable, require_known_columns, split_names
 from gpuloader._sources import BaseSource, open_source
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table.casting import as_item
@@ -44,88 +44,110 @@ def convert(
     overwrite: bool,
 ) -> None:
     """Write the rows of SOURCE, in order, to the Parquet file OUT."""
-    # With OUT forgotten, the last source would take its place.
+    # Without this check, the last source would be taken for a forgotten OUT.
     if "://" in out or not out.lower().endswith((".parquet", ".parq", ".pq")):
         raise ValueError(f"OUT must be a local path that ends in .parquet, not {out!r}")
-    wanted, texts = ([n.strip() for each in ns for n in each.split(",")] for ns in (columns, text))
-    data: Any = paths[0] if len(paths) == 1 else list(paths)
-    with _writing(Path(out), overwrite) as file:
+    with _create_output(Path(out), overwrite) as file:
+        data: Any = one_path_or_list(paths)
         if csv is not None:
             data = Csv(data, storage_options=storage_options, **csv)
-        casts = {name: as_item(str, name) for name in texts}
-        source, names = open_source(
-            data,
-            lambda name: name in wanted or not wanted,
-            None,
-            storage_options or {},
-            True,
-            casts,
-            None,
-        )
-        for argument, listed in (("--columns", wanted), ("--text", texts)):
-            for name in set(listed).difference(names):
-                raise unknown_column(name, names, argument, source.describe())
-        schema = _one_schema(source, wanted or [n for n in names if n not in source.optional])
-        rows, groups = sum(source.partition_rows), 0
-        with (
-            pq.ParquetWriter(file, schema, write_page_checksum=True) as writer,
-            progress_bar(total=rows, unit="row", unit_scale=True) as progress,
-        ):
-            for group in _row_groups(_tables(source, schema)):
-                writer.write_table(group, group.num_rows)
-                progress.update(group.num_rows)
-                groups += 1
-    click.echo(printable(f"{out}: {rows:,} rows in {groups:,} row group(s)"))
+        source, names = _open(data, split_names(columns), split_names(text), storage_options or {})
+        row_groups = _write_parquet(file, source, _unify_schemas(source, names))
+    rows = sum(source.partition_rows)
+    click.echo(printable(f"{out}: {rows:,} rows in {row_groups:,} row group(s)"))
 
 
 @contextmanager
-def _writing(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
-    def require_free() -> None:
+def _create_output(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
+    """Open a file that gets the name `out` only once it is complete."""
+
+    def require_writable() -> None:
         if os.path.lexists(out) and not overwrite:
             raise FileExistsError(f"{out} exists; pass --overwrite to replace it")
 
-    require_free()
-    on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    require_writable()
+    # SIGTERM then raises KeyboardInterrupt, so that the partial file is removed.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with whole_or_nothing(out, require_free) as file:
+        with whole_or_nothing(out, require_writable) as file:
             yield file
     finally:
-        signal.signal(signal.SIGTERM, on_term)
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
-def _one_schema(source: BaseSource, names: list[str]) -> pa.Schema:
+def _open(
+    data: Any, wanted: list[str], text_columns: list[str], storage_options: dict[str, Any]
+) -> tuple[BaseSource, list[str]]:
+    """Return the source, and the columns to write: the `wanted` ones, or by default all."""
+    source, names = open_source(
+        data,
+        may_need=lambda name: not wanted or name in wanted,
+        row_filter=None,
+        storage_options=storage_options,
+        counts_every_row=True,
+        casts={name: as_item(str, name) for name in text_columns},
+        scratch=None,
+    )
+    require_known_columns(wanted, names, "--columns", source)
+    require_known_columns(text_columns, names, "--text", source)
+    return source, wanted or [name for name in names if name not in source.optional]
+
+
+def _unify_schemas(source: BaseSource, names: list[str]) -> pa.Schema:
+    """Return a schema of these columns to which those of every file can be cast."""
     if not names:
         raise DataError(f"{source.describe()} has no columns; there is nothing to write")
-    common = pa.schema(dict.fromkeys(names, pa.null()))
-    for place, schema in source.schemas().items():
-        own = pa.schema(field for field in schema if field.name in names)
+    unified = pa.schema(dict.fromkeys(names, pa.null()))
+    for file_name, schema in source.schemas().items():
+        selected = pa.schema(field for field in schema if field.name in names)
         try:
-            common = pa.unify_schemas([common, own], promote_options="permissive")
+            unified = pa.unify_schemas([unified, selected], promote_options="permissive")
         except pa.ArrowException as error:
             raise DataError(
-                f"{place} differs from the files before it ({one_line(error)}); convert it "
+                f"{file_name} differs from the files before it ({one_line(error)}); convert it "
                 "separately, or choose other --columns"
             ) from None
-    return common
+    return unified
 
 
-def _tables(source: BaseSource, schema: pa.Schema) -> Iterator[pa.Table]:
+def _write_parquet(file: BinaryIO, source: BaseSource, schema: pa.Schema) -> int:
+    """Write all the source's rows, and return the number of row groups."""
+    row_groups = 0
+    with (
+        pq.ParquetWriter(file, schema, write_page_checksum=True) as writer,
+        progress_bar(total=sum(source.partition_rows), unit="row", unit_scale=True) as progress,
+    ):
+        for table in _cut_into_row_groups(_read_pieces(source, schema)):
+            writer.write_table(table, table.num_rows)
+            progress.update(table.num_rows)
+            row_groups += 1
+    return row_groups
+
+
+def _read_pieces(source: BaseSource, schema: pa.Schema) -> Iterator[pa.Table]:
     for partition, rows in enumerate(source.partition_rows):
+        if not rows:
+            continue
         with error_context(source.describe(partition)):
-            for table in source.stream(partition, schema.names, _PIECE_ROWS) if rows else ():
-                yield table.select(schema.names).cast(schema)  # refuses to round
+            for table in source.stream(partition, schema.names, _PIECE_ROWS):
+                yield table.select(schema.names).cast(schema)  # it raises rather than round
 
 
-def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    held, room = [], float(ROW_GROUP_BYTES)
+def _cut_into_row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Yield the same rows in tables of about `ROW_GROUP_BYTES`."""
+    pending = []
+    free_bytes: float = ROW_GROUP_BYTES
     for table in tables:
         row_bytes = max(table.nbytes / table.num_rows, 1)
         while table.num_rows:
-            rows = min(int(room / row_bytes) + 1, table.num_rows)
-            held.append(table.slice(0, rows))
-            table, room = table.slice(rows), room - rows * row_bytes
-            if room <= 0:
-                yield pa.concat_tables(held)
-                held, room = [], ROW_GROUP_BYTES
-    if held:
-        yield pa.concat_tables(held)
+            rows_to_fill = int(free_bytes / row_bytes) + 1
+            rows = min(rows_to_fill, table.num_rows)
+            pending.append(table.slice(0, rows))
+            table = table.slice(rows)
+            free_bytes -= rows * row_bytes
+            if free_bytes <= 0:
+                yield pa.concat_tables(pending)
+                pending = []
+                free_bytes = ROW_GROUP_BYTES
+    if pending:
+        yield pa.concat_tables(pending)

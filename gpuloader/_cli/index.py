@@ -1,4 +1,4 @@
-"""`gpuloader index`."""
+"""`gpuloader index`, which builds an index ahead of time."""
 
 from __future__ import annotations
 
@@ -10,8 +10,15 @@ from typing import Any
 import click
 import pyarrow.parquet as pq
 
-from gpuloader._base.errors import needs_extra, one_line, unknown_column
-from gpuloader._cli.shared import data_options, print_pairs, skip_bad_files_option
+from gpuloader._base.errors import needs_extra, one_line
+from gpuloader._cli.shared import (
+    data_options,
+    one_path_or_list,
+    print_pairs,
+    require_known_columns,
+    skip_bad_files_option,
+    split_names,
+)
 from gpuloader._dataset.readers.passes import run_jobs
 from gpuloader._sources import RowFilter, column_names
 from gpuloader._sources.index.opening import indexable, open_index
@@ -43,41 +50,45 @@ def index(
     skip_bad_files: bool,
 ) -> None:
     """List and count the files of PATH ahead, for Dataset(PATH, index=...)."""
-    wanted, texts = ([n.strip() for each in ns for n in each.split(",")] for ns in (columns, text))
-    data: Any = paths[0] if len(paths) == 1 else list(paths)
+    wanted = split_names(columns)
+    text_columns = split_names(text)
+    data: Any = one_path_or_list(paths)
     if csv is not None:
         data = Csv(data, storage_options=storage_options, index=to, **csv)
-    places, chosen = indexable(data, storage_options or {})
-    row_filter = None if conditions is None else _filter_of(conditions)
+    places, format_source = indexable(data, storage_options or {})
+    row_filter = None if conditions is None else _parse_filter(conditions)
     with ExitStack() as stack:
-        on_cluster = None
+        run_on_cluster = None
         if scheduler:
             with needs_extra("dask", "distributed"):
                 from distributed import Client
-            on_cluster = partial(run_jobs, client=stack.enter_context(Client(scheduler)))
+            client = stack.enter_context(Client(scheduler))
+            run_on_cluster = partial(run_jobs, client=client)
         request = Request(
             places,
-            chosen,
-            may_need=lambda name: name in wanted or not wanted,
-            casts={name: as_item(str, name) for name in texts},
+            format_source,
+            may_need=lambda name: not wanted or name in wanted,
+            casts={name: as_item(str, name) for name in text_columns},
             row_filter=row_filter,
             counts_every_row=row_index,
             tries_all_columns=False,
             skips_bad_files=skip_bad_files,
         )
-        source, kept = open_index(to, request, on_cluster)
+        source, kept = open_index(to, request, run_on_cluster)
+
     names = column_names(source)
-    for argument, listed in (("--columns", wanted), ("--text", texts)):
-        for name in set(listed).difference(names):
-            raise unknown_column(name, names, argument, source.describe())
+    require_known_columns(wanted, names, "--columns", source)
+    require_known_columns(text_columns, names, "--text", source)
+    files = source.count_files()
     rows = sum(kept.rows if kept else source.partition_rows)
     if as_json:
-        click.echo(json.dumps({"index": to, "files": source.count_files(), "rows": rows}))
+        click.echo(json.dumps({"index": to, "files": files, "rows": rows}))
     else:
-        print_pairs([("index", to), ("files", f"{source.count_files():,}"), ("rows", f"{rows:,}")])
+        print_pairs([("index", to), ("files", f"{files:,}"), ("rows", f"{rows:,}")])
 
 
-def _filter_of(conditions: Any) -> RowFilter:
+def _parse_filter(conditions: Any) -> RowFilter:
+    """Make a filter from conditions in the form that `pq.filters_to_expression` takes."""
     try:
         return RowFilter(pq.filters_to_expression(conditions))
     except (ValueError, TypeError, LookupError) as error:

@@ -1,4 +1,4 @@
-"""`gpuloader inspect`."""
+"""`gpuloader inspect`, which describes a dataset's size and the tensors of its batches."""
 
 from __future__ import annotations
 
@@ -28,49 +28,63 @@ def inspect(
         paths, columns, storage_options=storage_options, skip_bad_files=skip_bad_files
     )
     reader = dataset._reader
-    source = reader.source if isinstance(reader, SourceReader) else None
-    sizes = reader.partition_rows
-    files = source.count_files() if source else len(sizes)  # a cache has one for each partition
-    unfilled = reader.unfilled if isinstance(reader, SourceReader) else []
-    need_fill = [column.batch_name for column, _ in unfilled]
-    report = {
-        "files": files,
-        "row_groups": len(sizes),
-        "rows": len(dataset),
-        "decoded_bytes": int(reader.partition_bytes.sum()),
-        "columns": {name: field.type for name, field in dataset.schema.items()},
-    }
-    if need_fill:
-        report["need_fill"] = need_fill
+    partition_rows = reader.partition_rows
+    if isinstance(reader, SourceReader):
+        files = reader.source.count_files()
+        is_parquet = isinstance(reader.source, ParquetSource)
+        need_fill = [column.batch_name for column, _ in reader.unfilled]
+    else:  # a cache, which has a file for each partition
+        files = len(partition_rows)
+        is_parquet = False
+        need_fill = []
+    decoded_bytes = reader.partition_bytes.sum()
+
     if as_json:
+        report = {
+            "files": files,
+            "row_groups": len(partition_rows),
+            "rows": len(dataset),
+            "decoded_bytes": int(decoded_bytes),
+            "columns": {name: field.type for name, field in dataset.schema.items()},
+        }
+        if need_fill:
+            report["need_fill"] = need_fill
         click.echo(json.dumps(report))
         return
-    spread = f" of {min(sizes):,} to {max(sizes):,} rows" if sizes else ""
+
+    partitions = f"{len(partition_rows):,}"
+    if partition_rows:
+        partitions += f" of {min(partition_rows):,} to {max(partition_rows):,} rows"
     print_pairs(
         [
             ("files", f"{files:,}"),
-            (
-                "row groups" if isinstance(source, ParquetSource) else "partitions",
-                f"{len(sizes):,}{spread}",
-            ),
+            ("row groups" if is_parquet else "partitions", partitions),
             ("rows", f"{len(dataset):,}"),
-            ("decoded size", f"about {reader.partition_bytes.sum() / 1e6:,.1f} MB"),
+            ("decoded size", f"about {decoded_bytes / 1e6:,.1f} MB"),
         ]
     )
     click.echo()
-    fields = dataset.schema.values()
-    print_pairs([pair for field in fields for pair in _arrays(field, field.name in need_fill)])
+    tensors = []
+    for field in dataset.schema.values():
+        tensors += _describe_tensors(field, needs_fill=field.name in need_fill)
+    print_pairs(tensors)
 
 
-def _arrays(field: Field, needs_fill: bool) -> list[tuple[str, str]]:
-    axes = ", ".join(["items" if field.is_list else "rows", *map(str, field.shape)])
-    remarks = [
-        f"{field.kind} in {field.unit}" if field.unit else "",
-        f"cardinality {field.cardinality:,}" if field.cardinality else "",
-        *sorted(field.tags),
-        "has nulls, needs fill_null" if needs_fill else "",
-    ]
-    item = field.kind if field.is_text else field.dtype
-    values = f"{item}[{axes}]  {', '.join(filter(None, remarks))}"
-    offsets = [f"int64[{'lists' if level else 'rows'} + 1]" for level in range(field.depth)]
-    return list(zip(flat_names(field.name, field.depth), [values, *offsets], strict=True))
+def _describe_tensors(field: Field, needs_fill: bool) -> list[tuple[str, str]]:
+    """Return the name and a description of a column's values, and of each level of its offsets."""
+    remarks = []
+    if field.unit:
+        remarks.append(f"{field.kind} in {field.unit}")
+    if field.cardinality:
+        remarks.append(f"cardinality {field.cardinality:,}")
+    remarks += sorted(tag for tag in field.tags if tag)
+    if needs_fill:
+        remarks.append("has nulls, needs fill_null")
+
+    item_type = field.kind if field.is_text else field.dtype
+    first_axis = "items" if field.is_list else "rows"
+    axes = ", ".join([first_axis, *map(str, field.shape)])
+    descriptions = [f"{item_type}[{axes}]  {', '.join(remarks)}"]
+    for level in range(field.depth):
+        descriptions.append("int64[rows + 1]" if level == 0 else "int64[lists + 1]")
+    return list(zip(flat_names(field.name, field.depth), descriptions, strict=True))
