@@ -114,7 +114,7 @@ def test_profile_for_people(data, tmp_path):
     result = gpuloader("profile", data, "--fill-null=0", "--buffer-bytes=1M", "--html", page)
     for phrase in ("1,000 rows", "rows/s", "MB/s", "first batch", "peak memory", "decode"):
         assert phrase in result.stdout
-    assert "batch/s" in result.stderr
+    assert "batch/s" not in result.stderr  # a pipe gets no progress bar
     assert "pyinstrument" in page.read_text()
 
 
