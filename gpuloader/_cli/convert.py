@@ -16,8 +16,10 @@ import pyarrow.parquet as pq
 
 from gpuloader._base.errors import DataError, error_context, one_line
 from gpuloader._base.progress import progress_bar
+from gpuloader._base.workers import no_background
 from gpuloader._cli.shared import one_path_or_list, printable, require_known_columns, split_names
 from gpuloader._sources import BaseSource, open_source
+from gpuloader._sources.filtered import FilteredSource
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table.casting import as_item
 from gpuloader.formats import Csv
@@ -90,6 +92,8 @@ def _open(
     )
     require_known_columns(wanted, names, "--columns", source)
     require_known_columns(text_columns, names, "--text", source)
+    if source.deletions:  # a Delta or Iceberg table, whose files still hold its deleted rows
+        source = FilteredSource(source, None)
     return source, wanted or [name for name in names if name not in source.optional]
 
 
@@ -129,7 +133,7 @@ def _read_pieces(source: BaseSource, schema: pa.Schema) -> Iterator[pa.Table]:
         if not rows:
             continue
         with error_context(source.describe(partition)):
-            for table in source.stream(partition, schema.names, _PIECE_ROWS):
+            for table in source.pieces(partition, schema.names, _PIECE_ROWS, no_background):
                 yield table.select(schema.names).cast(schema)  # it raises rather than round
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from gpuloader._cli import main
 from tests.helpers import write
+from tests.lake_tables import delta_delete, events
 from tests.sources.text.test_formats import NAMES, ROWS, as_json, save, save_rows
 
 convert = sys.modules["gpuloader._cli.convert"]
@@ -45,6 +46,15 @@ def test_nulls_and_nesting_are_kept(run, tmp_path):
     rows = [{"a": None, "s": {"l": [1, None]}, "n": None}, {"a": 2**63, "s": None, "n": None}]
     assert run("convert", save(tmp_path / "a.jsonl", as_json(rows)), "o.parquet")[0] == 0
     assert pq.read_table("o.parquet").to_pylist() == rows
+
+
+def test_a_table_s_deleted_rows_are_left_out(run, tmp_path):
+    deltalake = pytest.importorskip("deltalake")
+    deltalake.write_deltalake(tmp_path / "table", events(0, 3000))
+    delta_delete(tmp_path / "table", lambda rows: [1, *range(1000, 2500)])
+    assert run("convert", "table", "o.parquet") == (0, "o.parquet: 1,499 rows in 1 row group(s)\n")
+    kept = [0, *range(2, 1000), *range(2500, 3000)]
+    assert pq.read_table("o.parquet").to_pylist() == events(0, 3000).take(kept).to_pylist()
 
 
 def test_options(run, tmp_path):
