@@ -1,4 +1,4 @@
-"""Every kernel. `compiled_kernels` hands this module out, and nothing else imports numba."""
+"""Every kernel, in the module that `compiled_kernels` returns. Importing it imports numba."""
 
 from gpuloader._kernels.batches import copy_runs, pad, restart_offsets
 from gpuloader._kernels.gather import (
@@ -14,14 +14,14 @@ from gpuloader._kernels.lookup import fill_slots, find_text, find_words, words_o
 from gpuloader._kernels.order import locate, permute
 from gpuloader._kernels.parquet.codecs import chain_zstd_frames, join_gzip_members, keep_pages
 from gpuloader._kernels.parquet.columns import decode_columns
-from gpuloader._kernels.parquet.entries import expand_text, measure_text, pack_entries, take_ids
+from gpuloader._kernels.parquet.entries import concat_entries, expand_text, measure_text, take_ids
 from gpuloader._kernels.parquet.files import read_ranges, walk_footer
 from gpuloader._kernels.parquet.lists import find_unequal_offsets
 from gpuloader._kernels.parquet.page_table import (
     count_rows,
-    count_rows_from_starts,
+    count_rows_from_prefixes,
     locate_pages,
-    open_pages,
+    parse_pages,
 )
 from gpuloader._kernels.parquet.pages import find_pages
 from gpuloader._kernels.parquet.sizes import plan_reads, size_buffers
@@ -29,10 +29,11 @@ from gpuloader._kernels.transpose import gather_records, interleave
 
 __all__ = [
     "chain_zstd_frames",
+    "concat_entries",
     "copy_runs",
     "copy_slices",
     "count_rows",
-    "count_rows_from_starts",
+    "count_rows_from_prefixes",
     "decode_columns",
     "expand_text",
     "fill_slots",
@@ -54,9 +55,8 @@ __all__ = [
     "measure_text",
     "mix_words",
     "offsets_to_spans",
-    "open_pages",
-    "pack_entries",
     "pad",
+    "parse_pages",
     "permute",
     "plan_reads",
     "read_ranges",

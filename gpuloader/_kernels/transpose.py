@@ -1,17 +1,16 @@
-"""Between scalar columns and **records**, which hold columns of one width row by row.
+"""Kernels that transpose between scalar columns and **records**, which hold them row by row.
 
-A random row of a record then costs a few cache misses, and not one for each column. Both kernels
-write whole tiles past the cache, so their outputs must be aligned to `LINE` and have room for a
-multiple of `TILE` rows. A group's row must not exceed `MAX_RECORD_BYTES`.
+A record has a group of columns of one width. A random row of it then costs a few cache misses, and
+not one for each column.
 
-A `word` argument is a zero whose type gives the width of the numbers to move.
+Both kernels work on a tile of `TILE` rows on the stack, and write whole tiles past the cache. They
+check nothing. The caller must ensure that their outputs are aligned to `LINE` and have room for a
+multiple of `TILE` rows, and that a group's row does not exceed `MAX_RECORD_BYTES`.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
-from numpy import int64, uint8, uint16, uint32, uint64
+from numba import int64, uint8, uint16, uint32, uint64
 
 from gpuloader._base.arrays import Array
 from gpuloader._kernels.compiler import kernel, subroutine
@@ -20,31 +19,35 @@ from gpuloader._kernels.intrinsics import (
     finish_streaming,
     load,
     prefetch,
-    scratch,
     size_of,
+    stack_scratch,
     store,
     stream_line,
-    transpose,
+    transpose_4x4,
 )
-from gpuloader._kernels.records import LINE, TILE, Groups, Int64s, Matrix, UInt32s
+from gpuloader._kernels.records import LINE, TILE, Groups, Int64s, Matrix, NumberType, UInt32s
 
-_RING = 4 * TILE
+_PREFETCH_DISTANCE = 2 * TILE  # rows
+_RING_ROWS = 4 * TILE
 
 
 @kernel
-def interleave(groups: Groups, columns: Int64s, rows: int, records: Int64s) -> None:
-    """Write `rows` rows of each group's `columns` to its `records`."""
+def interleave(groups: Groups, columns: Int64s, num_rows: int, records: Int64s) -> None:
+    """Write each group's columns as records.
+
+    `columns` has the address of each column, and `records` that of each group's output.
+    """
     for index in range(len(groups)):
         group = groups[index]
-        members = columns[group.first : group.first + group.count]
+        group_columns = columns[group.first : group.first + group.count]
         if group.width == 1:
-            _interleave(members, rows, uint8(0), records[index])
+            _interleave_group(group_columns, num_rows, uint8, records[index])
         elif group.width == 2:
-            _interleave(members, rows, uint16(0), records[index])
+            _interleave_group(group_columns, num_rows, uint16, records[index])
         elif group.width == 4:
-            _interleave(members, rows, uint32(0), records[index])
+            _interleave_group(group_columns, num_rows, uint32, records[index])
         else:
-            _interleave(members, rows, uint64(0), records[index])
+            _interleave_group(group_columns, num_rows, uint64, records[index])
     finish_streaming()
 
 
@@ -52,80 +55,99 @@ def interleave(groups: Groups, columns: Int64s, rows: int, records: Int64s) -> N
 def gather_records(
     groups: Groups, records: Matrix, pieces: UInt32s, rows: UInt32s, columns: Int64s
 ) -> None:
-    """Fill each group's `columns` with the chosen rows. `records` goes by group and piece.
+    """Fill each group's columns with row `rows[i]` of piece `pieces[i]`, for each `i`.
 
-    There must be at least one row, and each must exist in its piece.
+    `records` has an address by group and piece, and `columns` one for each output. The caller must
+    ensure that there is at least one row, and that each exists in its piece.
     """
     for index in range(len(groups)):
-        group, bases = groups[index], records[index]
-        members = columns[group.first : group.first + group.count]
+        group = groups[index]
+        bases = records[index]
+        group_columns = columns[group.first : group.first + group.count]
         if group.width == 1:
-            _gather(bases, pieces, rows, uint8(0), members)
+            _gather_group(bases, pieces, rows, uint8, group_columns)
         elif group.width == 2:
-            _gather(bases, pieces, rows, uint16(0), members)
+            _gather_group(bases, pieces, rows, uint16, group_columns)
         elif group.width == 4:
-            _gather(bases, pieces, rows, uint32(0), members)
+            _gather_group(bases, pieces, rows, uint32, group_columns)
         else:
-            _gather(bases, pieces, rows, uint64(0), members)
+            _gather_group(bases, pieces, rows, uint64, group_columns)
     finish_streaming()
 
 
 @subroutine
-def _interleave(columns: Array, rows: int, word: Any, records: int) -> None:
-    count, width, tile = len(columns), size_of(word), scratch()
-    stride = count * width
-    for first in range(0, rows, TILE):
-        if count < 4 or first + TILE > rows:
-            for c in range(count):
-                source = columns[c] + first * width
-                for i in range(min(TILE, rows - first)):
-                    store(tile + i * stride + c * width, load(source + i * width, word))
+def _interleave_group(columns: Array, num_rows: int, dtype: NumberType, records: int) -> None:
+    num_columns = len(columns)
+    width = size_of(dtype)
+    record_bytes = num_columns * width
+    tile = stack_scratch()
+    for first_row in range(0, num_rows, TILE):
+        if num_columns < 4 or first_row + TILE > num_rows:
+            for column in range(num_columns):
+                source = columns[column] + first_row * width
+                for i in range(min(TILE, num_rows - first_row)):
+                    value = load(source + i * width, dtype)
+                    store(tile + i * record_bytes + column * width, value)
         else:
-            for quad in range(0, count, 4):
-                c = min(quad, count - 4)  # the last four may overlap those before
-                sources = _four(columns, c, first * width)
+            for next_column in range(0, num_columns, 4):
+                column = min(next_column, num_columns - 4)  # the last four may overlap those before
+                sources = _four_addresses(columns, column, first_row * width)
                 for source in sources:
                     for line in range(0, TILE * width, LINE):
-                        prefetch(source + 2 * TILE * width + line)
+                        prefetch(source + _PREFETCH_DISTANCE * width + line)
                 for i in range(0, TILE, 4):
-                    targets = _spaced(tile + i * stride + c * width, stride)
-                    transpose(_four(sources, 0, i * width), targets, word)
-        _stream(records + first * stride, tile, TILE * stride)
+                    targets = _four_strided(tile + i * record_bytes + column * width, record_bytes)
+                    transpose_4x4(_four_addresses(sources, 0, i * width), targets, dtype)
+        _stream_bytes(records + first_row * record_bytes, tile, TILE * record_bytes)
 
 
 @subroutine
-def _gather(bases: Array, pieces: Array, rows: Array, word: Any, columns: Array) -> None:
-    count, width, tile = len(columns), size_of(word), scratch()
-    stride, run = count * width, TILE * width
-    # The addresses of this tile's rows, and of the next tiles'.
-    ring = array_at(scratch(), _RING, int64(0))
-    for first in range(-2 * TILE, len(rows), TILE):
-        now, later = first % _RING, (first + 2 * TILE) % _RING
+def _gather_group(
+    bases: Array, pieces: Array, rows: Array, dtype: NumberType, columns: Array
+) -> None:
+    num_columns = len(columns)
+    width = size_of(dtype)
+    record_bytes = num_columns * width
+    column_bytes = TILE * width  # of one column in the tile
+    tile = stack_scratch()
+    # A ring buffer has the addresses of this tile's rows, and of those ahead that are prefetched.
+    ring = array_at(stack_scratch(), _RING_ROWS, int64)
+    for first_row in range(-_PREFETCH_DISTANCE, len(rows), TILE):
+        current = first_row % _RING_ROWS
+        ahead = (first_row + _PREFETCH_DISTANCE) % _RING_ROWS
         for i in range(TILE):
-            at = uint64(min(first + 2 * TILE + i, len(rows) - 1))
-            ring[uint64(later + i)] = bases[pieces[at]] + rows[at] * stride
-        if first < 0:
+            index = uint64(min(first_row + _PREFETCH_DISTANCE + i, len(rows) - 1))
+            ring[uint64(ahead + i)] = bases[pieces[index]] + rows[index] * record_bytes
+        if first_row < 0:  # the first turns only fill the ring
             continue
-        if count < 4:
-            for c in range(count):
+
+        if num_columns < 4:
+            for column in range(num_columns):
                 for i in range(TILE):
-                    prefetch(ring[uint64(later + i)] + c * width)
-                    store(tile + i * width, load(ring[uint64(now + i)] + c * width, word))
-                _stream(columns[c] + first * width, tile, run)
+                    prefetch(ring[uint64(ahead + i)] + column * width)
+                    value = load(ring[uint64(current + i)] + column * width, dtype)
+                    store(tile + i * width, value)
+                _stream_bytes(columns[column] + first_row * width, tile, column_bytes)
             continue
-        for quad in range(0, count, 4):
-            c = min(quad, count - 4)
+
+        for next_column in range(0, num_columns, 4):
+            column = min(next_column, num_columns - 4)  # the last four may overlap those before
+            # Each four columns prefetch their own part of the records ahead: the first byte, or
+            # else their last. Spread out like this, the waiting overlaps with the work.
+            prefetch_offset = ((column + 4) * width - 1) if next_column else 0
             for i in range(0, TILE, 4):
-                # Spread over the work like this, the waiting overlaps with it.
-                for source in _four(ring, later + i, (c + 4) * width - 1 if quad else 0):
+                for source in _four_addresses(ring, ahead + i, prefetch_offset):
                     prefetch(source)
-                transpose(_four(ring, now + i, c * width), _spaced(tile + i * width, run), word)
-            for j in range(quad - c, 4):
-                _stream(columns[c + j] + first * width, tile + j * run, run)
+                sources = _four_addresses(ring, current + i, column * width)
+                transpose_4x4(sources, _four_strided(tile + i * width, column_bytes), dtype)
+            for j in range(next_column - column, 4):
+                target = columns[column + j] + first_row * width
+                _stream_bytes(target, tile + j * column_bytes, column_bytes)
 
 
 @subroutine
-def _four(addresses: Any, first: int, offset: int) -> tuple[int, int, int, int]:
+def _four_addresses(addresses: Array, first: int, offset: int) -> tuple[int, int, int, int]:
+    """Return four consecutive items of `addresses`, each plus `offset`."""
     return (
         addresses[uint64(first)] + offset,
         addresses[uint64(first + 1)] + offset,
@@ -135,11 +157,12 @@ def _four(addresses: Any, first: int, offset: int) -> tuple[int, int, int, int]:
 
 
 @subroutine
-def _spaced(start: int, step: int) -> tuple[int, int, int, int]:
-    return start, start + step, start + 2 * step, start + 3 * step
+def _four_strided(start: int, stride: int) -> tuple[int, int, int, int]:
+    return start, start + stride, start + 2 * stride, start + 3 * stride
 
 
 @subroutine
-def _stream(target: int, source: int, size: int) -> None:
+def _stream_bytes(target: int, source: int, size: int) -> None:
+    """Copy whole lines to an aligned `target`, past the cache."""
     for line in range(0, size, LINE):
         stream_line(target + line, source + line)

@@ -1,64 +1,68 @@
 """The encoding `DELTA_BINARY_PACKED`, which also holds the lengths of delta-encoded byte arrays.
 
-numbers := header block*
-header  := varint(block size) varint(miniblocks in a block) varint(count) zigzag(first number)
-block   := zigzag(least delta) bit width of each miniblock, miniblock*
+    values    := header block*
+    header    := varint(block_size) varint(num_miniblocks) varint(total_count) zigzag(first_value)
+    block     := zigzag(min_delta) byte(bit_width){num_miniblocks} miniblock*
+    miniblock := block_size / num_miniblocks numbers of bit_width bits, lowest bit first
+
+Each value after the first is the one before it, plus `min_delta`, plus its number in the miniblock.
 """
 
 from __future__ import annotations
 
-from numpy import int64
+from numba import int64
 
 from gpuloader._kernels.compiler import subroutine
-from gpuloader._kernels.intrinsics import array_at, byte_at, load, shift_right
-from gpuloader._kernels.parquet.hybrid import varint
+from gpuloader._kernels.intrinsics import array_at, load, load_byte, shift_right_logical
+from gpuloader._kernels.parquet.varint import read_varint, read_zigzag
 
 _MAX_BLOCK_SIZE = 1 << 24
 
 
 @subroutine
-def zigzag(at: int, stop: int) -> tuple[int, int]:
-    """As `varint`, for a number with a sign."""
-    number, at = varint(at, stop)
-    return shift_right(number, 1) ^ -(number & 1), at
+def decode_deltas(address: int, stop: int, max_bit_width: int, count: int, out: int) -> int:
+    """Write the values as int64, and return the address after them.
 
-
-@subroutine
-def decode_deltas(at: int, stop: int, max_bit_width: int, count: int, out: int) -> int:
-    """Write the numbers as int64. There must be `count`, and it must be at least one.
-
-    Returns the address after them, which is past `stop` if they are unsound.
+    That is past `stop` if they are malformed, or if there are not exactly `count`. The caller must
+    ensure that `count` is at least 1, and that `out` has room for that many.
     """
-    block_size, at = varint(at, stop)
-    miniblocks, at = varint(at, stop)
-    total, at = varint(at, stop)
-    number, at = zigzag(at, stop)
-    if total != count or not 0 < miniblocks <= block_size <= _MAX_BLOCK_SIZE:
+    block_size, address = read_varint(address, stop)
+    num_miniblocks, address = read_varint(address, stop)
+    total_count, address = read_varint(address, stop)
+    value, address = read_zigzag(address, stop)
+    if total_count != count or not 0 < num_miniblocks <= block_size <= _MAX_BLOCK_SIZE:
         return stop + 1
-    if block_size % 128 or block_size % (32 * miniblocks):
+    # The format has a multiple of 128 values in a block, and of 32 in a miniblock.
+    if block_size % 128 or block_size % (32 * num_miniblocks):
         return stop + 1
-    miniblock_size, numbers = block_size // miniblocks, array_at(out, count, count)
-    numbers[0], done = number, 1
+
+    miniblock_size = block_size // num_miniblocks
+    values = array_at(out, count, int64)
+    values[0] = value
+    done = 1
     while done < count:
-        least, bit_widths = zigzag(at, stop)
-        at = bit_widths + miniblocks
-        for miniblock in range(miniblocks):
-            if done == count or at > stop:
+        min_delta, bit_widths = read_zigzag(address, stop)
+        address = bit_widths + num_miniblocks
+        for miniblock in range(num_miniblocks):
+            if done == count or address > stop:
                 break
-            bit_width, packed = byte_at(bit_widths + miniblock), at
-            at += miniblock_size // 8 * bit_width
-            if at > stop or bit_width > max_bit_width:
+            bit_width = load_byte(bit_widths + miniblock)
+            packed = address
+            address += (miniblock_size // 8) * bit_width
+            if address > stop or bit_width > max_bit_width:
                 return stop + 1
-            mask = shift_right(-1, 64 - bit_width) if bit_width else 0
-            target = numbers[done : done + miniblock_size]
+            mask = shift_right_logical(-1, 64 - bit_width) if bit_width else 0
+            target = values[done : done + miniblock_size]
             for i in range(len(target)):
-                address, shift = packed + (i * bit_width >> 3), i * bit_width & 7
-                bits = shift_right(load(address, int64(0)), shift)
-                if bit_width + shift > 64:
-                    bits |= byte_at(address + 8) << 64 - shift
-                number += least + (bits & mask)
-                target[i] = number
+                first_bit = i * bit_width
+                first_byte = packed + (first_bit >> 3)
+                shift = first_bit & 7
+                bits = shift_right_logical(load(first_byte, int64), shift)
+                if bit_width + shift > 64:  # it reaches into a ninth byte
+                    bits |= load_byte(first_byte + 8) << (64 - shift)
+                value += min_delta + (bits & mask)
+                target[i] = value
             done += len(target)
-        if at > stop:
+        if address > stop:
             break
-    return at
+    return address

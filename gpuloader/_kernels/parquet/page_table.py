@@ -1,22 +1,26 @@
-"""Where each page of a row group lies and which rows it has, so that a slice can start anywhere.
+"""Kernels that find where each page of a row group lies and which rows it has.
 
-The table comes from the pages' own headers, since most files have no offset index.
+With that **page table**, a slice can start anywhere. It is much like Parquet's `OffsetIndex`, but
+comes from the pages' own headers, since most files have no offset index.
+
+    column-chunk := dictionary-page? data-page*
+    page         := PageHeader byte{compressed_size}                              page_header.py
+
+A `path` is the address of a string that ends with a zero byte.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 from numba import int64, uint32
 
 from gpuloader._base.arrays import Array
 from gpuloader._kernels.compiler import kernel, subroutine
-from gpuloader._kernels.intrinsics import array_at, load, scratch
-from gpuloader._kernels.parquet.columns import find_levels, find_rows, page_body
-from gpuloader._kernels.parquet.files import READ_ONLY, close_file, open_file, read_at
-from gpuloader._kernels.parquet.pages import (
-    HEADER_FIELDS,
-    MALFORMED,
+from gpuloader._kernels.intrinsics import array_at, load, stack_scratch
+from gpuloader._kernels.parquet.files import READ_ONLY, close_file, open_file, pread
+from gpuloader._kernels.parquet.levels import find_row_starts, find_sections, uncompressed_body
+from gpuloader._kernels.parquet.page_header import (
+    MALFORMED_HEADER,
+    NUM_HEADER_FIELDS,
     describe_page,
     is_intact,
     read_header,
@@ -30,95 +34,131 @@ from gpuloader._kernels.parquet.records import (
     SNAPPY,
     UNCOMPRESSED,
     Chunks,
+    LeafRecord,
     Leaves,
+    PageLocationRecord,
     PageLocations,
+    PageRecord,
     Pages,
     Scratches,
+    ScratchRecord,
 )
-from gpuloader._kernels.parquet.snappy import decompress_snappy_start
+from gpuloader._kernels.parquet.snappy import decompress_snappy_prefix
 
 _USUAL_HEADER_BYTES = 256
 
 
 @kernel
 def locate_pages(
-    chunks: Chunks, leaves: Leaves, path: int, header: int, page: Pages, locations: PageLocations
+    chunks: Chunks,
+    leaves: Leaves,
+    path: int,
+    header_buffer: int,
+    scratch_pages: Pages,
+    locations: PageLocations,
 ) -> int:
-    """Walk over the chunks' page headers in the file at `path`, and give each chunk a status.
+    """List the chunks' pages by walking over their headers in a file, and give each chunk a status.
 
-    `header` needs room for `MAX_HEADER_BYTES` and the slack, and `page` has one record to work in.
     Each location gets all but its rows and `first_value`. Returns how many there are, or -1 if
-    they have too little room.
+    `locations` is too short. The caller must ensure that `header_buffer` has room for
+    `MAX_HEADER_BYTES` and the slack, and that `scratch_pages` has one record.
     """
-    count, fields = 0, array_at(scratch(), HEADER_FIELDS, int64(0))
+    num_locations = 0
+    page = scratch_pages[0]
+    fields = array_at(stack_scratch(), NUM_HEADER_FIELDS, int64)
     descriptor = open_file(path, READ_ONLY)
     for index in range(len(chunks)):
         chunk = chunks[index]
-        position, values, chunk.status = chunk.position, 0, OK
-        while values < chunk.num_values and chunk.status == OK and count < len(locations):
-            header_bytes = _fetch_header(descriptor, position, chunk.stop_position, header, fields)
-            page[0].levels = header + header_bytes
-            chunk.status = DAMAGED
-            if header_bytes > 0:
-                chunk.status = describe_page(page[0], fields, leaves[chunk.leaf], chunk.codec)
-            if chunk.status == OK:
-                location = locations[count]
-                location.chunk, location.position = index, position
-                location.size = header_bytes + page[0].compressed_size
-                location.type, location.encoding = page[0].type, page[0].encoding
-                location.num_values = page[0].num_values
-                location.uncompressed_size = page[0].uncompressed_size
-                is_dictionary = location.type == DICTIONARY_PAGE
-                if is_dictionary and position != chunk.position:
+        chunk.status = OK
+        position = chunk.position
+        values_seen = 0
+        while values_seen < chunk.num_values and num_locations < len(locations):
+            header_size = _fetch_header(
+                descriptor, position, chunk.stop_position, header_buffer, fields
+            )
+            if header_size <= 0:
+                chunk.status = DAMAGED
+                break
+            page.levels = header_buffer + header_size
+            chunk.status = describe_page(page, fields, leaves[chunk.leaf], chunk.codec)
+            if chunk.status != OK:
+                break
+
+            location = locations[num_locations]
+            location.chunk = index
+            location.position = position
+            location.size = header_size + page.compressed_size
+            location.type = page.type
+            location.encoding = page.encoding
+            location.num_values = page.num_values
+            location.uncompressed_size = page.uncompressed_size
+            if page.type == DICTIONARY_PAGE:
+                num_locations += 1
+                if position != chunk.position:  # it must be the first page
                     chunk.status = DAMAGED
-                values += 0 if is_dictionary else location.num_values
-                position += location.size
-                count += is_dictionary or location.num_values > 0
-        if chunk.status == OK and (values != chunk.num_values or position > chunk.stop_position):
+                    break
+            elif page.num_values > 0:
+                num_locations += 1
+                values_seen += page.num_values
+            position += location.size
+
+        is_as_in_footer = values_seen == chunk.num_values and position <= chunk.stop_position
+        if chunk.status == OK and not is_as_in_footer:
             chunk.status = DAMAGED
     if descriptor >= 0:
         close_file(descriptor)
-    return count if count < len(locations) else -1
+    return num_locations if num_locations < len(locations) else -1
 
 
 @subroutine
-def _fetch_header(descriptor: int, position: int, stop: int, out: int, fields: Array) -> int:
-    """Put its numbers in `fields`. Returns its size, or 0 if there is no sound header."""
-    for most in (_USUAL_HEADER_BYTES, MAX_HEADER_BYTES):
-        size = read_at(descriptor, out, max(min(most, stop - position), 0), position)
-        end = read_header(out, out + size, fields)
-        if end == MALFORMED:
+def _fetch_header(
+    descriptor: int, position: int, stop_position: int, out: int, fields: Array
+) -> int:
+    """Read a header from a file into `fields`, and return its size, or 0 if it is not valid."""
+    for max_size in (_USUAL_HEADER_BYTES, MAX_HEADER_BYTES):
+        size = max(min(max_size, stop_position - position), 0)
+        stop = out + pread(descriptor, out, size, position)
+        header_stop = read_header(out, stop, fields)
+        if header_stop == MALFORMED_HEADER:
             return 0
-        if end <= out + size:
-            return end - out
+        if header_stop <= stop:
+            return header_stop - out
     return 0
 
 
 @kernel
-def open_pages(chunks: Chunks, leaves: Leaves, locations: PageLocations, pages: Pages) -> None:
-    """Fill in a page for each location, whose `size` bytes have been read to its `address`.
+def parse_pages(chunks: Chunks, leaves: Leaves, locations: PageLocations, pages: Pages) -> None:
+    """Fill in a page for each location, from its header in memory.
 
-    Each chunk's `first_page` and `stop_page` say which are its own. If one of them is not what the
-    table says, the chunk gets a bad status and loses them all.
+    If a page is not what the table says, its chunk gets a bad status and loses all its pages. The
+    caller must ensure that each location's `size` bytes have been read to its `address`, and that
+    each chunk's `first_page` and `stop_page` say which locations are its own.
     """
-    fields = array_at(scratch(), HEADER_FIELDS, int64(0))
+    fields = array_at(stack_scratch(), NUM_HEADER_FIELDS, int64)
     for chunk in chunks:
-        chunk.status, chunk.found_bytes = OK, 0
+        chunk.status = OK
+        chunk.found_bytes = 0
         for index in range(chunk.first_page, chunk.stop_page):
             page, location = pages[index], locations[index]
-            if not _is_as_listed(page, location, fields, leaves[chunk.leaf], chunk.codec):
-                chunk.status, chunk.stop_page = DAMAGED, chunk.first_page
+            if not _parse_page(page, location, fields, leaves[chunk.leaf], chunk.codec):
+                chunk.status = DAMAGED
+                chunk.stop_page = chunk.first_page
                 break
-            page.first_row, page.num_rows = location.first_row, location.num_rows
-            page.first_value, page.slices = location.first_value, location.slices
-            chunk.found_bytes += page.uncompressed_size * page.slices
+            page.first_row = location.first_row
+            page.num_rows = location.num_rows
+            page.first_value = location.first_value
+            page.num_slices = location.num_slices
+            chunk.found_bytes += page.uncompressed_size * page.num_slices
 
 
 @subroutine
-def _is_as_listed(page: Any, location: Any, fields: Array, leaf: Any, codec: int) -> bool:
+def _parse_page(
+    page: PageRecord, location: PageLocationRecord, fields: Array, leaf: LeafRecord, codec: int
+) -> bool:
+    """Fill in a page from its header, and return whether it is intact and as the table lists it."""
     stop = location.address + location.size
     page.levels = read_header(location.address, stop, fields)
-    if page.levels == MALFORMED or page.levels > stop:
+    if page.levels == MALFORMED_HEADER or page.levels > stop:
         return False
     return (
         describe_page(page, fields, leaf, codec) == OK
@@ -136,75 +176,95 @@ def count_rows(
 ) -> None:
     """Give the locations of data pages of lists their `num_rows` and `continues_row`.
 
-    `open_pages` must have filled in the pages, and any codec but snappy must have been undone. The
-    one record of `scratches` must suit every page.
+    The caller must ensure that `parse_pages` has filled in the pages, that any codec but snappy has
+    been undone, and that the one record of `scratches` suits every page.
     """
-    room = scratches[0]
+    scratch = scratches[0]
     for chunk in chunks:
         leaf = leaves[chunk.leaf]
         for index in range(chunk.first_page, chunk.stop_page):
-            page, rows = pages[index], -1
-            at, stop = page_body(page, room)
-            if at:
-                rep_start, rep_stop, _, _, values_start = find_levels(page, leaf, at, stop)
-                if values_start <= stop:
-                    count = page.num_values
-                    rows = find_rows(leaf, rep_start, rep_stop, count, chunk.num_rows, room)
-            if rows < 0:
+            page = pages[index]
+            num_rows = -1
+            body_start, body_stop = uncompressed_body(page, scratch)
+            if body_start:
+                sections = find_sections(page, leaf, body_start, body_stop)
+                if sections.values_start <= body_stop:
+                    start, stop = sections.rep_start, sections.rep_stop
+                    num_rows = find_row_starts(
+                        leaf, start, stop, page.num_values, chunk.num_rows, scratch
+                    )
+            if num_rows < 0:
                 chunk.status = DAMAGED
                 break
-            _note_rows(locations[index], rows, room)
+            _set_rows(locations[index], num_rows, scratch)
 
 
 @kernel
-def count_rows_from_starts(
+def count_rows_from_prefixes(
     chunks: Chunks,
     leaves: Leaves,
     path: int,
     data: int,
-    page: Pages,
+    scratch_pages: Pages,
     locations: PageLocations,
     scratches: Scratches,
 ) -> None:
-    """As `count_rows`, from only the first `size` bytes of each page, where its levels lie.
+    """Set `num_rows` and `continues_row` from only the first `size` bytes of each page in a file.
 
-    `num_rows` is -1 where that does not tell, as with zstd. `data` needs room for the largest
-    `size` and the slack, and so does the scratch's `page`. `page` has one record to work in.
+    That is where its repetition levels lie. `num_rows` is -1 where those bytes do not tell, as with
+    zstd. The caller must ensure that `data` and the scratch's `page` have room for the largest
+    `size` and the slack, and that `scratch_pages` has one record.
     """
-    fields, room = array_at(scratch(), HEADER_FIELDS, int64(0)), scratches[0]
+    page = scratch_pages[0]
+    scratch = scratches[0]
+    fields = array_at(stack_scratch(), NUM_HEADER_FIELDS, int64)
     descriptor = open_file(path, READ_ONLY)
     for location in locations:
-        chunk, rows = chunks[location.chunk], -1
+        chunk = chunks[location.chunk]
         leaf = leaves[chunk.leaf]
-        stop = data + max(read_at(descriptor, data, location.size, location.position), 0)
-        page[0].levels = read_header(data, stop, fields)
+        num_rows = -1
+        data_stop = data + max(pread(descriptor, data, location.size, location.position), 0)
+        page.levels = read_header(data, data_stop, fields)
         if (
-            page[0].levels != MALFORMED
-            and page[0].levels <= stop
-            and describe_page(page[0], fields, leaf, chunk.codec) == OK
+            page.levels != MALFORMED_HEADER
+            and page.levels <= data_stop
+            and describe_page(page, fields, leaf, chunk.codec) == OK
         ):
-            at, stop = _rep_levels_within(page[0], stop, room.page, location.size)
-            if at:
-                rows = find_rows(leaf, at, stop, location.num_values, chunk.num_rows, room)
-        _note_rows(location, rows, room)
+            start, stop = _find_rep_levels_in_prefix(page, data_stop, scratch.page, location.size)
+            if start:
+                num_rows = find_row_starts(
+                    leaf, start, stop, location.num_values, chunk.num_rows, scratch
+                )
+        _set_rows(location, num_rows, scratch)
     if descriptor >= 0:
         close_file(descriptor)
 
 
 @subroutine
-def _rep_levels_within(page: Any, stop: int, out: int, room: int) -> tuple[int, int]:
-    """Where they start and stop, if the page's bytes up to `stop` hold them all; else 0 and 0."""
-    at, size = page.levels, page.rep_levels_size
+def _find_rep_levels_in_prefix(
+    page: PageRecord, stop: int, out: int, out_size: int
+) -> tuple[int, int]:
+    """Return where a page's repetition levels start and stop, decompressed to `out` if need be.
+
+    Both are 0 if the page's bytes up to `stop` do not hold them all.
+    """
+    start = page.levels
+    size = page.rep_levels_size
     if page.type != DATA_PAGE_V2:
         if page.codec == SNAPPY:
-            at, stop = out, out + decompress_snappy_start(at, stop, out, room)
+            stop = out + decompress_snappy_prefix(start, stop, out, out_size)
+            start = out
         elif page.codec != UNCOMPRESSED:
             return 0, 0
-        at, size = at + 4, load(at, uint32(0))
-    return (at, at + size) if at + size <= stop else (0, 0)
+        size = load(start, uint32)
+        start += 4
+    if start + size > stop:
+        return 0, 0
+    return start, start + size
 
 
 @subroutine
-def _note_rows(location: Any, rows: int, room: Any) -> None:
-    location.num_rows = rows
-    location.continues_row = rows <= 0 or load(room.row_starts, int64(0)) > 0
+def _set_rows(location: PageLocationRecord, num_rows: int, scratch: ScratchRecord) -> None:
+    """Note what `find_row_starts` has just found in a page."""
+    location.num_rows = num_rows
+    location.continues_row = num_rows <= 0 or load(scratch.row_starts, int64) > 0

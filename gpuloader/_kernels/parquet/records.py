@@ -1,148 +1,232 @@
-"""The record types and constants that Python and the decoder share. It needs no numba."""
+"""The record types and constants that Python and the decoder's kernels share. It needs no numba."""
 
 from __future__ import annotations
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Protocol, TypeAlias
 
 from gpuloader._base.arrays import Array
-from gpuloader._kernels.records import record_type
+from gpuloader._kernels.records import record_dtype
 
-SLACK = 128
+SLACK = 128  # bytes after every buffer, so that loops can read and write in whole steps
 MAX_HEADER_BYTES = 1 << 16  # of a page that a page table can list
 
-# The format's own numbers.
-UNCOMPRESSED, SNAPPY, GZIP, ZSTD = 0, 1, 2, 6
-DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
-PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY, BYTE_STREAM_SPLIT = 0, 2, 3, 8, 9
-DELTA_BINARY_PACKED, DELTA_LENGTH_BYTE_ARRAY, DELTA_BYTE_ARRAY = 5, 6, 7
+# `CompressionCodec` in `parquet.thrift`.
+UNCOMPRESSED = 0
+SNAPPY = 1
+GZIP = 2
+ZSTD = 6
 
-# How values are stored, and what they become. Integers of every width become `INTEGER`.
+# `PageType`.
+DATA_PAGE = 0
+DICTIONARY_PAGE = 2
+DATA_PAGE_V2 = 3
+
+# `Encoding`.
+PLAIN = 0
+PLAIN_DICTIONARY = 2
+RLE = 3
+DELTA_BINARY_PACKED = 5
+DELTA_LENGTH_BYTE_ARRAY = 6
+DELTA_BYTE_ARRAY = 7
+RLE_DICTIONARY = 8
+BYTE_STREAM_SPLIT = 9
+
+# Our numbers for how values are stored, and for what they become. Integers of every width become
+# `INTEGER`.
 BOOLEAN, INT32, UINT32, INT64, INT96, FLOAT, DOUBLE, FLOAT16, BYTE_ARRAY, INTEGER = range(10)
 
-# How decoding a column ended. After the second or the third, Python tries again with more.
-OK, NEEDS_MORE_PAGES, NEEDS_MORE_ROOM, DAMAGED, UNKNOWN_ENCODING, UNFIT_VALUE = range(6)
+# The status in which decoding a column ended. Python tries again after those below `DAMAGED`, and
+# leaves the column to Arrow after the others.
+OK = 0
+NEEDS_MORE_PAGES = 1
+NEEDS_MORE_ROOM = 2
+DAMAGED = 3
+UNKNOWN_ENCODING = 4
+VALUE_DOES_NOT_FIT = 5  # the result's type cannot hold a value, or a null has no fill
 
-# A column's buffers, counted from its first. Each level of lists adds the last two.
-VALUES, NULL_MASK, CODES, ENTRIES, ENTRY_BYTES, TEXT_OFFSETS, TEXT_NULLS = range(7)
-LIST_OFFSETS, LIST_NULL_MASK = 7, 8
+# The indices of a column's buffers, counted from its first.
+VALUES = 0
+NULL_MASK = 1
+CODES = 2  # of a coded column: for each value, the index of its entry, as uint32
+ENTRIES = 3  # of a coded column: int64 numbers, or offsets into `ENTRY_BYTES`
+ENTRY_BYTES = 4
+TEXT_OFFSETS = 5
+TEXT_NULLS = 6
+# These are the outermost lists'. Each deeper level has the next `BUFFERS_PER_LEVEL`.
+LIST_OFFSETS = 7
+LIST_NULL_MASK = 8
+BUFFERS_PER_LEVEL = 2
 
-# A column as one file schema stores it, and what it is to become.
-LEAF = record_type(
-    "max_def_level",
-    "max_rep_level",
-    "first_level",  # its `max_rep_level` records in the levels start here
-    "stored_type",
-    "stored_width",  # 0 for byte arrays that vary in length
-    "target_type",
-    "target_width",
-    "is_copied",  # whether the stored bytes are the result as they are
-    "lowest",  # the range of integers that the result can hold
-    "highest",
-    "has_fill",
-    "fill",  # the bits of a number, or the address of text
-    "fill_bytes",  # of text; -1 if nulls stay null
-    "is_masked",
-    "is_coded",  # whether the result is a table of entries, and a code for each value
-)
+CODE_BYTES = 4
+NULL_CODE = 0  # the first entry of a coded column stands for null
 
-# One level of lists around a leaf, from the outside in.
-LEVEL = record_type(
-    "item_def_level",  # the lowest definition level at which the list has an item
-    "list_size",  # that every list must have, or -1
-    "may_be_empty",  # in spite of `list_size`
-    "null_items",  # that stand for a null list
-)
+NO_PAGE = -1
+# The slots of the pages that a chunk keeps for its next slice.
+KEPT_DICTIONARY, KEPT_OPEN_PAGE = 0, 1
+KEPT_PAGES_PER_CHUNK = 2
 
-# A column chunk, the rows wanted from it, and how far earlier slices have come.
-CHUNK = record_type(
-    "leaf",
-    "codec",
-    "num_rows",
-    "num_values",
-    "start_row",
-    "stop_row",
+
+class LeafRecord(Protocol):
+    """A column as one file schema stores it, and what it is to become."""
+
+    max_def_level: int
+    max_rep_level: int
+    first_level: int  # the index of the first of its `max_rep_level` level records
+    stored_type: int
+    stored_width: int  # in bytes; 0 for byte arrays that vary in length
+    target_type: int
+    target_width: int
+    is_copied: int  # whether the stored bytes are the result as they are
+    min_value: int  # the range of integers that the result can hold
+    max_value: int
+    has_fill: int
+    fill: int  # the bits of a number, or the address of text
+    fill_bytes: int  # of text; -1 if nulls stay null
+    is_masked: int  # whether null masks are wanted
+    is_coded: int  # whether the result is a table of entries, and a code for each value
+
+
+class LevelRecord(Protocol):
+    """One level of lists around a leaf. A leaf's levels go from the outside in."""
+
+    item_def_level: int  # the lowest definition level at which the list has an item
+    list_size: int  # that every list must have, or -1
+    may_be_empty: int  # in spite of `list_size`
+    null_items: int  # how many null values stand for a null list
+
+
+class ChunkRecord(Protocol):
+    """A column chunk, the rows wanted from it, and how far earlier slices have come.
+
+    Its **open page** is the one that the last slice ended in. That is kept for the next slice.
+    """
+
+    leaf: int  # an index
+    codec: int
+    num_rows: int
+    num_values: int
+    start_row: int
+    stop_row: int
+
     # The cursor. These rows and values come before the open page, or else before `position`.
-    "rows_before",
-    "values_before",
-    "position",  # in the file, of the first page that has not been read
-    "stop_position",
-    "has_dictionary",  # whether one is kept from an earlier slice
-    "open_values",  # of the page that the last slice ended in, which is kept; or 0
+    rows_before: int
+    values_before: int
+    position: int  # in the file, of the first page that has not been read
+    stop_position: int
+    has_dictionary: int  # whether one is kept from an earlier slice
+    open_values: int  # the values in the open page, or 0 if there is none
+
     # What to read, and where it then lies.
-    "spare_bytes",  # beyond an estimate
-    "margin",  # how many times an estimate of values to list
-    "wanted_values",
-    "data",
-    "data_bytes",
-    # What `find_pages` finds.
-    "status",
-    "first_page",
-    "stop_page",
-    "largest_page_bytes",  # of the data pages so far
-    "missing_bytes",  # of a page that was cut off
-    "found_bytes",  # uncompressed
-    # The pages that the next slice needs, or -1.
-    "dictionary_page",
-    "open_page",
-)
+    spare_bytes: int  # to read beyond the estimate
+    margin: int  # multiplies the estimate of the values that the wanted rows have
+    wanted_values: int  # that estimate, counted from the chunk's start
+    data: int
+    data_bytes: int
 
-PAGE = record_type(
-    "type",
-    "encoding",
-    "num_values",
-    "uncompressed_size",
-    "compressed_size",
-    "rep_levels_size",  # in version 2, where the levels come first and are not compressed
-    "def_levels_size",
-    "codec",
-    "is_kept",  # whether it comes from an earlier slice
-    "next_position",  # of the next page, in the file
-    "levels",  # the address of all that follows the header
-    "body",  # the address of what follows any version-2 levels
-    "slices",  # how many are decoded from it
+    # What `find_pages` finds. Pages are indices into its list.
+    status: int
+    first_page: int
+    stop_page: int
+    largest_page_bytes: int  # of the data pages so far
+    missing_bytes: int  # of a page that was cut off
+    found_bytes: int  # the total `uncompressed_size` of the pages
+
+    # The pages that the next slice needs, or `NO_PAGE`.
+    dictionary_page: int
+    open_page: int
+
+
+class PageRecord(Protocol):
+    """A page whose bytes are in memory."""
+
+    type: int
+    encoding: int
+    num_values: int
+    uncompressed_size: int
+    compressed_size: int
+    rep_levels_size: int  # in version 2, where the levels come first and are not compressed
+    def_levels_size: int
+    codec: int  # negated once Arrow decompresses the body
+    is_kept: int  # whether it has been copied, uncompressed, to outlive a slice
+    next_position: int  # of the next page, in the file
+    levels: int  # the address of all that follows the header
+    body: int  # the address of what follows any version-2 levels
+    num_slices: int  # that are decoded from it
+
     # From a page table, if it was found through one.
-    "first_row",
-    "num_rows",
-    "first_value",
-)
+    first_row: int
+    num_rows: int
+    first_value: int
 
-# A page in a page table. Its rows are those that start in it.
-PAGE_LOCATION = record_type(
-    "chunk",
-    "position",  # of its header, in the file
-    "size",  # with its header
-    "uncompressed_size",
-    "type",
-    "encoding",
-    "first_value",
-    "num_values",
-    "first_row",
-    "num_rows",
-    "continues_row",  # whether it begins with the rest of an earlier page's last list
-    # For one call.
-    "slices",
-    "address",
-)
 
-# Sizes are in the buffer's items. Offsets need room for one more than their `capacity`.
-BUFFER = record_type("address", "capacity", "length")
+class PageLocationRecord(Protocol):
+    """A page in a page table. Its rows are those that start in it."""
 
-# A column to decode from its chunks, which are consecutive. `growth` multiplies guessed sizes.
-COLUMN = record_type("first_buffer", "first_chunk", "stop_chunk", "growth", "status")
+    chunk: int  # an index
+    position: int  # of its header, in the file
+    size: int  # in the file, with its header
+    uncompressed_size: int
+    type: int
+    encoding: int
+    first_value: int
+    num_values: int
+    first_row: int
+    num_rows: int
+    continues_row: int  # whether it begins with the rest of an earlier page's last list
 
-# Room for the work on any one page.
-SCRATCH = record_type(
-    "page",  # its uncompressed bytes
-    "stored",  # 16 bytes for each value
-    "rep_levels",  # a byte for each value
-    "def_levels",
-    "row_starts",  # 8 bytes for each row or value, whichever are fewer
-    "is_valid",  # a byte for each value of the page or of the result, whichever are more
-    "dictionary",  # 8 bytes for each entry
-)
+    # These hold for one call only.
+    num_slices: int
+    address: int
 
-# Bytes to read from a file. The path ends with a zero byte.
-RANGE = record_type("path", "position", "count", "out")
+
+class BufferRecord(Protocol):
+    """An output buffer. Sizes are in its items. Offsets need room for one more than `capacity`."""
+
+    address: int
+    capacity: int
+    length: int
+
+
+class ColumnRecord(Protocol):
+    """A column to decode from its chunks, which are consecutive."""
+
+    first_buffer: int
+    first_chunk: int
+    stop_chunk: int
+    growth: int  # multiplies the sizes of buffers that can only be guessed
+    status: int
+
+
+class ScratchRecord(Protocol):
+    """The addresses of room for the work on any one page, or else the bytes that each needs."""
+
+    page: int  # its uncompressed bytes
+    values: int  # 16 bytes for each value
+    rep_levels: int  # a byte for each value
+    def_levels: int
+    row_starts: int  # 8 bytes for each row or value, whichever are fewer
+    is_valid: int  # a byte for each value of the page or of the result, whichever are more
+    dictionary: int  # 8 bytes for each entry
+
+
+class RangeRecord(Protocol):
+    """Bytes to read from a file."""
+
+    path: int  # the address of a string that ends with a zero byte
+    position: int
+    size: int
+    out: int
+
+
+LEAF = record_dtype(LeafRecord)
+LEVEL = record_dtype(LevelRecord)
+CHUNK = record_dtype(ChunkRecord)
+PAGE = record_dtype(PageRecord)
+PAGE_LOCATION = record_dtype(PageLocationRecord)
+BUFFER = record_dtype(BufferRecord)
+COLUMN = record_dtype(ColumnRecord)
+SCRATCH = record_dtype(ScratchRecord)
+RANGE = record_dtype(RangeRecord)
 
 Leaves: TypeAlias = Annotated[Array, LEAF, 1]
 Levels: TypeAlias = Annotated[Array, LEVEL, 1]

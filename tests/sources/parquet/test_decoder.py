@@ -19,7 +19,7 @@ from gpuloader._base.workers import no_background
 from gpuloader._dataset.readers import LaneDemand, PassSettings, parquet_slices
 from gpuloader._kernels.parquet.records import DICTIONARY_PAGE
 from gpuloader._plan import Slice
-from gpuloader._sources.parquet.decoder import chunks, slices
+from gpuloader._sources.parquet.decoder import base, chunks, memory, slices
 from gpuloader._sources.parquet.row_group import RowGroup
 from gpuloader._table.rows import with_python_text
 from tests.helpers import NUMBERS, column_of, run_python, run_script, write
@@ -49,7 +49,7 @@ def without_arrow(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(100))
 def test_it_reads_any_slice_of_what_was_written(tmp_path, monkeypatch, without_arrow, seed):
-    monkeypatch.setattr(chunks, "ROUND_BYTES", 20_000)
+    monkeypatch.setattr(base, "ROUND_BYTES", 20_000)
     monkeypatch.setattr(chunks, "SPARE_BYTES", 100)
     rng = np.random.default_rng(seed)
     table = random_table(rng, rows := int(rng.choice([1, 9, 700, 2000])))
@@ -65,7 +65,7 @@ def test_it_reads_any_slice_of_what_was_written(tmp_path, monkeypatch, without_a
 
 @pytest.mark.parametrize("seed", range(60))
 def test_slices_from_anywhere_come_from_their_own_pages(tmp_path, monkeypatch, without_arrow, seed):
-    monkeypatch.setattr(chunks, "ROUND_BYTES", 20_000)
+    monkeypatch.setattr(base, "ROUND_BYTES", 20_000)
     monkeypatch.setattr(slices, "ROUND_BYTES", 3000)
     monkeypatch.setattr(parquet_slices, "_MIN_DICTIONARY_BYTES", 0)
     rng = np.random.default_rng(seed)
@@ -86,13 +86,13 @@ def test_slices_from_anywhere_come_from_their_own_pages(tmp_path, monkeypatch, w
 def test_a_dictionary_is_read_once_if_there_is_room_for_it(
     tmp_path, monkeypatch, without_arrow, codec, keep_bytes, expected_reads
 ):
-    load, types = slices.SliceDecoder._load, []
+    load, types = slices.SliceDecoder._load_pages, []
 
     def noting(decoder, indices, locations):
         types.extend(locations["type"].tolist())
         return load(decoder, indices, locations)
 
-    monkeypatch.setattr(slices.SliceDecoder, "_load", noting)
+    monkeypatch.setattr(slices.SliceDecoder, "_load_pages", noting)
     ids = np.random.default_rng(0).integers(0, 50_000, 90_000).tolist()
     dataset = Dataset(write(tmp_path / "x.parquet", {"id": ids}, compression=codec))
     reader = reader_by_pages(dataset, keep_bytes)
@@ -107,13 +107,14 @@ def test_a_dictionary_is_read_once_if_there_is_room_for_it(
 def test_a_list_s_rows_are_counted_from_the_start_of_each_page(
     tmp_path, monkeypatch, without_arrow, codec, version
 ):
-    rng, count, read_whole = np.random.default_rng(0), slices.SliceDecoder._count_rows, []
+    rng, read_whole = np.random.default_rng(0), []
+    count = slices.SliceDecoder._count_rows_from_whole_pages
 
     def counted(decoder, table, uncounted, statuses):
         read_whole.extend(uncounted)
         count(decoder, table, uncounted, statuses)
 
-    monkeypatch.setattr(slices.SliceDecoder, "_count_rows", counted)
+    monkeypatch.setattr(slices.SliceDecoder, "_count_rows_from_whole_pages", counted)
     lists = [rng.integers(0, 1 << 40, length).tolist() for length in rng.integers(0, 9, 30_000)]
     options = {"compression": codec, "data_page_version": version, "data_page_size": 50_000}
     dataset = Dataset(write(tmp_path / "x.parquet", {"x": lists}, use_dictionary=False, **options))
@@ -306,7 +307,7 @@ def test_a_list_may_go_on_in_the_next_page(tmp_path, without_arrow):
 
 
 def test_each_byte_of_a_large_row_group_is_decompressed_once(tmp_path, monkeypatch):
-    def counting(codec, buffer, start, stop, size, decompress=chunks.memory.decompress):
+    def counting(codec, buffer, start, stop, size, decompress=memory.decompress):
         sizes.append(size)
         return decompress(codec, buffer, start, stop, size)
 
@@ -314,7 +315,7 @@ def test_each_byte_of_a_large_row_group_is_decompressed_once(tmp_path, monkeypat
     path = write(
         tmp_path / "x.parquet", {"id": values}, compression="zstd", data_page_version="1.0"
     )
-    monkeypatch.setattr(chunks.memory, "decompress", counting)
+    monkeypatch.setattr(memory, "decompress", counting)
     assert read(Dataset(path), 0, 200_000, 7000) == {"id": values.tolist()}
     assert (
         len(sizes) > 20
@@ -356,7 +357,7 @@ def outcome(path, piece_rows):
 def test_damage_gives_what_arrow_gives(tmp_path, monkeypatch, seed):
     rng, path = np.random.default_rng(seed), tmp_path / "x.parquet"
     # Arrow takes a struct's nulls from its first field, and we from each, so damage may part them.
-    nestings = [each for each in NESTINGS if not {"struct", "map"} & set(each)]
+    nestings = [nesting for nesting in NESTINGS if not {"struct", "map"} & set(nesting)]
     write_in_any_way(rng, random_table(rng, 40, 2, nestings), path, write_page_checksum=seed == 0)
     sound, undamaged = path.read_bytes(), outcome(path, 40)
     pages = len(sound) - 8 - int.from_bytes(sound[-8:-4], "little")

@@ -1,9 +1,12 @@
-"""The memory that the decoder's kernels read and write. Each buffer has slack after it."""
+"""The memory that the decoder's kernels read and write. Each buffer has `SLACK` bytes after it.
+
+Call these functions as attributes of the module: `tests/guard_pages.py` replaces them.
+"""
 
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,32 +17,55 @@ from gpuloader._kernels.records import LINE
 from gpuloader._table import Array
 
 
-def one_buffer(size: int) -> pa.Buffer:
+class OutputBuffers(NamedTuple):
+    """The buffers of all of a plan's columns.
+
+    Attributes:
+        records: A `BUFFER` record for each.
+        owners: For each, the Arrow buffer that it lies in, which keeps it alive.
+    """
+
+    records: Array
+    owners: Array
+
+    def allocate(self, indices: Array, sizes: Array, arenas: Arenas) -> None:
+        """Give the buffers at `indices` new memory of these sizes in bytes."""
+        self.records["address"][indices], self.owners[indices] = allocate_in_arenas(sizes, arenas)
+
+
+def allocate_buffer(size: int) -> pa.Buffer:
     return pa.allocate_buffer(size + SLACK)
 
 
-def records(count: int, dtype: np.dtype[Any]) -> Array:
-    """For a kernel to fill. They need no slack."""
+def allocate_records(count: int, dtype: np.dtype[Any]) -> Array:
+    """Return uninitialised records for a kernel to fill. They need no slack."""
     return np.empty(count, dtype)
 
 
-def many_buffers(sizes: Array, arenas: Arenas) -> tuple[Array, Array]:
-    """The address of each, and the Arrow buffer that it lies in."""
+def allocate_in_arenas(sizes: Array, arenas: Arenas) -> tuple[Array, Array]:
+    """Allocate many buffers, and return the address of each and the Arrow buffer it lies in."""
     return arenas.suited_to(sizes).allocate(round_up(sizes + SLACK, LINE))
 
 
-def joint_buffers(sizes: Array) -> tuple[Array, object]:
-    """The address of each, and what keeps them all alive."""
+def allocate_jointly(sizes: Array) -> tuple[Array, pa.Buffer]:
+    """Allocate many buffers, and return their addresses and the one Arrow buffer they lie in."""
     return allocate_together(round_up(sizes + SLACK, LINE))
 
 
-def decompress(codec: str, buffer: pa.Buffer, start: int, stop: int, size: int) -> pa.Buffer:
-    """A stream within `buffer`. One more frame is written after it, for the result's slack."""
-    last = _frame_of_slack(codec)
-    np.frombuffer(buffer, np.uint8)[stop : stop + len(last)] = last
-    return pa.Codec(codec).decompress(buffer.slice(start, stop + len(last) - start), size + SLACK)
+def decompress(
+    codec: str, buffer: pa.Buffer, start: int, stop: int, uncompressed_size: int
+) -> pa.Buffer:
+    """Decompress the stream at `buffer[start:stop]`.
+
+    One more frame is first written after the stream, so that the result ends with its slack.
+    """
+    last_frame = _compressed_slack(codec)
+    stream_stop = stop + len(last_frame)
+    np.frombuffer(buffer, np.uint8)[stop:stream_stop] = last_frame
+    stream = buffer.slice(start, stream_stop - start)
+    return pa.Codec(codec).decompress(stream, uncompressed_size + SLACK)
 
 
 @cache
-def _frame_of_slack(codec: str) -> Array:
+def _compressed_slack(codec: str) -> Array:
     return np.frombuffer(pa.compress(bytes(SLACK), codec, asbytes=True), np.uint8)
