@@ -1,4 +1,4 @@
-"""Parquet with scalar and list columns to training batches.
+"""Turns Parquet with scalar and list columns into training batches.
 
 import gpuloader
 from gpuloader.torch import Loader  # or .tensorflow, .jax, .keras

@@ -1,1 +1,1 @@
-"""What every layer uses: errors, settings, memory, progress, stats and threads."""
+"""Utilities that every layer uses: errors, settings, memory, progress, stats and threads."""

@@ -1,4 +1,4 @@
-"""A limit on how much more the rows of a pass may weigh than their metadata says.
+"""A limit on how far the decoded rows of a pass may exceed the size that their metadata gives.
 
 Footers give only totals for a row group, and often none for text. A decoder learns the real size
 just before it allocates, and claims the excess here.
@@ -15,17 +15,22 @@ _current = threading.local()
 
 
 class TooHeavyError(Exception):
-    """The allowance is spent. The pass goes on with fewer rows at a time, so no user sees this."""
+    """The allowance is used up. The pass retries with fewer rows at a time, so no user sees it."""
 
 
 class Allowance:
+    """The excess bytes of the pieces in memory, whose sum must stay within a limit."""
+
     def __init__(self, limit_bytes: float) -> None:
         self._limit = limit_bytes
         self._excesses: dict[Hashable, float] = {}
         self._lock = threading.Lock()
 
     def claim(self, piece: Hashable, excess_bytes: float) -> None:
-        """It replaces the piece's earlier claim. A piece that is light leaves room for others."""
+        """Record a piece's excess in the place of its earlier claim, or raise `TooHeavyError`.
+
+        A piece that is smaller than expected has a negative excess, which leaves room for others.
+        """
         with self._lock:
             self._excesses[piece] = excess_bytes
             if excess_bytes > 0 and sum(self._excesses.values()) > self._limit:
@@ -33,12 +38,13 @@ class Allowance:
                 raise TooHeavyError
 
     def release(self, piece: Hashable) -> None:
+        """Drop a piece's claim, if it has one."""
         with self._lock:
             self._excesses.pop(piece, None)
 
     @contextmanager
     def decoding(self, piece: Hashable) -> Iterator[None]:
-        """Meanwhile, `current_claim` on this thread is for that piece."""
+        """Make `current_claim` on this thread claim for `piece`, within the `with` statement."""
         _current.claim = partial(self.claim, piece)
         try:
             yield
@@ -47,5 +53,8 @@ class Allowance:
 
 
 def current_claim() -> Callable[[float], None]:
-    """What to call with a piece's excess so far. Outside a pass there is no limit."""
+    """Return the function that a decoder calls with its piece's excess bytes so far.
+
+    Outside a pass there is no limit, and the function does nothing.
+    """
     return getattr(_current, "claim", lambda excess_bytes: None)

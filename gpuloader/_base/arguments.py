@@ -11,6 +11,7 @@ import numpy as np
 
 Arguments = ParamSpec("Arguments")
 
+# Merlin's argument names, each with the advice that its error gives.
 _MERLIN_NAMES = {
     "path_or_source": "pass source",
     "engine": "leave it out",
@@ -26,11 +27,13 @@ _MERLIN_NAMES = {
 
 
 def shares_of(argument: str, shares: Any) -> list[float]:
+    """Return weights or fractions as floats. None may be negative, and some must be positive."""
     try:
         array = np.array(shares, np.float64)
     except (TypeError, ValueError):
-        array = np.zeros(0)
-    if array.ndim != 1 or not ((array >= 0).all() and 0 < array.sum() < np.inf):
+        array = np.zeros(0)  # refused below
+    is_valid = array.ndim == 1 and (array >= 0).all() and 0 < array.sum() < np.inf
+    if not is_valid:
         raise ValueError(
             f"{argument} must be a list of numbers, none below 0 and some above, not {shares!r}"
         )
@@ -38,6 +41,7 @@ def shares_of(argument: str, shares: Any) -> list[float]:
 
 
 def whole_number(argument: str, value: Any, minimum: int | None = None) -> int:
+    """Return `value` as an `int`. Bools, floats and values below `minimum` are refused."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} must be an integer, not {value!r}")
     if minimum is not None and value < minimum:
@@ -46,11 +50,13 @@ def whole_number(argument: str, value: Any, minimum: int | None = None) -> int:
 
 
 def name_list(argument: str, names: str | Iterable[str]) -> list[str]:
-    # Sets are sorted: their own order would differ from one rank to the next.
-    names = (
-        [names] if isinstance(names, str) else sorted(names) if isinstance(names, set) else names
-    )
-    listed = list(names) if isinstance(names, Iterable) else [names]
+    """Return one column name or several as a list of distinct strings."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        listed = [names]
+    elif isinstance(names, set):
+        listed = sorted(names)  # a set's order would differ from one rank to the next
+    else:
+        listed = list(names)
     for name in listed:
         if not isinstance(name, str):
             raise TypeError(f"{argument} takes column names, which are strings, not {name!r}")
@@ -61,12 +67,14 @@ def name_list(argument: str, names: str | Iterable[str]) -> list[str]:
 
 
 def dict_by_column(argument: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """Return a mapping that is keyed by column name. None becomes an empty one."""
     if value is not None and not isinstance(value, Mapping):
         raise TypeError(f"{argument} must be a dict by column name, not {value!r}")
     return value or {}
 
 
 def one_of(argument: str, value: Any, *choices: Any) -> Any:
+    """Return `value` if it is among `choices`, or else raise an error that lists them."""
     if value not in choices:
         *others, last = map(repr, choices)
         raise ValueError(f"{argument} must be {', '.join(others)} or {last}, not {value!r}")
@@ -74,10 +82,10 @@ def one_of(argument: str, value: Any, *choices: Any) -> Any:
 
 
 def explaining_merlin_names(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """Have an argument of Merlin's raise an error that says what to use, and where it works."""
+    """Decorate a constructor so that Merlin's argument names raise an error with advice."""
 
     @wraps(function)
-    def checked(*arguments: Arguments.args, **options: Arguments.kwargs) -> None:
+    def wrapper(*arguments: Arguments.args, **options: Arguments.kwargs) -> None:
         for name in options:
             if name in _MERLIN_NAMES:
                 raise TypeError(
@@ -86,4 +94,4 @@ def explaining_merlin_names(function: Callable[Arguments, None]) -> Callable[Arg
                 )
         function(*arguments, **options)
 
-    return checked
+    return wrapper

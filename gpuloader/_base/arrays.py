@@ -1,4 +1,4 @@
-"""The name that annotations have for an array."""
+"""The type alias that annotations use for a NumPy or CuPy array."""
 
 from typing import Any, TypeAlias
 

@@ -1,10 +1,12 @@
-"""Errors, and the phrases that several layers share."""
+"""The library's exceptions, and helpers that word the errors which several layers share."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_SHOWN_NAMES = 10
 
 
 class DataError(ValueError):
@@ -23,26 +25,30 @@ class UnreadableError(DataError, OSError):
 
 
 class RemovedError(DataError, FileNotFoundError):
-    """A file has gone since the dataset was made."""
+    """A file has been removed since the dataset was made."""
 
 
 def one_line(error: BaseException) -> str:
+    """Return an error's message on one line, or its class's name if it has no message."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
 def unknown_column(name: object, known: Iterable[str], argument: str, place: str) -> ValueError:
+    """Build the error for a missing column. It suggests the nearest name, or lists some."""
     names = list(known)
     by_lowercase = {name.lower(): name for name in names}
     nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5)
     if nearest:
         hint = f"did you mean {by_lowercase[nearest[0]]!r}?"
     else:
-        hint = "it has " + ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+        hint = "it has " + ", ".join(map(repr, names[:_SHOWN_NAMES]))
+        if len(names) > _SHOWN_NAMES:
+            hint += ", ..."
     return ValueError(f"{argument}: no column {name!r} in {place}; {hint}")
 
 
 def require_version(what: object, found: object, known: int) -> None:
-    """Versions count from 1, and all up to the `known` one can be read."""
+    """Refuse a stored format's version unless it is from 1 to `known`."""
     if found not in range(1, known + 1):
         raise DataError(
             f"{what} has format version {found!r}, and this gpuloader knows none after {known}; "
@@ -52,23 +58,30 @@ def require_version(what: object, found: object, known: int) -> None:
 
 @contextmanager
 def error_context(place: str, doing: str = "while reading") -> Iterator[None]:
-    """Let any error through as itself, with `place` added to what it prints."""
+    """Add `place` to what any error prints, and re-raise the same exception object."""
     try:
         yield
     except Exception as error:
-        if place not in str(error):
-            if error.args == (str(error),):
-                error.args = (f"{place}: {error}",)
-            elif isinstance(error, OSError) and error.errno and error.filename is None:
-                error.filename = place
-            if place not in str(error):
-                error.add_note(f"{doing} {place}")
+        _add_place(error, place, doing)
         raise
+
+
+def _add_place(error: Exception, place: str, doing: str) -> None:
+    """Put `place` in the error's message if that can be changed, or else in a note."""
+    if place in str(error):
+        return
+    is_plain_message = error.args == (str(error),)
+    if is_plain_message:
+        error.args = (f"{place}: {error}",)
+    elif isinstance(error, OSError) and error.errno and error.filename is None:
+        error.filename = place
+    if place not in str(error):
+        error.add_note(f"{doing} {place}")
 
 
 @contextmanager
 def needs_extra(extra: str, package: str) -> Iterator[None]:
-    """Turn the absence of `package` into advice. A broken install keeps its own error."""
+    """Say which extra to install if `package` is missing. A broken install keeps its error."""
     try:
         yield
     except ModuleNotFoundError as error:

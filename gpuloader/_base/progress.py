@@ -1,4 +1,4 @@
-"""Whole-dataset passes: a function over many items, on threads, with a bar if that takes long."""
+"""Maps a function over many items on threads, with a progress bar if that takes long."""
 
 from __future__ import annotations
 
@@ -13,19 +13,24 @@ from typing import Any, TypeAlias, TypeVar
 
 from gpuloader._base.workers import Workers
 
+# A bar appears after this long, or at once for this many items.
 _QUIET_SECONDS = 2
 _QUIET_ITEMS = 1000
+_TASKS_AHEAD_PER_THREAD = 4
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-# Takes a job, its items and a label for the bar. It runs them on a cluster, and keeps their order.
+# Maps a function over items on a cluster, in order. The string is the label of the progress bar.
 RunJobs: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], str], Iterator[Any]]
 
 
 def map_with_progress(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int, doing: str | None
 ) -> list[Result]:
-    """The results in order. The error that is raised is that of the earliest item."""
+    """Return `function(item)` for each item, in order. `doing` labels the bar, and None hides it.
+
+    If several items fail, the error of the earliest one is raised.
+    """
     results = on_threads(function, items, threads)
     return list(with_progress(results, len(items), doing) if doing else results)
 
@@ -33,27 +38,29 @@ def map_with_progress(
 def on_threads(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int
 ) -> Iterator[Result]:
-    """The results in order, worked out a few ahead."""
+    """Yield `function(item)` for each item, in order, while threads work a few items ahead."""
     if threads == 1 or len(items) == 1:
         yield from map(function, items)
         return
     with closing(Workers(threads)) as workers:
         tasks = (workers.submit(partial(function, item)) for item in items)
-        yield from map(workers.result, run_ahead(tasks, deque(), 4 * threads))
+        started = run_ahead(tasks, deque(), _TASKS_AHEAD_PER_THREAD * threads)
+        yield from map(workers.result, started)
 
 
 def with_progress(results: Iterable[Result], total: int | None, doing: str) -> Iterator[Result]:
-    """Pass the results on, and show a bar if there are many or they take long."""
+    """Yield the results, and show a bar if there are many or they take long."""
     if not can_draw_bars():
         yield from results
         return
     bar: Any = None
+    has_many_items = total is not None and total >= _QUIET_ITEMS
     began = monotonic()
     try:
         for done, result in enumerate(results, 1):
             if bar is not None:
                 bar.update()
-            elif (total or 0) >= _QUIET_ITEMS or monotonic() - began > _QUIET_SECONDS:
+            elif has_many_items or monotonic() - began > _QUIET_SECONDS:
                 bar = progress_bar(desc=doing, total=total, initial=done)
             yield result
     finally:
@@ -62,7 +69,7 @@ def with_progress(results: Iterable[Result], total: int | None, doing: str) -> I
 
 
 def can_draw_bars() -> bool:
-    """Whether standard error is a terminal or a notebook. In a pipe or a log, a bar is noise."""
+    """Return whether standard error is a terminal or a notebook. In a log, a bar is noise."""
     is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     try:
         return is_notebook or sys.stderr.isatty()
@@ -71,7 +78,7 @@ def can_draw_bars() -> bool:
 
 
 def progress_bar(is_wanted: bool = True, **options: Any) -> Any:
-    """A `tqdm` bar, which draws nothing unless it `can_draw_bars`."""
+    """Return a `tqdm` bar. It is disabled if it is not wanted or bars cannot be drawn."""
     from tqdm import tqdm
 
     if not (is_wanted and can_draw_bars()):
@@ -80,7 +87,10 @@ def progress_bar(is_wanted: bool = True, **options: Any) -> Any:
 
 
 def run_ahead(tasks: Iterator[Item], running: deque[Item], count: int) -> Iterator[Item]:
-    """Each of `tasks`, once `count` more have been started. Those wait in `running`."""
+    """Yield each task once the next `count` have been started.
+
+    Drawing a task from `tasks` starts it. Those started but not yet yielded are kept in `running`.
+    """
     running.extend(islice(tasks, count))
     while running:
         running.extend(islice(tasks, 1))

@@ -1,9 +1,10 @@
-"""Our environment variables. They are read when they are needed, and the default comes first."""
+"""The library's environment variables, which are read each time that they are needed."""
 
 import os
 
 from gpuloader._base.arguments import one_of
 
+# The values that each variable accepts. The first is its default.
 CHOICES = {
     "GPULOADER_CUDF": ("1", "0", "always", "unchecked"),
     "GPULOADER_CUPY": ("1", "0"),
@@ -13,5 +14,7 @@ CHOICES = {
 
 
 def setting(variable: str) -> str:
+    """Return the variable's value, or its default if it is unset or empty."""
     choices = CHOICES[variable]
-    return one_of(variable, os.environ.get(variable) or choices[0], *choices)
+    value = os.environ.get(variable) or choices[0]
+    return one_of(variable, value, *choices)

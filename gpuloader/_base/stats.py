@@ -1,4 +1,4 @@
-"""Where a pass's time goes."""
+"""Measures how long each stage of a pass takes."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from typing import Any
 STAGES = "read", "decode", "gather", "transform", "transfer"
 
 
-class _Running(threading.local):
+class _ThreadTiming(threading.local):
+    """The state of the stage that this thread is timing."""
+
     clock: Clock | None = None
-    inner = 0.0  # the seconds of the stages inside the present one
+    nested_seconds = 0.0  # spent so far in stages inside the current one
 
 
-_running = _Running()
+_this_thread = _ThreadTiming()
 
 
 @dataclass(kw_only=True)
@@ -25,13 +27,13 @@ class Stats:
     """Totals for a pass so far. The stages are in seconds, summed over the background threads.
 
     Attributes:
-        rows, bytes: In the batches that are ready or handed over.
+        rows, bytes: The size of the batches that are ready or handed over.
         read: Waiting for bytes from a disk or a network, and checking a cache's.
         decode: Decompressing and converting. Arrow's own reads of local files count here.
         gather: Shuffling, and cutting into batches.
-        transform: In `map` and in the loader's `transforms`.
+        transform: Running `map` and the loader's `transforms`.
         transfer: Copying to a GPU, and waiting for it to finish decoding.
-        wait: For which the loop stood waiting. Near zero, it means that the loader keeps up.
+        wait: How long the loop waited for batches. Near zero, it means that the loader keeps up.
         fallbacks: The Parquet columns that Arrow decoded in the place of our faster decoder, each
             with the reason.
 
@@ -52,49 +54,62 @@ class Stats:
 
 
 class Clock:
-    """With CuPy's `nvtx`, each stage is also a range in Nsight."""
+    """Adds the time of each stage to the `Stats` of one pass.
+
+    Given CuPy's `nvtx` module, it also marks each stage as a range in Nsight.
+    """
 
     def __init__(self, nvtx: Any = None) -> None:
-        self.stats, self.nvtx, self.lock = Stats(), nvtx, threading.Lock()
+        self.stats = Stats()
+        self.nvtx = nvtx
+        self.lock = threading.Lock()
 
-    def timing(self, stage: str) -> _Stage:
-        """Time in a stage within it counts for that one alone."""
-        return _Stage(self, stage)
+    def timing(self, stage: str) -> _StageTimer:
+        """Time a `with` statement as `stage`. Time in a nested stage counts only for that one."""
+        return _StageTimer(self, stage)
 
 
-class _Stage:
-    __slots__ = ("_began", "_clock", "_earlier", "_name", "_outer")
+class _StageTimer:
+    """The context manager that times one stage."""
 
-    def __init__(self, clock: Clock, name: str) -> None:
-        self._clock, self._name = clock, name
+    __slots__ = ("_began", "_clock", "_outer_clock", "_outer_nested_seconds", "_stage")
+
+    def __init__(self, clock: Clock, stage: str) -> None:
+        self._clock = clock
+        self._stage = stage
 
     def __enter__(self) -> None:
-        self._outer, self._earlier = _running.clock, _running.inner
-        _running.clock, _running.inner, self._began = self._clock, 0.0, perf_counter()
+        self._outer_clock = _this_thread.clock
+        self._outer_nested_seconds = _this_thread.nested_seconds
+        _this_thread.clock = self._clock
+        _this_thread.nested_seconds = 0.0
+        self._began = perf_counter()
         if self._clock.nvtx:
-            self._clock.nvtx.RangePush(f"gpuloader {self._name}")
+            self._clock.nvtx.RangePush(f"gpuloader {self._stage}")
 
     def __exit__(self, *exception: object) -> None:
         clock = self._clock
         if clock.nvtx:
             clock.nvtx.RangePop()
-        spent = perf_counter() - self._began
+        seconds = perf_counter() - self._began
         with clock.lock:
-            vars(clock.stats)[self._name] += spent - _running.inner
-        _running.clock, _running.inner = self._outer, self._earlier + spent
+            vars(clock.stats)[self._stage] += seconds - _this_thread.nested_seconds
+        _this_thread.clock = self._outer_clock
+        _this_thread.nested_seconds = self._outer_nested_seconds + seconds
 
 
 def current_clock() -> Clock | None:
-    """That of the pass that this thread works for, if there is one."""
-    return _running.clock
+    """Return the clock of the pass that this thread works for, if there is one."""
+    return _this_thread.clock
 
 
 def timing(stage: str, clock: Clock | None = None) -> AbstractContextManager[None]:
-    """On `clock`, or else on the current one."""
-    clock = clock or _running.clock
+    """Time a stage on `clock`, or else on this thread's. Without either, nothing is timed."""
+    clock = clock or _this_thread.clock
     return clock.timing(stage) if clock else nullcontext()
 
 
 def note_fallbacks(reasons: Mapping[str, str]) -> None:
-    if _running.clock:
-        _running.clock.stats.fallbacks.update(reasons)
+    """Record, by column name, why Arrow decoded some columns in the current pass."""
+    if _this_thread.clock:
+        _this_thread.clock.stats.fallbacks.update(reasons)

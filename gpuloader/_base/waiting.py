@@ -1,4 +1,4 @@
-"""Waits that a worker gives up when it is told to stop.
+"""Blocking calls that a worker abandons when it is told to stop.
 
 Closing a pass joins its workers, and Ctrl-C closes the pass. So no worker may block for as long as
 a server likes: its requests run elsewhere, and it waits for them here.
@@ -27,17 +27,21 @@ class Stopped(BaseException):
 
 
 def _stop_signal() -> threading.Event:
+    """Return the event that tells this thread to stop. Only workers have one that is ever set."""
     return getattr(threading.current_thread(), "stopped", _NEVER_SET)
 
 
 def pause(seconds: float) -> None:
-    """Sleep."""
+    """Sleep, or raise `Stopped` as soon as this worker is told to stop."""
     if _stop_signal().wait(seconds):
         raise Stopped
 
 
 def wait_until(has_happened: Callable[[float], bool]) -> None:
-    """`has_happened` blocks for at most the seconds that it is given."""
+    """Call `has_happened` until it returns True, or raise `Stopped` if told to stop.
+
+    `has_happened` takes a timeout in seconds, and must not block for longer.
+    """
     while not has_happened(_CHECK_SECONDS):
         if _stop_signal().is_set():
             raise Stopped
@@ -50,6 +54,7 @@ def acquire(lock: threading.Lock) -> None:
 
 @contextmanager
 def holding(lock: threading.Lock) -> Iterator[None]:
+    """Hold a lock within the `with` statement. The wait for it can be stopped, as in `acquire`."""
     acquire(lock)
     try:
         yield
@@ -58,7 +63,7 @@ def holding(lock: threading.Lock) -> Iterator[None]:
 
 
 def result_of(future: Future[Result]) -> Result:
-    """The future's result. It is cancelled if the wait ends early."""
+    """Wait for a future and return its result. The future is cancelled if the wait ends early."""
     done = threading.Event()
     future.add_done_callback(lambda _: done.set())
     try:
@@ -87,7 +92,10 @@ def in_background(request: Callable[[], Result]) -> Future[Result]:
 
 @atexit.register
 def _let_requests_finish() -> None:
-    # A native client, such as Arrow's, aborts the process if it returns while Python finalises.
+    """Wait briefly for running requests.
+
+    A native client, such as Arrow's, aborts the process if it returns while Python finalises.
+    """
     deadline = monotonic() + _GRACE_AT_EXIT_SECONDS
     for thread in threading.enumerate():
         if thread.name == _REQUEST_THREAD and thread.is_alive():
