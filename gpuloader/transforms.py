@@ -1,7 +1,7 @@
-"""From raw columns to model input. Each suits `Dataset.map` and a loader's `transforms`.
+"""Transforms that turn raw columns into model input.
 
-So does a function `fn(table)`, or `fn(table, rng)` if it is random. A transform can also be called
-on a table of your own.
+Each can be passed to `Dataset.map` or to a loader's `transforms`, or be called on a table of your
+own. Both places also accept a function `fn(table)`, or `fn(table, rng)` if it is random.
 """
 
 from gpuloader._transforms.augmenting import MaskItems, RandomCrop

@@ -1,10 +1,25 @@
-"""The copying, for each kind of device. `reference` says in plain array code what it must do."""
+"""The devices that build blocks: the host and CUDA GPUs.
+
+`base` declares what a device must do, and `reference` does it in plain array code.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from gpuloader._devices.base import Backend, Cutter, Device, Grids, Order, Restarted, Workload
+from gpuloader._devices.base import (
+    Backend,
+    Cutter,
+    Device,
+    Grids,
+    Order,
+    ResidentBackend,
+    Restarted,
+    ShufflingBackend,
+    StagedRows,
+    WindowRows,
+    Workload,
+)
 from gpuloader._devices.cpu.device import CpuDevice
 from gpuloader._table import Schema
 
@@ -14,7 +29,11 @@ __all__ = [
     "Device",
     "Grids",
     "Order",
+    "ResidentBackend",
     "Restarted",
+    "ShufflingBackend",
+    "StagedRows",
+    "WindowRows",
     "Workload",
     "give_back",
     "open_device",
@@ -24,12 +43,12 @@ __all__ = [
 def open_device(
     ordinal: int | None, schema: Schema, targets: Collection[str], workload: Workload, advice: str
 ) -> Device:
-    """A device for one pass. `advice` is added to the error if a GPU's memory runs out.
+    """Return a device for one pass. `advice` ends the error if a GPU's memory runs out.
 
     Loops often keep the `targets`, which therefore do not share memory with the features.
     """
     if ordinal is None:
-        return CpuDevice(schema, kept_apart=targets)
+        return CpuDevice(schema, separate_columns=targets)
     # Imported here, since CuPy is optional.
     from gpuloader._devices.cuda.check import check_kernels
     from gpuloader._devices.cuda.device import CudaDevice

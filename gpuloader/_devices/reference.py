@@ -1,4 +1,4 @@
-"""The `Backend` in plain array-API code: slow, short, and what the kernels are tested against."""
+"""A backend in plain array-API code. It is slow and short, and the kernels are tested on it."""
 
 from __future__ import annotations
 
@@ -6,80 +6,89 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from gpuloader._devices.base import Grids, Order, Restarted
+from gpuloader._devices.base import Grids, Order, Restarted, ShufflingBackend
 from gpuloader._plan import Permutation
 from gpuloader._table import Array, Column, Ragged, TensorTable
 
 
-class ReferenceBackend:
+class ReferenceBackend(ShufflingBackend[TensorTable, TensorTable]):
+    """Copies numbers and flat lists of them with the array namespace `xp`."""
+
     def __init__(self, xp: Any) -> None:
         self._xp = xp
 
     def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
-        return self._take(self._joined(pieces), self._range(start, start + rows))
+        return self._take(self._concat_tables(pieces), self._arange(start, start + rows))
 
     def stage(self, piece: TensorTable) -> TensorTable:
         return piece
 
     def join(self, staged: Sequence[TensorTable], skip: int) -> TensorTable:
-        return self.concatenate(staged, skip, sum(piece.num_rows for piece in staged) - skip)
+        rows = sum(piece.num_rows for piece in staged) - skip
+        return self.concatenate(staged, skip, rows)
 
     def gather(self, window: TensorTable, order: Order, start: int, rows: int) -> TensorTable:
         if isinstance(order, Permutation):
-            return self._take(window, order.at(self._range(start, start + rows), self._xp))
-        return self._take(window, self._xp.asarray(order[start : start + rows].astype("int64")))
+            chosen = order.at(self._arange(start, start + rows), self._xp)
+        else:
+            chosen = self._xp.asarray(order[start : start + rows].astype("int64"))
+        return self._take(window, chosen)
 
     def end_to_end(self, arrays: Sequence[Array]) -> Array:
         return self._xp.concat(arrays)
 
     def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
-        return [self._restarted(each, borders) for each in offsets]
+        return [self._restart_column(column, borders) for column in offsets]
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
-        return [self._padded(column, borders) for column in columns]
+        return [self._pad_column(column, borders) for column in columns]
 
-    def _restarted(self, offsets: Array, borders: Array) -> Restarted:
+    def _restart_column(self, offsets: Array, borders: Array) -> Restarted:
         xp = self._xp
-        batches = [offsets[a : b + 1] - offsets[a] for a, b in pairwise(borders.tolist())]
-        return Restarted(
-            xp.concat(batches),
-            [int(batch[-1]) for batch in batches],
-            [int(xp.min(_lengths(batch))) if batch.shape[0] > 1 else 0 for batch in batches],
-            [int(xp.max(_lengths(batch))) if batch.shape[0] > 1 else 0 for batch in batches],
-        )
+        batches, items, shortest, longest = [], [], [], []
+        for start, stop in pairwise(borders.tolist()):
+            batch = offsets[start : stop + 1] - offsets[start]
+            has_rows = stop > start
+            batches.append(batch)
+            items.append(int(batch[-1]))
+            shortest.append(int(xp.min(_lengths(batch))) if has_rows else 0)
+            longest.append(int(xp.max(_lengths(batch))) if has_rows else 0)
+        return Restarted(xp.concat(batches), items, shortest, longest)
 
-    def _padded(self, grids: Grids, borders: Array) -> Array:
-        lists, widths, starts, is_left, value = grids
-        xp, item_shape = self._xp, lists.values.shape[1:]
-        blank = xp.astype(xp.full((1, *item_shape), value), lists.values.dtype)
-        values = xp.concat([blank, lists.values])
-        padded = xp.repeat(blank, int(starts[-1]), axis=0)
-        for batch, (a, b) in enumerate(pairwise(borders.tolist())):
-            first, stop = lists.offsets[a:b, None], lists.offsets[a + 1 : b + 1, None]
-            width = int(widths[batch])
-            cells = (stop - width if is_left else first) + self._range(0, width)
-            is_item = xp.astype((cells >= first) & (cells < stop), xp.int64)
-            cells = xp.reshape((cells + 1) * is_item, (-1,))
-            start = int(starts[batch])
-            padded[start : start + cells.shape[0], ...] = xp.take(values, cells, axis=0)
-        return padded
+    def _pad_column(self, grids: Grids, borders: Array) -> Array:
+        xp = self._xp
+        lists = grids.lists
+        item_shape = lists.values.shape[1:]
+        blank = xp.astype(xp.full((1, *item_shape), grids.value), lists.values.dtype)
+        values = xp.concat([blank, lists.values])  # index 0 is the padding
+        result = xp.repeat(blank, int(grids.starts[-1]), axis=0)
+        for batch, (first_row, stop_row) in enumerate(pairwise(borders.tolist())):
+            width = int(grids.widths[batch])
+            list_starts = lists.offsets[first_row:stop_row, None]
+            list_stops = lists.offsets[first_row + 1 : stop_row + 1, None]
+            first_items = list_stops - width if grids.is_left else list_starts
+            items = first_items + self._arange(0, width)  # for each cell of the batch's grid
+            is_in_list = (items >= list_starts) & (items < list_stops)
+            indices = xp.reshape(xp.where(is_in_list, items + 1, xp.zeros_like(items)), (-1,))
+            start = int(grids.starts[batch])
+            result[start : start + indices.shape[0], ...] = xp.take(values, indices, axis=0)
+        return result
 
-    def _range(self, start: int, stop: int) -> Array:
+    def _arange(self, start: int, stop: int) -> Array:
         return self._xp.arange(start, stop, dtype=self._xp.int64)
 
-    def _offsets(self, lengths: Array) -> Array:
+    def _offsets_of(self, lengths: Array) -> Array:
         return self._xp.cumulative_sum(lengths, include_initial=True)
 
-    def _joined(self, pieces: Sequence[TensorTable]) -> TensorTable:
+    def _concat_tables(self, pieces: Sequence[TensorTable]) -> TensorTable:
         xp = self._xp
         columns: dict[str, Column] = {}
         for name in pieces[0]:
             parts = [piece[name] for piece in pieces]
             if isinstance(parts[0], Ragged):
-                offsets = self._offsets(xp.concat([_lengths(part.offsets) for part in parts]))
-                columns[name] = Ragged._unchecked(
-                    xp.concat([part.values for part in parts]), offsets
-                )
+                values = xp.concat([part.values for part in parts])
+                lengths = xp.concat([_lengths(part.offsets) for part in parts])
+                columns[name] = Ragged._unchecked(values, self._offsets_of(lengths))
             else:
                 columns[name] = xp.concat(parts)
         return TensorTable._unchecked(columns, sum(piece.num_rows for piece in pieces))
@@ -93,9 +102,10 @@ class ReferenceBackend:
         if not isinstance(column, Ragged):
             return xp.take(column, rows, axis=0)
         lengths = xp.take(_lengths(column.offsets), rows)
-        offsets = self._offsets(lengths)
-        shifts = xp.repeat(xp.take(column.offsets, rows) - offsets[:-1], lengths)
-        items = self._range(0, shifts.shape[0]) + shifts
+        offsets = self._offsets_of(lengths)
+        old_starts = xp.take(column.offsets, rows)
+        shifts = xp.repeat(old_starts - offsets[:-1], lengths)
+        items = self._arange(0, shifts.shape[0]) + shifts
         return Ragged._unchecked(xp.take(column.values, items, axis=0), offsets)
 
 

@@ -1,4 +1,7 @@
-"""Other libraries' tables as Arrow, or left on their GPU, without importing those libraries."""
+"""Converts other libraries' tables to Arrow, without importing those libraries.
+
+Columns that are on a GPU stay there.
+"""
 
 from __future__ import annotations
 
@@ -17,26 +20,30 @@ from gpuloader._table.arrow import column_to_arrow
 from gpuloader._table.checking import checked_lists, require_sound_offsets
 from gpuloader._table.device_table import DeviceColumn, DeviceTable, served_field, with_columns
 from gpuloader._table.devices import as_array, is_on_gpu, require_cuda, to_device
-from gpuloader._table.ragged import Ragged, checked_array, nested, unnested
+from gpuloader._table.ragged import Ragged, as_column_array, nested, unnested
 from gpuloader._table.text import to_json
 
 
 def is_table(data: Any) -> bool:
-    """Whether it has `named_columns`."""
+    """Return whether `data` is something that `named_columns` can take apart."""
     is_frame = any(is_a(data, module, "DataFrame") for module in ("pandas", "polars", "cudf"))
     return is_frame or isinstance(data, pa.Table | pa.RecordBatch | Mapping)
 
 
 def named_columns(data: Any) -> dict[str, Any] | None:
-    """The columns of a table, dataframe or mapping, unconverted; None for anything else."""
+    """Return the unconverted columns of a table, dataframe or mapping, or else None."""
     if isinstance(data, pa.Table | pa.RecordBatch):
-        names, columns = data.column_names, data.columns
+        names = data.column_names
+        columns = data.columns
     elif is_a(data, "polars", "DataFrame"):
-        names, columns = data.columns, data.get_columns()
+        names = data.columns
+        columns = data.get_columns()
     elif is_a(data, "cudf", "DataFrame"):
-        names, columns = list(map(str, data.columns)), [data[name] for name in data.columns]
+        names = [str(name) for name in data.columns]
+        columns = [data[name] for name in data.columns]
     elif is_a(data, "pandas", "DataFrame") or isinstance(data, Mapping):
-        names, columns = [str(name) for name in data], [column for _, column in data.items()]
+        names = [str(name) for name in data]
+        columns = [column for _, column in data.items()]
     else:
         return None
     require_unique(names)
@@ -44,18 +51,19 @@ def named_columns(data: Any) -> dict[str, Any] | None:
 
 
 def is_pandas_index(name: str) -> bool:
-    """Whether pandas or dask made this name up, to store an index that had none."""
+    """Return whether pandas or Dask made this name up, to store an index that had none."""
     return bool(re.fullmatch(r"__index_level_[0-9]+__|__null_dask_index__", name))
 
 
 def require_unique(names: Iterable[str]) -> None:
+    """Raise a `DataError` if two columns have the same name."""
     for name, count in Counter(names).items():
         if count > 1:
             raise DataError(f"{count} columns are called {name!r}; give each its own name")
 
 
 def require_equal_lengths(columns: Mapping[str, Any]) -> int:
-    """The number of rows."""
+    """Return the number of rows, or raise a `DataError` if the columns differ in length."""
     first = next(iter(columns), "")
     for name, column in columns.items():
         if len(column) != len(columns[first]):
@@ -67,25 +75,26 @@ def require_equal_lengths(columns: Mapping[str, Any]) -> int:
 
 
 def to_table(columns: Mapping[str, Any], objects: Collection[str] = ()) -> pa.Table | DeviceTable:
-    """Columns of any common kind as one table, sharing their memory where that is possible.
+    """Convert columns of any common kind to one table, sharing their memory where possible.
 
-    Those named in `objects` hold any Python values, or JSON if they are Arrow's already.
+    The columns named in `objects` hold any Python values, or JSON if they are Arrow arrays already.
     """
     columns = {
         name: _as_json(column, name) if name in objects else column
         for name, column in columns.items()
     }
     on_gpu = [column for column in columns.values() if _is_on_gpu(column)]
-    with _quiet(on_gpu[0]) if on_gpu else nullcontext():
+    with _synchronizing_gpu_of(on_gpu[0]) if on_gpu else nullcontext():
         columns = checked_lists(columns)
-        converted = {name: _converted(name, column) for name, column in columns.items()}
+        converted = {name: _convert_column(name, column) for name, column in columns.items()}
     require_equal_lengths(converted)
     if not any(isinstance(column, DeviceColumn) for column in converted.values()):
         return pa.table(converted)
     return with_columns(DeviceTable({}), converted)
 
 
-def _converted(name: str, column: Any) -> Any:
+def _convert_column(name: str, column: Any) -> Any:
+    """Convert one column to Arrow, or to a `DeviceColumn` if it can stay on its GPU."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
         require_sound_offsets(name, column)
     try:
@@ -99,47 +108,63 @@ def _converted(name: str, column: Any) -> Any:
 
 
 def _as_json(column: Any, name: str) -> Any:
+    """Encode a column of Python values as JSON text. Arrow or Polars text is JSON already."""
     if isinstance(column, pa.Array | pa.ChunkedArray) or is_a(column, "polars", "Series"):
         return column
     column = checked_lists({name: column})[name]
     return to_json(column.tolist() if hasattr(column, "tolist") else column, name)
 
 
-def _values(column: Any) -> Any:
-    return unnested(column)[0]
+def _leaf_values(column: Any) -> Any:
+    values, _ = unnested(column)
+    return values
 
 
 def _is_on_gpu(column: Any) -> bool:
-    return is_a(column, "cudf", "Series") or is_on_gpu(_values(column))
+    return is_a(column, "cudf", "Series") or is_on_gpu(_leaf_values(column))
 
 
 @contextmanager
-def _quiet(column: Any) -> Iterator[None]:
-    """Wait for the column's GPU: its data may come from any stream, and is read on others."""
+def _synchronizing_gpu_of(column: Any) -> Iterator[None]:
+    """Make the column's GPU current, and wait for it before and after the `with` statement.
+
+    The data may have been written on any stream, and will be read on others.
+    """
     cupy = require_cuda()
-    is_cudf = is_a(column, "cudf", "Series")  # cuDF works on the current device only
-    with cupy.cuda.Device() if is_cudf else as_array(_values(column)).device as device:
+    if is_a(column, "cudf", "Series"):
+        device = cupy.cuda.Device()  # cuDF works on the current device only
+    else:
+        device = as_array(_leaf_values(column)).device
+    with device:
         device.synchronize()
         yield
         device.synchronize()
 
 
 def _from_gpu(name: str, column: Any) -> DeviceColumn | pa.Array:
+    """View a GPU column as a `DeviceColumn`, or copy it to Arrow if its type needs that."""
     if is_a(column, "cudf", "Series"):
-        from gpuloader._table.cudf import column_from_cudf, require_empty_null_lists
+        return _from_cudf(name, column)
+    values, levels = unnested(column)
+    if len(levels) > 1:  # a `DeviceColumn` cannot hold lists of lists
+        host_levels = [to_device(offsets, None) for offsets in levels]
+        return column_to_arrow(nested(to_device(values, None), host_levels))
+    cupy = require_cuda()
+    values = cupy.ascontiguousarray(as_column_array(values, "it"))
+    if not levels:
+        return DeviceColumn(values)
+    return DeviceColumn(values, offsets=cupy.ascontiguousarray(levels[0]))
 
-        if not (field := served_field(name, column.head(0).to_arrow().type)):
-            return column.to_arrow()
-        view = column_from_cudf(column.to_pylibcudf()[0], field)
-        require_empty_null_lists(view)
-        return view
-    values, offsets = unnested(column)
-    if len(offsets) > 1:  # only Arrow's side knows lists of lists
-        return column_to_arrow(
-            nested(to_device(values, None), [to_device(each, None) for each in offsets])
-        )
-    contiguous = require_cuda().ascontiguousarray
-    return DeviceColumn(contiguous(checked_array(values, "it")), None, *map(contiguous, offsets))
+
+def _from_cudf(name: str, series: Any) -> DeviceColumn | pa.Array:
+    from gpuloader._table.cudf import column_from_cudf, require_empty_null_lists
+
+    field = served_field(name, series.head(0).to_arrow().type)
+    if field is None:
+        return series.to_arrow()
+    view = column_from_cudf(series.to_pylibcudf()[0], field)
+    require_empty_null_lists(view)
+    return view
 
 
 def _to_arrow(column: Any) -> pa.Array | pa.ChunkedArray:
@@ -163,5 +188,9 @@ def _to_arrow(column: Any) -> pa.Array | pa.ChunkedArray:
 
 
 def is_a(data: Any, module: str, class_name: str) -> bool:
-    # Whoever made `data` has imported its library already.
-    return isinstance(data, getattr(sys.modules.get(module), class_name, ()))
+    """Return whether `data` is an instance of `module.class_name`, without importing the module.
+
+    If it is one, whoever made it has imported the module already.
+    """
+    cls = getattr(sys.modules.get(module), class_name, None)
+    return cls is not None and isinstance(data, cls)

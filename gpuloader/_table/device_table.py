@@ -1,4 +1,4 @@
-"""What a source reads on a GPU: the counterpart of an Arrow table, before casts and fills."""
+"""The GPU counterpart of an Arrow table: what a source reads there, before casts and fills."""
 
 from __future__ import annotations
 
@@ -18,11 +18,14 @@ from gpuloader._table.schema import Field
 
 @dataclass(frozen=True)
 class DeviceColumn:
-    """CuPy arrays. `nulls` marks values; `offsets`, for lists, may cover only some of them.
+    """A column of numbers, or of lists of numbers, as CuPy arrays.
 
-    `null_lists` marks rows, which `offsets` already shows as empty.
-    If it `is_exact`, `offsets` cover all the values and `nulls` marks at least one.
-    The GPU need then not be asked, nor waited for.
+    Attributes:
+        nulls: True for each value that is null.
+        offsets: Given for lists. They may span only some of the values.
+        null_lists: True for each row that is a null list. `offsets` shows those as empty.
+        is_exact: A promise that `offsets` span all the values, and that `nulls`, if given, has at
+            least one True. The GPU then need not be asked, nor waited for.
     """
 
     values: Array
@@ -36,105 +39,123 @@ class DeviceColumn:
 
     @property
     def type(self) -> pa.DataType:
+        """The column's Arrow type."""
         item = pa.from_numpy_dtype(self.values.dtype)
         for size in reversed(self.values.shape[1:]):
             item = pa.list_(item, size)
         return item if self.offsets is None else pa.large_list(item)
 
     def slice(self, start: int, length: int) -> DeviceColumn:
-        def rows_of(marks: Array | None) -> Array | None:
-            return None if marks is None else marks[start : start + length]
-
+        """Return a view of up to `length` rows from `start`."""
         if start == 0 and length >= len(self):
             return self
+        stop = start + length
         if self.offsets is None:
-            return DeviceColumn(rows_of(self.values), rows_of(self.nulls))
-        offsets = self.offsets[start : start + length + 1]
-        return replace(self, offsets=offsets, null_lists=rows_of(self.null_lists), is_exact=False)
+            nulls = None if self.nulls is None else self.nulls[start:stop]
+            return DeviceColumn(self.values[start:stop], nulls)
+        offsets = self.offsets[start : stop + 1]
+        null_lists = None if self.null_lists is None else self.null_lists[start:stop]
+        return replace(self, offsets=offsets, null_lists=null_lists, is_exact=False)
 
     def copied(self) -> DeviceColumn:
-        """Its own rows only, in new memory on the current stream."""
+        """Copy just this column's rows to new memory, on the current stream."""
         if self.offsets is None:
-            return replace(self, values=self.values.copy(), nulls=_copy_of(self.nulls))
-        offsets = self._own_offsets()
-        return replace(
-            self.items().copied(),
-            offsets=offsets.copy() if offsets is self.offsets else offsets,
-            null_lists=_copy_of(self.null_lists),
-        )
+            return replace(self, values=self.values.copy(), nulls=_copy_mask(self.nulls))
+        offsets = self._offsets_from_zero()
+        if offsets is self.offsets:
+            offsets = offsets.copy()
+        items = self.items().copied()
+        return replace(items, offsets=offsets, null_lists=_copy_mask(self.null_lists))
 
     def items(self) -> DeviceColumn:
-        """What the lists hold, end to end. Waits for the current stream."""
+        """Return the items of all the lists, end to end. It waits for the current stream."""
         assert self.offsets is not None
         if self.is_exact:
             return DeviceColumn(self.values, self.nulls, is_exact=True)
         with self.offsets.device:
-            first, last = int(self.offsets[0]), int(self.offsets[-1])
-        return DeviceColumn(self.values, self.nulls).slice(first, last - first)
+            start, stop = int(self.offsets[0]), int(self.offsets[-1])
+        return DeviceColumn(self.values, self.nulls).slice(start, stop - start)
 
     def lengths(self) -> Array:
-        """Of the lists that are not null."""
+        """Return the lengths of the lists that are not null."""
         assert self.offsets is not None
         lengths = self.offsets[1:] - self.offsets[:-1]
         return lengths if self.null_lists is None else lengths[~self.null_lists]
 
-    def as_rows_of(self, size: int) -> DeviceColumn:
-        """Lists of that length as an axis. All the items of a null list are null."""
-        items, xp = self.items(), namespace_of(self.values)
+    def to_dense(self, size: int) -> DeviceColumn:
+        """Turn lists that all have `size` items into an axis. A null list gives null items."""
+        items = self.items()
         shape = (len(self), size, *self.values.shape[1:])
         if self.null_lists is None:
             nulls = None if items.nulls is None else items.nulls.reshape(shape)
             return DeviceColumn(items.values.reshape(shape), nulls)
+        xp = namespace_of(self.values)
         is_present = ~self.null_lists
         present_shape = (int(is_present.sum()), *shape[1:])
-        values, nulls = xp.zeros(shape, self.values.dtype), xp.ones(shape, bool)
+        values = xp.zeros(shape, self.values.dtype)
         values[is_present] = items.values.reshape(present_shape)
+        nulls = xp.ones(shape, bool)
         nulls[is_present] = False if items.nulls is None else items.nulls.reshape(present_shape)
         return DeviceColumn(values, nulls)
 
     def masks(self) -> list[Column]:
-        """What is null: among the rows, and for lists also among their items."""
-        marks = self.nulls if self.offsets is None else self.null_lists
-        if marks is None:
-            shape = self.values.shape if self.offsets is None else (len(self),)
-            marks = namespace_of(self.values).zeros(shape, bool)
+        """Return the null mask of the rows and, for lists, also that of their items."""
+        xp = namespace_of(self.values)
         if self.offsets is None:
-            return [marks]
-        return [marks, Ragged._unchecked(self.items().masks()[0], self._own_offsets())]
+            return [xp.zeros(self.values.shape, bool) if self.nulls is None else self.nulls]
+        row_mask = xp.zeros((len(self),), bool) if self.null_lists is None else self.null_lists
+        (item_mask,) = self.items().masks()
+        return [row_mask, Ragged._unchecked(item_mask, self._offsets_from_zero())]
 
-    def _own_offsets(self) -> Array:
+    def _offsets_from_zero(self) -> Array:
+        """Return the offsets as a `Ragged` needs them: int64, and starting at 0."""
         assert self.offsets is not None
         offsets = self.offsets if self.is_exact else self.offsets - self.offsets[:1]
         return offsets.astype(np.int64, copy=False)
 
     def view_without_copy(self, field: Field) -> Column | None:
-        """The column itself, if it is what `field` describes with no cast and no fill."""
+        """Return these arrays as a column of `field`, or None if that needs a cast or a fill."""
         values, offsets = self.values, self.offsets
-        found = values.dtype, values.shape[1:], int(offsets is not None)
-        if self.nulls is not None or found != (field.dtype, field.shape, field.depth):
+        depth = 0 if offsets is None else 1
+        has_type = (values.dtype, values.shape[1:], depth) == (
+            field.dtype,
+            field.shape,
+            field.depth,
+        )
+        if self.nulls is not None or not has_type:
             return None
         if offsets is None:
             return values
         return Ragged._unchecked(values, offsets) if offsets.dtype == np.int64 else None
 
     def values_in(self, borders: list[int]) -> list[int]:
-        """How many values the rows between each two borders have. Waits for the current stream."""
-        items = np.array(borders)
+        """Count the numbers in the rows between each two `borders`.
+
+        It waits for the current stream.
+        """
+        item_borders = np.array(borders)
         if self.offsets is not None:
+            xp = namespace_of(self.offsets)
             with self.offsets.device:
-                items = self.offsets[namespace_of(self.offsets).asarray(items)].get()
-        return (np.diff(items).astype(np.int64) * math.prod(self.values.shape[1:])).tolist()
+                item_borders = self.offsets[xp.asarray(item_borders)].get()
+        item_counts = np.diff(item_borders).astype(np.int64)
+        return (item_counts * math.prod(self.values.shape[1:])).tolist()
 
     def to_column(self, field: Field, fill: Any = None) -> Column:
+        """Convert to a column of `field`, casting the values and filling the nulls."""
         if self.offsets is not None:
-            return Ragged._unchecked(self.items().to_column(field, fill), self._own_offsets())
+            values = self.items().to_column(field, fill)
+            return Ragged._unchecked(values, self._offsets_from_zero())
         has_nulls = self.nulls is not None and (self.is_exact or bool(self.nulls.any()))
         return cast_and_fill(self.values, self.nulls if has_nulls else None, field, fill)
 
 
 @dataclass(frozen=True)
 class DeviceTable:
-    """The few methods of `pa.Table` that sources use. Some columns may be Arrow's, on the host."""
+    """A table on a GPU, with the few methods of `pa.Table` that sources use.
+
+    Some of its columns may be Arrow arrays on the host.
+    """
 
     columns: dict[str, DeviceColumn | pa.ChunkedArray]
 
@@ -147,40 +168,50 @@ class DeviceTable:
 
     @property
     def device(self) -> int:
-        columns = {
-            name: each for name, each in self.columns.items() if isinstance(each, DeviceColumn)
+        """The ordinal of the GPU that its columns are on."""
+        gpu_values = {
+            name: column.values
+            for name, column in self.columns.items()
+            if isinstance(column, DeviceColumn)
         }
-        return common_device({name: each.values for name, each in columns.items()}) or 0
+        return common_device(gpu_values) or 0
 
     @property
     def schema(self) -> pa.Schema:
         return pa.schema({name: column.type for name, column in self.columns.items()})
 
     def slice(self, start: int, length: int) -> DeviceTable:
-        return DeviceTable({name: each.slice(start, length) for name, each in self.columns.items()})
+        columns = {name: column.slice(start, length) for name, column in self.columns.items()}
+        return DeviceTable(columns)
 
     def copied(self) -> DeviceTable:
-        """With the GPU's columns in new memory. The old is read until the stream has run."""
+        """Copy the GPU's columns to new memory. The old memory is read until the stream has run."""
         columns = {
-            name: each.copied() if isinstance(each, DeviceColumn) else each
-            for name, each in self.columns.items()
+            name: column.copied() if isinstance(column, DeviceColumn) else column
+            for name, column in self.columns.items()
         }
         return DeviceTable(columns)
 
 
-def _copy_of(marks: Array | None) -> Array | None:
-    return None if marks is None else marks.copy()
+def _copy_mask(mask: Array | None) -> Array | None:
+    return None if mask is None else mask.copy()
 
 
 def served_field(name: str, arrow_type: pa.DataType) -> Field | None:
-    """The field of a column of numbers or of lists of them; None for what Arrow must convert."""
+    """Return the field of a column that a `DeviceColumn` can hold: numbers, or lists of them.
+
+    For any other type it returns None, and Arrow must convert the column.
+    """
     is_list = pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type)
-    dtype = NUMBER_DTYPES.get((arrow_type.value_type if is_list else arrow_type).id)
-    return None if dtype is None or dtype == np.float16 else Field(name, dtype, depth=int(is_list))
+    value_type = arrow_type.value_type if is_list else arrow_type
+    dtype = NUMBER_DTYPES.get(value_type.id)
+    if dtype is None or dtype == np.float16:
+        return None
+    return Field(name, dtype, depth=1 if is_list else 0)
 
 
-def with_columns(table: pa.Table | DeviceTable, more: dict[str, Any]) -> Any:
-    """`table` with host columns added, or put in the place of those of the same name."""
+def with_columns(table: pa.Table | DeviceTable, more: dict[str, Any]) -> pa.Table | DeviceTable:
+    """Return `table` with `more` columns, which replace any that have the same name."""
     if not more:
         return table
     chunked = {
@@ -189,4 +220,5 @@ def with_columns(table: pa.Table | DeviceTable, more: dict[str, Any]) -> Any:
     }
     if isinstance(table, DeviceTable):
         return DeviceTable(table.columns | chunked)
-    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | chunked)
+    existing = dict(zip(table.column_names, table.columns, strict=True))
+    return pa.table(existing | chunked)

@@ -1,4 +1,7 @@
-"""Where arrays live. A device is a CUDA ordinal, or None for the host."""
+"""Finds which device an array is on, and moves it to another.
+
+A device is a CUDA ordinal, or None for the host.
+"""
 
 from __future__ import annotations
 
@@ -13,25 +16,33 @@ import numpy as np
 
 from gpuloader._base.errors import one_line
 
-_HELD: ContextVar[list[object] | None] = ContextVar("held", default=None)
+# What `keep_alive` has been given within the current `keep_alive_scope`, if there is one.
+_KEPT_ALIVE: ContextVar[list[object] | None] = ContextVar("kept alive", default=None)
 
 
 def parse_device(device: Any) -> int | Literal["current"] | None:
-    """From "cpu", "cuda" or "cuda:1", or torch's or TensorFlow's spelling of one."""
+    """Parse "cpu", "cuda" or "cuda:1", or torch's or TensorFlow's spelling of one.
+
+    A GPU without a number gives "current".
+    """
     match = re.fullmatch(r"/?(?:device:)?(cpu|cuda|gpu)(?::([0-9]+))?", str(device).lower())
     if not match:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    if match[1] == "cpu":
+    kind, ordinal = match.groups()
+    if kind == "cpu":
         return None
-    return int(match[2]) if match[2] else "current"
+    return int(ordinal) if ordinal else "current"
 
 
 def ordinal_of(device: Any) -> int | None:
-    """As `parse_device`, of a device that can be used now."""
-    if (parsed := parse_device(device)) is None:
+    """Parse a device's name and return its ordinal. It is an error if the GPU cannot be used."""
+    parsed = parse_device(device)
+    if parsed is None:
         return None
-    cupy = require_cuda(0 if parsed == "current" else parsed)
-    return cupy.cuda.runtime.getDevice() if parsed == "current" else parsed
+    if parsed == "current":
+        return require_cuda().cuda.runtime.getDevice()
+    require_cuda(parsed)
+    return parsed
 
 
 def device_name(device: int | None) -> str:
@@ -39,25 +50,26 @@ def device_name(device: int | None) -> str:
 
 
 def why_no_cupy() -> str | None:
-    """What keeps us from using CuPy at all, if anything does. It does not start CUDA."""
+    """Return why CuPy cannot be used at all, or None if it can. It does not start CUDA."""
     try:
         import cupy  # noqa: F401
     except ImportError as error:
         if error.name == "cupy":
             return "CuPy is not installed; install the extra gpuloader[cuda12] or gpuloader[cuda13]"
         return f"CuPy does not import ({one_line(error)})"
-    if _is_too_old(np.__version__):
+    if _is_numpy_too_old(np.__version__):
         return "NumPy is older than 2.1; install the extra gpuloader[cuda12] or gpuloader[cuda13]"
     return None
 
 
 @cache
-def _is_too_old(numpy_version: str) -> bool:
-    return np.lib.NumpyVersion(numpy_version) < "2.1.0"  # the kernels' check is in the array API
+def _is_numpy_too_old(numpy_version: str) -> bool:
+    # The CUDA kernels are checked against a reference that uses NumPy's array API.
+    return np.lib.NumpyVersion(numpy_version) < "2.1.0"
 
 
 def why_no_cuda(device: int = 0) -> str | None:
-    """What keeps CuPy from using `device`, if anything does."""
+    """Return why CuPy cannot use `device`, or None if it can."""
     if reason := why_no_cupy():
         return reason
     import cupy
@@ -70,7 +82,7 @@ def why_no_cuda(device: int = 0) -> str | None:
 
 
 def require_cuda(device: int = 0) -> Any:
-    """CuPy, or an error that says why `device` cannot be used."""
+    """Return the `cupy` module, or raise an error that says why `device` cannot be used."""
     if reason := why_no_cuda(device):
         raise ValueError(f"cannot use {device_name(device)}: {reason}")
     import cupy
@@ -83,14 +95,17 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def as_array(data: Any) -> Any:
-    """A NumPy array, or a CuPy array for what is on a GPU."""
+    """Return `data` as a NumPy array, or as a CuPy array if it is on a GPU."""
     if not is_on_gpu(data):
         return np.asarray(data)
     cupy = require_cuda()
     if isinstance(data, cupy.ndarray):
         return data
-    # `asarray` would copy it to the current GPU, if it is on another.
-    with cupy.cuda.Device(data.__dlpack_device__()[1] if hasattr(data, "__dlpack__") else None):
+    # `asarray` copies to the current GPU, so the data's GPU is made current.
+    ordinal = None
+    if hasattr(data, "__dlpack__"):
+        _, ordinal = data.__dlpack_device__()
+    with cupy.cuda.Device(ordinal):
         return cupy.asarray(data)
 
 
@@ -99,14 +114,18 @@ def device_of(array: Any) -> int | None:
 
 
 def common_device(arrays: Mapping[str, Any]) -> int | None:
-    names = {device_of(array): name for name, array in arrays.items()}
-    if len(names) > 1:
-        places = " and ".join(f"{name!r} is on {device_name(each)}" for each, name in names.items())
-        raise ValueError(f"{places}; move the columns to one device")
-    return next(iter(names), None)
+    """Return the device that all the named arrays are on. Several devices are an error."""
+    name_by_device = {device_of(array): name for name, array in arrays.items()}
+    if len(name_by_device) > 1:
+        places = [
+            f"{name!r} is on {device_name(device)}" for device, name in name_by_device.items()
+        ]
+        raise ValueError(f"{' and '.join(places)}; move the columns to one device")
+    return next(iter(name_by_device), None)
 
 
 def namespace_of(array: Any) -> Any:
+    """Return the module that works on `array`: `numpy` or `cupy`."""
     if isinstance(array, np.ndarray):
         return np
     import cupy
@@ -115,7 +134,7 @@ def namespace_of(array: Any) -> Any:
 
 
 def to_device(array: Any, device: int | None) -> Any:
-    """`array` on `device`, ready on that device's current stream."""
+    """Return `array` on `device`, copied if necessary, and ready on the current stream there."""
     if device_of(array) == device:
         return array
     if not isinstance(array, np.ndarray):
@@ -129,37 +148,41 @@ def to_device(array: Any, device: int | None) -> Any:
 
 
 def to_device_unpooled(array: Any, device: int) -> Any:
-    """As `to_device`, but not in memory from a pass's own pool, since it outlives the pass."""
+    """Move an array that must outlive the pass to a GPU, outside the pass's memory pool."""
     cupy = require_cuda(device)
     with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
         return to_device(array, device)
 
 
 def using_device(device: int | None) -> AbstractContextManager[Any]:
-    """Makes `device` the current one."""
+    """Return a context manager that makes `device` current. For the host it does nothing."""
     return nullcontext() if device is None else require_cuda(device).cuda.Device(device)
 
 
 @contextmanager
-def keeping_alive() -> Iterator[None]:
-    """What this thread passes to `keep_alive` stays alive until the block ends."""
-    token = _HELD.set([])
+def keep_alive_scope() -> Iterator[None]:
+    """Hold whatever this thread passes to `keep_alive`, until the `with` statement ends."""
+    token = _KEPT_ALIVE.set([])
     try:
         yield
     finally:
-        _HELD.reset(token)
+        _KEPT_ALIVE.reset(token)
 
 
 def is_keeping_alive() -> bool:
-    return _HELD.get() is not None
+    """Return whether this thread is within a `keep_alive_scope`."""
+    return _KEPT_ALIVE.get() is not None
 
 
 def keep_alive(owner: object) -> None:
-    """For memory that queued work reads, and that its library would reuse once it is dropped."""
-    if (held := _HELD.get()) is not None:
-        held.append(owner)
+    """Hold `owner` until the current `keep_alive_scope` ends.
+
+    It is for memory that queued GPU work reads, and that its library would reuse once dropped.
+    """
+    if (owners := _KEPT_ALIVE.get()) is not None:
+        owners.append(owner)
 
 
 def to_dlpack(array: Any) -> Any:
-    """A capsule for an array that is complete, so that no stream needs to wait for it."""
+    """Return a DLPack capsule for an array that is complete, so that no stream waits for it."""
     return array.__dlpack__() if isinstance(array, np.ndarray) else array.__dlpack__(stream=-1)

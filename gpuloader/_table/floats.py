@@ -1,6 +1,7 @@
 """Casts between float32 and float64 that are exact on a GPU too.
 
-CuPy compiles every kernel to flush float32 subnormals to zero, so ours make those from their bits.
+CuPy compiles every kernel to flush float32 subnormals to zero. The kernels here therefore convert
+subnormals through their bits.
 """
 
 from __future__ import annotations
@@ -40,16 +41,18 @@ _KERNEL_NAMES = {("float32", "float64"): "widen", ("float64", "float32"): "narro
 
 
 def cast_exactly(values: Array, dtype: Any) -> Array:
-    """A copy as `dtype`, with the values that NumPy's `astype` gives."""
+    """Return a copy as `dtype`, with the values that NumPy's `astype` gives."""
     if isinstance(values, np.ndarray) or not values.size:
         return values.astype(dtype)
-    if not (name := _KERNEL_NAMES.get((values.dtype.name, np.dtype(dtype).name))):
+    kernel_name = _KERNEL_NAMES.get((values.dtype.name, np.dtype(dtype).name))
+    if kernel_name is None:
         return values.astype(dtype)
     import cupy
 
     result = cupy.empty(values.shape, dtype)
+    thread_blocks = (values.size + _THREADS - 1) // _THREADS
     arguments = cupy.ascontiguousarray(values), result, np.int64(values.size)
-    _kernel(name)((-(-values.size // _THREADS),), (_THREADS,), arguments)
+    _kernel(kernel_name)((thread_blocks,), (_THREADS,), arguments)
     return result
 
 

@@ -1,9 +1,9 @@
-"""From an Arrow type to the columns that it gives: one for each leaf of its structs."""
+"""Flattens an Arrow type into its leaves. Each leaf of its structs and maps becomes a column."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,29 +15,41 @@ from gpuloader._table.schema import TEXT, Field, Item
 # A column's name, then those of the struct fields on the way to a leaf.
 Path: TypeAlias = tuple[str, ...]
 
+# These tables are keyed by Arrow's type id, which ignores parameters such as a time unit.
 _NUMBERS = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 NUMBER_DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _NUMBERS)}
 _TEXT_KINDS = {
-    **dict.fromkeys([pa.string().id, pa.large_string().id, pa.string_view().id], "string"),
-    **dict.fromkeys([pa.binary().id, pa.large_binary().id, pa.binary_view().id], "binary"),
-    pa.binary(1).id: "binary",
+    pa.string().id: "string",
+    pa.large_string().id: "string",
+    pa.string_view().id: "string",
+    pa.binary().id: "binary",
+    pa.large_binary().id: "binary",
+    pa.binary_view().id: "binary",
+    pa.binary(1).id: "binary",  # of any fixed size
 }
 _TIME_KINDS = {
     pa.timestamp("s").id: "timestamp",
     pa.duration("s").id: "duration",
-    **dict.fromkeys([pa.date32().id, pa.date64().id], "date"),
-    **dict.fromkeys([pa.time32("s").id, pa.time64("ns").id], "time"),
+    pa.date32().id: "date",
+    pa.date64().id: "date",
+    pa.time32("s").id: "time",
+    pa.time64("ns").id: "time",
 }
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 class Leaf(NamedTuple):
-    """`levels` has each list around the leaf, outermost first: its size, or None if that varies."""
+    """A leaf of an Arrow type, and the way to it.
+
+    Attributes:
+        levels: For each list around the leaf, outermost first, its size, or None if that varies.
+        separable: Whether Arrow can read the leaf without its siblings.
+    """
 
     path: Path
     levels: tuple[int | None, ...]
     type: pa.DataType
-    separable: bool = True  # whether Arrow can read it without its siblings
+    separable: bool = True
     nullable: bool = True
 
     @property
@@ -46,11 +58,13 @@ class Leaf(NamedTuple):
 
     @property
     def is_untyped(self) -> bool:
+        """Whether it has Arrow's null type, as a column of only nulls does."""
         return pa.types.is_null(self.type)
 
     def item(self) -> Item:
-        """What the leaf's values become, or an error if they cannot be loaded."""
-        if len(self.path) - 1 + len(self.levels) > MAX_NESTING:
+        """Return the type that the leaf's values are loaded as, or raise if they cannot be."""
+        struct_depth = len(self.path) - 1
+        if struct_depth + len(self.levels) > MAX_NESTING:
             raise DataError(
                 f"column {self.path[0]!r} is nested more than {MAX_NESTING} deep; "
                 "leave it out with columns="
@@ -63,8 +77,12 @@ class Leaf(NamedTuple):
         )
 
     def field(self, item: Item | None = None) -> Field:
-        """Only the innermost fixed sizes, and only of numbers, can be axes of an array."""
-        item, depth = item or self.item(), len(self.levels)
+        """Return the column that the leaf becomes, with values of type `item` if that is given.
+
+        The innermost fixed-size lists of numbers become axes. All other lists stay lists.
+        """
+        item = item or self.item()
+        depth = len(self.levels)
         while depth and item.dtype != TEXT and self.levels[depth - 1] is not None:
             depth -= 1
         shape = tuple(size or 0 for size in self.levels[depth:])
@@ -72,12 +90,14 @@ class Leaf(NamedTuple):
 
 
 def item_of(arrow_type: pa.DataType) -> Item | None:
+    """Return the type that values of an Arrow leaf type are loaded as, or None if they cannot."""
     if arrow_type.id in NUMBER_DTYPES:
         return Item(NUMBER_DTYPES[arrow_type.id])
     if arrow_type.id in _TEXT_KINDS:
         return Item(TEXT, _TEXT_KINDS[arrow_type.id])
     if arrow_type.id in _TIME_KINDS:
-        unit = getattr(arrow_type, "unit", "D" if arrow_type.bit_width == 32 else "ms")
+        date_unit = "D" if arrow_type.bit_width == 32 else "ms"  # Arrow's dates have no `unit`
+        unit = getattr(arrow_type, "unit", date_unit)
         return Item(np.dtype(f"i{arrow_type.byte_width}"), _TIME_KINDS[arrow_type.id], unit)
     if pa.types.is_decimal(arrow_type) or pa.types.is_null(arrow_type):
         return Item(np.dtype(np.float64))
@@ -85,46 +105,48 @@ def item_of(arrow_type: pa.DataType) -> Item | None:
 
 
 def leaves_of(name: str, arrow_type: pa.DataType) -> Iterator[Leaf]:
-    """In the order of Parquet's physical columns, of which there is one for each."""
+    """Yield a column's leaves. They match Parquet's physical columns one to one, and in order."""
     stack = [Leaf((name,), (), arrow_type)]
     while stack:
-        leaf = stack.pop()
-        if leaf.type.id in NUMBER_DTYPES or not (inner := _one_step_in(*leaf)):
-            yield leaf
+        node = stack.pop()
+        children = [] if node.type.id in NUMBER_DTYPES else _children_of(node)
+        if children:
+            stack += reversed(children)
         else:
-            stack += reversed(inner)
+            yield node
 
 
 def leaves_in(schema: Iterable[pa.Field]) -> list[Leaf]:
-    return [leaf for each in schema for leaf in leaves_of(each.name, each.type)]
+    """Return the leaves of all the columns of an Arrow schema."""
+    return [leaf for column in schema for leaf in leaves_of(column.name, column.type)]
 
 
-def _one_step_in(
-    path: Path, levels: Any, kind: pa.DataType, separable: bool, nullable: bool
-) -> list[Leaf]:
-    if isinstance(kind, pa.FixedShapeTensorType):
-        shape = [kind.shape[axis] for axis in kind.permutation or range(len(kind.shape))]
+def _children_of(node: Leaf) -> list[Leaf]:
+    """Unwrap one layer of a nested or encoded type. A true leaf has no children."""
+    path, levels, arrow_type, separable, nullable = node
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        axes = arrow_type.permutation or range(len(arrow_type.shape))
+        levels += tuple(arrow_type.shape[axis] for axis in axes)
+        nullable = arrow_type.storage_type.value_field.nullable
+        return [Leaf(path, levels, arrow_type.value_type, separable=False, nullable=nullable)]
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        return [Leaf(path, levels, arrow_type.storage_type, separable=False, nullable=nullable)]
+    if isinstance(arrow_type, pa.DictionaryType | pa.RunEndEncodedType):
+        return [Leaf(path, levels, arrow_type.value_type, separable, nullable)]
+    if isinstance(arrow_type, pa.MapType):
+        levels += (None,)
+        entry_fields = {"key": arrow_type.key_field, "value": arrow_type.item_field}
         return [
-            Leaf(
-                path,
-                (*levels, *shape),
-                kind.value_type,
-                False,
-                kind.storage_type.value_field.nullable,
-            )
+            Leaf((*path, name), levels, field.type, separable=False, nullable=field.nullable)
+            for name, field in entry_fields.items()
         ]
-    if isinstance(kind, pa.BaseExtensionType):
-        return [Leaf(path, levels, kind.storage_type, False, nullable)]
-    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
-        return [Leaf(path, levels, kind.value_type, separable, nullable)]
-    if isinstance(kind, pa.MapType):
-        entry = {"key": kind.key_field, "value": kind.item_field}
+    if isinstance(arrow_type, LISTS):
+        levels += (getattr(arrow_type, "list_size", None),)
+        item = arrow_type.value_field
+        return [Leaf(path, levels, item.type, separable, item.nullable)]
+    if isinstance(arrow_type, pa.StructType):
         return [
-            Leaf((*path, n), (*levels, None), f.type, False, f.nullable) for n, f in entry.items()
+            Leaf((*path, field.name), levels, field.type, separable, field.nullable)
+            for field in arrow_type
         ]
-    if isinstance(kind, LISTS):
-        size, item = getattr(kind, "list_size", None), kind.value_field
-        return [Leaf(path, (*levels, size), item.type, separable, item.nullable)]
-    if isinstance(kind, pa.StructType):
-        return [Leaf((*path, f.name), levels, f.type, separable, f.nullable) for f in kind]
     return []

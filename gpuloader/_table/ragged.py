@@ -1,4 +1,34 @@
-"""A column of lists, as values and offsets."""
+"""A column of lists, stored as values and offsets, as in Arrow's large list.
+
+All the lists lie end to end in `values`. The offsets tell where each begins, and the last one tells
+where they all end.
+
+    rows       [[5, 6], [], [7, 8, 9]]
+
+    offsets    0       2, 2        5
+               |       |           |
+               v       v           v
+               +---+---+---+---+---+
+    values     | 5 | 6 | 7 | 8 | 9 |
+               +---+---+---+---+---+
+
+For lists of lists, `values` is another `Ragged`, and the outer offsets count its rows. Each array
+of offsets is called a level.
+
+    rows              [[[5], [6, 7]], [[8, 9]]]
+
+    offsets           0           2       3
+                      |           |       |
+                      v           v       v
+    values.offsets    0   1       3       5
+                      |   |       |       |
+                      v   v       v       v
+                      +---+---+---+---+---+
+    values.values     | 5 | 6 | 7 | 8 | 9 |
+                      +---+---+---+---+---+
+
+There is no validity bitmap: a null list is loaded as an empty one.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +48,7 @@ class Ragged:
     Offsets are int64, start at 0, never fall, and end at `len(values)`. For lists of lists,
     `values` is itself a `Ragged`.
 
-    `lists[i]` is the values of one row. A slice, a mask or several row numbers give a `Ragged`.
+    `lists[i]` gives the values of one row. A slice, a mask or several row numbers give a `Ragged`.
 
     >>> lists = Ragged([1, 2, 3], [0, 2, 2, 3])
     >>> len(lists), lists.lengths
@@ -30,13 +60,16 @@ class Ragged:
     __slots__ = ("offsets", "values")
 
     def __init__(self, values: Array, offsets: Array) -> None:
-        values = values if isinstance(values, Ragged) else checked_array(values, "values")
+        if not isinstance(values, Ragged):
+            values = as_column_array(values, "values")
+        innermost_values, _ = unnested(values)
         self.values: Array = values
-        self.offsets: Array = checked_offsets(offsets, device_of(unnested(values)[0]))
-        require_spanning(to_device(self.offsets, None), len(values))
+        self.offsets: Array = as_offsets(offsets, device_of(innermost_values))
+        validate_offsets(to_device(self.offsets, None), len(values))
 
     @classmethod
     def _unchecked(cls, values: Array, offsets: Array) -> Ragged:
+        """Wrap arrays as they are, with no conversion and no validation."""
         ragged = cls.__new__(cls)
         ragged.values = values
         ragged.offsets = offsets
@@ -50,10 +83,10 @@ class Ragged:
 
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, slice):
-            span = range(len(self))[rows]
-            if span.step == 1:
-                return self._slice(span.start, span.start + len(span))
-            return self._take(np.array(span, np.int64))
+            selected = range(len(self))[rows]
+            if selected.step == 1:
+                return self._slice(selected.start, selected.start + len(selected))
+            return self._take(np.array(selected, np.int64))
         if isinstance(rows, tuple):
             raise TypeError(
                 "a Ragged is indexed by rows alone; for an item, write lists[row][item]"
@@ -62,7 +95,7 @@ class Ragged:
         if not rows.size:
             return self._slice(0, 0)
         if rows.ndim == 1 and rows.dtype.kind in "biu":
-            return self._take(np.arange(len(self))[rows])
+            return self._take(np.arange(len(self))[rows])  # resolves masks and negative numbers
         if rows.ndim or rows.dtype.kind not in "iu":
             raise TypeError("a Ragged is indexed by a row number, a slice, a mask or row numbers")
         if not -len(self) <= int(rows) < len(self):
@@ -71,22 +104,26 @@ class Ragged:
         return self._slice(row, row + 1).values
 
     def _slice(self, start: int, stop: int) -> Ragged:
-        """Consecutive rows. They share this one's values."""
+        """Return consecutive rows, which share this one's values."""
         offsets = self.offsets[start : stop + 1]
         values = self.values[int(offsets[0]) : int(offsets[-1])]  # on a GPU, this waits
         return Ragged._unchecked(values, offsets - offsets[:1])
 
     def _take(self, rows: Array) -> Ragged:
-        """A copy of some rows. It only indexes the arrays, since they may be a framework's."""
-        old_offsets = _on_host(self.offsets)
-        lengths = np.diff(old_offsets)[rows]
-        shifts = old_offsets[rows] - (lengths.cumsum() - lengths)
-        places = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+        """Copy some rows. It only indexes the arrays, since they may be a framework's tensors."""
+        host_offsets = _on_host(self.offsets)
+        lengths = np.diff(host_offsets)[rows]
+        new_starts = lengths.cumsum() - lengths
+        shifts = host_offsets[rows] - new_starts
+        value_indices = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+
         # An empty list is put first, so that the running sum begins at 0.
-        stops, starts = self.offsets[np.r_[0, rows + 1]], self.offsets[np.r_[0, rows]]
+        starts = self.offsets[np.r_[0, rows]]
+        stops = self.offsets[np.r_[0, rows + 1]]
         is_torch = hasattr(stops, "dim")
-        offsets = (stops - starts).cumsum(0 if is_torch else None)
-        return Ragged._unchecked(self.values[places], offsets)
+        axis = 0 if is_torch else None
+        offsets = (stops - starts).cumsum(axis)
+        return Ragged._unchecked(self.values[value_indices], offsets)
 
     @property
     def lengths(self) -> Array:
@@ -99,7 +136,7 @@ class Ragged:
         return self.values.nbytes + self.offsets.nbytes
 
     def tolist(self) -> list[list[Any]]:
-        """Python lists.
+        """Return the rows as Python lists.
 
         >>> Ragged([1, 2, 3], [0, 2, 2, 3]).tolist()
         [[1, 2], [], [3]]
@@ -115,36 +152,39 @@ def _on_host(array: Any) -> Array:
     return to_device(as_array(array), None)
 
 
-def nested(values: Array, offsets: Sequence[Array]) -> Column:
-    """`values` inside a list for each of `offsets`, outermost first. Nothing is checked."""
-    for each in reversed(offsets):
-        values = Ragged._unchecked(values, each)
+def nested(values: Array, levels: Sequence[Array]) -> Column:
+    """Wrap `values` in a `Ragged` for each array of offsets, outermost first, without checks."""
+    for offsets in reversed(levels):
+        values = Ragged._unchecked(values, offsets)
     return values
 
 
 def unnested(column: Column) -> tuple[Array, list[Array]]:
-    """The inverse of `nested`."""
-    offsets = []
+    """Return a column's innermost values, and its arrays of offsets from the outermost in."""
+    levels = []
     while isinstance(column, Ragged):
-        offsets.append(column.offsets)
+        levels.append(column.offsets)
         column = column.values
-    return column, offsets
+    return column, levels
 
 
 def is_text(array: Array) -> bool:
+    """Return whether an array holds Python objects: strings, bytes or other values."""
     return isinstance(array, np.ndarray) and array.dtype.hasobject
 
 
 def text_kind(array: Array) -> str:
-    kinds = set(map(type, array.flat)) - {type(None)}
-    for name, text in (("string", str), ("binary", bytes)):
-        if all(issubclass(kind, text) for kind in kinds):
-            return name
+    """Return the `Field.kind` of an array of objects: "string", "binary" or "object"."""
+    types = set(map(type, array.flat)) - {type(None)}
+    if all(issubclass(value_type, str) for value_type in types):
+        return "string"
+    if all(issubclass(value_type, bytes) for value_type in types):
+        return "binary"
     return "object"
 
 
-def checked_offsets(data: Any, device: int | None) -> Array:
-    """`data` as an array of int64 on `device`. Its numbers are not looked at."""
+def as_offsets(data: Any, device: int | None) -> Array:
+    """Convert `data` to a flat array of int64 on `device`. Its values are not validated."""
     offsets = to_device(as_array(data), device)
     if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not len(offsets):
         raise ValueError("offsets must be a flat array of integers, one more than the rows")
@@ -153,19 +193,22 @@ def checked_offsets(data: Any, device: int | None) -> Array:
     return to_device(to_device(offsets, None).astype(np.int64), device)
 
 
-def require_spanning(offsets: Array, values: int) -> None:
-    """Refuse offsets, on the host, that do not cut so many values into lists."""
-    if offsets[0] != 0 or offsets[-1] != values:
+def validate_offsets(offsets: Array, value_count: int) -> None:
+    """Raise a `ValueError` unless host offsets run from 0 to `value_count`, and never decrease."""
+    if offsets[0] != 0 or offsets[-1] != value_count:
         raise ValueError(
-            f"offsets must run from 0 to the number of values ({values}), "
+            f"offsets must run from 0 to the number of values ({value_count}), "
             f"not from {offsets[0]} to {offsets[-1]}"
         )
     if (offsets[1:] < offsets[:-1]).any():
         raise ValueError("offsets must never decrease")
 
 
-def checked_array(data: Any, what: str) -> Array:
-    """`data` as an array of numbers, bools, or text as objects, with at least one axis."""
+def as_column_array(data: Any, what: str) -> Array:
+    """Convert `data` to an array of numbers, bools or objects, with at least one axis.
+
+    `what` names the data in errors.
+    """
     if np.ma.is_masked(data):
         raise ValueError(f"{what} has masked entries; fill them first")
     try:
@@ -174,10 +217,10 @@ def checked_array(data: Any, what: str) -> Array:
         raise ValueError(f"{what} has rows of uneven length; pass a Ragged") from None
     if array.dtype.kind in "OSUT":
         array = np.asarray(data, object)
-        # Other Python values must be meant: they have to come as an array of objects already.
+        # Values other than text are likely a mistake, unless they came as an array of objects.
         if array is not data and text_kind(array) == "object":
-            kinds = {type(item) for item in array.flat} - {type(None)}
-            found = " and ".join(sorted(kind.__name__ for kind in kinds))
+            types = {type(item) for item in array.flat} - {type(None)}
+            found = " and ".join(sorted(value_type.__name__ for value_type in types))
             raise TypeError(f"{what} must hold numbers, bools, strings or bytes, not {found}")
     elif array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise TypeError(f"{what} must hold numbers, bools, strings or bytes, not {array.dtype}")

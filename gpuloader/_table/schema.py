@@ -1,4 +1,4 @@
-"""Names and types of columns, as batches have them."""
+"""The names and types of columns, as batches have them."""
 
 from __future__ import annotations
 
@@ -10,23 +10,25 @@ import numpy as np
 
 from gpuloader._base.errors import unknown_column
 
-TEXT = np.dtype(object)  # of strings and binary alike
+TEXT = np.dtype(object)  # the dtype of strings, binary and Python values alike
 _SHOWN_COLUMNS = 8
 
 
 def flat_names(name: str, depth: int) -> list[str]:
-    """What a column's arrays are called in a flat batch: values, then offsets from the outside."""
+    """Return the names of a column's arrays in a flat batch: values, then offsets inwards."""
     if not depth:
         return [name]
-    return [f"{name}__values", *(level_name(f"{name}__offsets", level) for level in range(depth))]
+    offsets_names = [level_name(f"{name}__offsets", level) for level in range(depth)]
+    return [f"{name}__values", *offsets_names]
 
 
 def level_name(name: str, level: int) -> str:
+    """Add the number of a level of lists to a name. The outermost level has no suffix."""
     return f"{name}_{level}" if level else name
 
 
 class Item(NamedTuple):
-    """The type of one value, with the meanings that these have in a `Field`."""
+    """The type of one value. The attributes mean what they do in a `Field`."""
 
     dtype: np.dtype[Any]
     kind: str = "number"
@@ -34,7 +36,11 @@ class Item(NamedTuple):
 
 
 class Padding(NamedTuple):
-    """What `Pad` has left to do when batches are cut. With no `width`, it is their longest list."""
+    """How to pad a list column when batches are cut, as `Pad` has asked.
+
+    Without a `width`, each batch is as wide as its longest list. The name of this class and the
+    order of its fields enter cache keys and saved pipelines.
+    """
 
     width: int | None
     is_left: bool = False
@@ -43,20 +49,20 @@ class Padding(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
-    """One column. Two are equal if their arrays look the same.
+    """The name and type of one column. Two fields are equal if their arrays look the same.
 
     Attributes:
-        dtype: Of the values; `object` for strings, binary and Python values.
-        shape: Of a row, or of the innermost list's item; `()` for a single value.
+        dtype: The type of the values. It is `object` for strings, binary and Python values.
+        shape: The shape of a row, or of an item of the innermost list. A scalar has `()`.
         depth: How many lists lie one inside the other.
         kind: "number", "string", "binary", "object", "timestamp", "duration", "date" or "time".
         unit: What a time's integers count: "D", "s", "ms", "us" or "ns".
-        tags: From an NVTabular schema.
-        cardinality: From an NVTabular schema, a `ClassLabel` or a transform: one more than the
-            largest id.
+        tags: The column's tags in an NVTabular schema.
+        cardinality: One more than the largest id, if an NVTabular schema, a `ClassLabel` or a
+            transform tells it.
         padding: For a list that `Pad` has seen, how batches will be padded: `width`, `is_left`
             and `value`.
-        class_names: From a Hugging Face `ClassLabel`: the name of each class, by its number.
+        class_names: The name of each class of a Hugging Face `ClassLabel`, by its number.
 
     >>> items = Dataset({"items": [[1, 2], [3]]}).schema["items"]
     >>> items.dtype, items.is_list, items.type
@@ -81,17 +87,22 @@ class Field:
 
     @property
     def is_text(self) -> bool:
-        """Strings, binary or Python values, which stay on the host as objects."""
+        """Whether it holds strings, binary or Python values, which stay on the host."""
         return self.dtype.hasobject
 
     @property
     def type(self) -> str:
-        """For people: `int64`, `float32[16]`, `list<string>`, `int64 timestamp(ms)`."""
-        item = f"{self.kind if self.is_text else self.dtype}{list(self.shape) or ''}"
+        """The type as text: `int64`, `float32[16]`, `list<string>`, `int64 timestamp(ms)`."""
+        text = self.kind if self.is_text else str(self.dtype)
+        if self.shape:
+            text += str(list(self.shape))
         if self.unit:
-            item += f" {self.kind}({self.unit})"
-        padded = f" padded to {self.padding.width or 'the longest'}" if self.padding else ""
-        return "list<" * self.depth + item + ">" * self.depth + padded
+            text += f" {self.kind}({self.unit})"
+        for _ in range(self.depth):
+            text = f"list<{text}>"
+        if self.padding:
+            text += f" padded to {self.padding.width or 'the longest'}"
+        return text
 
 
 class Schema(Mapping[str, Field]):
@@ -103,16 +114,16 @@ class Schema(Mapping[str, Field]):
 
     def __init__(self, fields: Iterable[Field]) -> None:
         self._fields: dict[str, Field] = {}
-        taken: set[str] = set()
-        for each in fields:
-            for name in {each.name, *flat_names(each.name, each.depth)}:
-                if name in taken:
+        used_names: set[str] = set()
+        for column in fields:
+            for name in {column.name, *flat_names(column.name, column.depth)}:
+                if name in used_names:
                     raise ValueError(f"two columns would be called {name!r} in a batch; rename one")
-                taken.add(name)
-            self._fields[each.name] = each
+                used_names.add(name)
+            self._fields[column.name] = column
 
     def select_by_tag(self, *tags: str) -> Schema:
-        """The columns that have any of `tags`. It can be a dataset's `columns` or `targets`.
+        """Return the columns that have any of `tags`, to pass as `columns` or `targets`.
 
         >>> age = Field("age", np.dtype("int32"), tags=frozenset({"user"}))
         >>> Schema([age, Field("price", np.dtype("float32"))]).select_by_tag("user")
@@ -121,7 +132,7 @@ class Schema(Mapping[str, Field]):
         for tag in tags:
             if not isinstance(tag, str):
                 raise TypeError(f"a tag is a string such as 'categorical', not {tag!r}")
-        return Schema(each for each in self.values() if not each.tags.isdisjoint(tags))
+        return Schema(column for column in self.values() if not column.tags.isdisjoint(tags))
 
     def __getitem__(self, name: str) -> Field:
         try:
@@ -139,12 +150,15 @@ class Schema(Mapping[str, Field]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        return f"Schema({', '.join(f'{name}: {each.type}' for name, each in self.items())})"
+        columns = [f"{name}: {column.type}" for name, column in self.items()]
+        return f"Schema({', '.join(columns)})"
 
 
 def summary(rows: int, schema: Schema) -> str:
-    """For the repr of a table, which may be very wide. That of its schema has every column."""
-    columns = [f"{name}: {each.type}" for name, each in schema.items()]
+    """Describe a table for its repr. A wide table shows only its first columns."""
+    columns = [f"{name}: {column.type}" for name, column in schema.items()]
     if len(columns) > _SHOWN_COLUMNS:
-        columns[_SHOWN_COLUMNS - 1 :] = [f"{len(columns) - _SHOWN_COLUMNS + 1} more columns"]
-    return ", ".join([f"{rows} row{'s' * (rows != 1)}", *columns])
+        shown = _SHOWN_COLUMNS - 1
+        columns[shown:] = [f"{len(columns) - shown} more columns"]
+    row_count = "1 row" if rows == 1 else f"{rows} rows"
+    return ", ".join([row_count, *columns])

@@ -1,4 +1,4 @@
-"""Equally long columns, by name."""
+"""`TensorTable`: equally long columns, by name."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from gpuloader._table.dataframes import (
     require_unique,
     to_table,
 )
+from gpuloader._table.device_table import DeviceTable
 from gpuloader._table.devices import (
     common_device,
     device_name,
@@ -27,7 +28,7 @@ from gpuloader._table.ragged import (
     Array,
     Column,
     Ragged,
-    checked_array,
+    as_column_array,
     is_text,
     nested,
     text_kind,
@@ -59,14 +60,15 @@ class TensorTable(Mapping[str, Any]):
             if not isinstance(name, str):
                 raise TypeError(f"column names must be strings, not {name!r}")
             if not isinstance(column, Ragged):
-                column = checked_array(column, f"column {name!r}")
+                column = as_column_array(column, f"column {name!r}")
             self._columns[name] = column
         self._num_rows = require_equal_lengths(self._columns)
         _ = self.schema  # refuses names that would collide in `to_dict`
-        _ = self.device
+        _ = self.device  # refuses columns on several devices
 
     @classmethod
     def _unchecked(cls, columns: dict[str, Column], num_rows: int) -> TensorTable:
+        """Wrap columns as they are, with no copy, conversion or validation."""
         table = cls.__new__(cls)
         table._columns = columns
         table._num_rows = num_rows
@@ -84,26 +86,28 @@ class TensorTable(Mapping[str, Any]):
         require_unique(table.column_names)
         for name, column in zip(table.column_names, table.columns, strict=True):
             require_sound_offsets(name, column)
-        return cls._settled(pa.table(table) if isinstance(table, pa.RecordBatch) else table)
+        if isinstance(table, pa.RecordBatch):
+            table = pa.table(table)
+        return cls._from_source_table(table)
 
     @classmethod
-    def _settled(cls, table: Any) -> TensorTable:
+    def _from_source_table(cls, table: pa.Table | DeviceTable) -> TensorTable:
+        """Convert each leaf of a validated table to a column of its default type."""
         leaves = leaves_in(table.schema)
         require_unique(leaf.name for leaf in leaves)
         columns = {}
         for leaf in leaves:
             field = leaf.field()
-            values, offsets = unnested(
-                column_from_arrow(table[leaf.path[0]], leaf.path, field).column
-            )
+            converted = column_from_arrow(table[leaf.path[0]], leaf.path, field)
+            values, levels = unnested(converted.column)
             if field.is_text:
                 values = values.to_numpy(zero_copy_only=False)
-            columns[leaf.name] = nested(values, offsets)
+            columns[leaf.name] = nested(values, levels)
         return cls(columns)
 
     @classmethod
     def from_df(cls, frame: Any) -> TensorTable:
-        """Convert a pandas, polars or cuDF dataframe, where it is. An index is left out.
+        """Convert a pandas, polars or cuDF dataframe on its device. An index is left out.
 
         >>> import pandas
         >>> TensorTable.from_df(pandas.DataFrame({"age": [31, 47]}))
@@ -112,11 +116,11 @@ class TensorTable(Mapping[str, Any]):
         columns = named_columns(frame)
         if columns is None:
             raise TypeError(f"expected a DataFrame, not {type(frame).__name__}")
-        return cls._settled(to_table(columns))
+        return cls._from_source_table(to_table(columns))
 
     @property
     def num_rows(self) -> int:
-        """`len` counts the columns, as for a dict."""
+        """The number of rows. `len` counts the columns, as for a dict."""
         return self._num_rows
 
     @property
@@ -129,20 +133,20 @@ class TensorTable(Mapping[str, Any]):
         """The types of its arrays."""
         fields = []
         for name, column in self._columns.items():
-            values, offsets = unnested(column)
+            values, levels = unnested(column)
             kind = text_kind(values) if is_text(values) else "number"
-            fields.append(Field(name, values.dtype, values.shape[1:], len(offsets), kind))
+            fields.append(Field(name, values.dtype, values.shape[1:], len(levels), kind))
         return Schema(fields)
 
     @property
     def device(self) -> str:
-        """Where it is: "cpu" or "cuda:N"."""
+        """The device that it is on: "cpu" or "cuda:N"."""
         values = {name: unnested(column)[0] for name, column in self._columns.items()}
         numbers = {name: array for name, array in values.items() if not is_text(array)}
         return device_name(common_device(numbers))
 
     def to(self, device: Any) -> TensorTable:
-        """This table on "cpu", "cuda" or "cuda:N": itself if it is there, or else a copy.
+        """Return the table on "cpu", "cuda" or "cuda:N". It is copied unless it is there.
 
         >>> TensorTable({"age": [31, 47]}).to("cpu").device
         'cpu'
@@ -151,22 +155,23 @@ class TensorTable(Mapping[str, Any]):
         return self if device_name(ordinal) == self.device else self._on(ordinal)
 
     def _on(self, ordinal: int | None) -> TensorTable:
+        """Return a plain table with the numbers on a GPU, or on the host for None."""
         return self._with_arrays(lambda array: to_device(array, ordinal))
 
     def _on_host(self) -> TensorTable:
         return self._on(None)
 
-    def _with_arrays(self, replace: Callable[[Array], Array]) -> TensorTable:
-        """Text and its offsets are left as they are."""
+    def _with_arrays(self, convert: Callable[[Array], Array]) -> TensorTable:
+        """Apply `convert` to all values and offsets, except those of text columns."""
         columns = dict(self._columns)
         for name, column in self._columns.items():
-            values, offsets = unnested(column)
+            values, levels = unnested(column)
             if not (is_text(values) or isinstance(values, pa.Array)):
-                columns[name] = nested(replace(values), list(map(replace, offsets)))
+                columns[name] = nested(convert(values), list(map(convert, levels)))
         return TensorTable._unchecked(columns, self._num_rows)
 
     def to_dict(self) -> dict[str, Array]:
-        """Plain arrays: a list column becomes `name__values` and `name__offsets`.
+        """Return plain arrays. A list column becomes `name__values` and `name__offsets`.
 
         Each further level of lists adds one: `name__offsets_1`, and so on inwards.
 
@@ -175,12 +180,12 @@ class TensorTable(Mapping[str, Any]):
         """
         arrays: dict[str, Array] = {}
         for name, column in self._columns.items():
-            values, offsets = unnested(column)
-            arrays.update(zip(flat_names(name, len(offsets)), (values, *offsets), strict=True))
+            values, levels = unnested(column)
+            arrays.update(zip(flat_names(name, len(levels)), (values, *levels), strict=True))
         return arrays
 
     def to_arrow(self) -> pa.Table:
-        """An Arrow table on the host, sharing memory where possible.
+        """Convert to an Arrow table on the host, sharing memory where possible.
 
         >>> TensorTable({"x": Ragged([5, 6, 7], [0, 1, 3])}).to_arrow().to_pydict()
         {'x': [[5], [6, 7]]}
@@ -188,7 +193,7 @@ class TensorTable(Mapping[str, Any]):
         return pa.table({name: column_to_arrow(column) for name, column in self.to("cpu").items()})
 
     def to_df(self) -> Any:
-        """A pandas dataframe.
+        """Convert to a pandas dataframe.
 
         >>> int(TensorTable({"age": [31, 47]}).to_df()["age"].sum())
         78
@@ -202,12 +207,13 @@ class TensorTable(Mapping[str, Any]):
             raise KeyError(*unknown_column(name, self, "lookup", "the table").args) from None
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A column, or `default` if there is none of that name.
+        """Return a column, or `default` if there is none of that name.
 
         >>> TensorTable({"age": [31, 47]}).get("weight", 1)
         1
         """
-        return self._columns.get(key, default)  # `Mapping`'s would have an error's hint worked out
+        # `Mapping.get` would go through `__getitem__`, which searches for a similar name.
+        return self._columns.get(key, default)
 
     def __contains__(self, name: object) -> bool:
         return name in self._columns

@@ -1,4 +1,4 @@
-"""Text is an Arrow array on its way through the loader, and Python objects once a user sees it.
+"""Converts text between Arrow arrays, which the loader uses, and the objects that users see.
 
 A column of other Python values is text too: each value travels as JSON.
 """
@@ -18,11 +18,12 @@ from gpuloader._table.schema import Field
 
 
 def text_type(field: Field) -> pa.DataType:
+    """Return the Arrow type that a text column has inside the loader."""
     return pa.large_binary() if field.kind == "binary" else pa.large_string()
 
 
 def bytes_of(text: pa.Array) -> tuple[Array, Array]:
-    """Bytes, and offsets into them that need not start at 0."""
+    """View large strings or binary as bytes and offsets. The offsets need not start at 0."""
     if not len(text):
         return np.zeros(0, np.uint8), np.zeros(1, np.int64)
     _, offsets, data = text.buffers()
@@ -32,13 +33,19 @@ def bytes_of(text: pa.Array) -> tuple[Array, Array]:
     )
 
 
-def text_from(kind: pa.DataType, data: Array, offsets: Array, nulls: Array | None) -> pa.Array:
-    validity = pa.array(~nulls).buffers()[1] if nulls is not None and nulls.any() else None
+def text_from_buffers(
+    arrow_type: pa.DataType, data: Array, offsets: Array, nulls: Array | None
+) -> pa.Array:
+    """Wrap bytes and their offsets as an Arrow array, without copying them."""
+    validity = None
+    if nulls is not None and nulls.any():
+        _, validity = pa.array(~nulls).buffers()  # Arrow packs the bools into a bitmap
     buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(kind, len(offsets) - 1, buffers)
+    return pa.Array.from_buffers(arrow_type, len(offsets) - 1, buffers)
 
 
 def as_python(column: Column, field: Field) -> Column:
+    """Convert a column of Arrow text to Python objects. Any other column is returned as it is."""
     values, offsets = unnested(column)
     if not isinstance(values, pa.Array):
         return column
@@ -56,6 +63,7 @@ def as_python(column: Column, field: Field) -> Column:
 
 
 def as_arrow(column: Column, field: Field) -> Column:
+    """Convert a column of Python objects to Arrow text. Any other column is returned as it is."""
     values, offsets = unnested(column)
     if isinstance(values, pa.Array) or not field.is_text:
         return column
@@ -73,18 +81,23 @@ def as_arrow(column: Column, field: Field) -> Column:
 
 
 def to_json(values: Iterable[Any], column: str) -> pa.Array:
-    """Refuses what would not come back as it is."""
-    texts = [json.dumps(_checked(value, column), separators=(",", ":")) for value in values]
+    """Encode each value as JSON. A value that would not decode to the same is an error."""
+    texts = []
+    for value in values:
+        _require_json_value(value, column)
+        texts.append(json.dumps(value, separators=(",", ":")))
     return pa.array(texts, pa.large_string())
 
 
-def _checked(value: Any, column: str) -> Any:
-    if type(value) is list or (type(value) is dict and all(type(key) is str for key in value)):
-        for item in value.values() if type(value) is dict else value:
-            _checked(item, column)
+def _require_json_value(value: Any, column: str) -> None:
+    if type(value) is list:
+        for item in value:
+            _require_json_value(item, column)
+    elif type(value) is dict and all(type(key) is str for key in value):
+        for item in value.values():
+            _require_json_value(item, column)
     elif not isinstance(value, str | int | float | None):
         raise DataError(
             f"column {column!r} holds {value!r:.60}, which JSON would not give back as it is; use "
             "None, bools, numbers, strings, lists, and dicts with string keys"
         )
-    return value

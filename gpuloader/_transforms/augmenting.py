@@ -1,6 +1,6 @@
 """Random changes to sequences: cropping and masking.
 
-The numbers are drawn on the host, so that a seed gives the same batches on any device.
+The random numbers are drawn on the host, so that a seed gives the same batches on any device.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable
 from gpuloader._table.casting import can_hold
 from gpuloader._table.devices import device_of, namespace_of, to_device
 from gpuloader._table.rows import offsets_of, take_spans
-from gpuloader._transforms.columnwise import Columnwise
+from gpuloader._transforms.columnwise import Columnwise, padding_like
 
 
 class RandomCrop(RandomTransform, Columnwise):
@@ -46,20 +46,20 @@ class RandomCrop(RandomTransform, Columnwise):
         self._require_aligned(table, "crop")
         offsets = to_device(table[self.columns[0]].offsets, None)
         lengths = np.diff(offsets)
-        kept = np.minimum(lengths, self._length)
-        starts = offsets[:-1] + rng.integers(0, lengths - kept, endpoint=True)
+        new_lengths = np.minimum(lengths, self._length)
+        starts = offsets[:-1] + rng.integers(0, lengths - new_lengths, endpoint=True)
         columns = {}
         for name in self.columns:
             lists = table[name]
             device = device_of(lists.offsets)
             columns[name] = take_spans(
-                lists.values, to_device(starts, device), to_device(kept, device)
+                lists.values, to_device(starts, device), to_device(new_lengths, device)
             )
         return columns
 
 
 class MaskItems(RandomTransform, Columnwise):
-    """BERT4Rec's masking: random items of each list become `mask_id`, and are the labels.
+    """Replaces random items of each list with `mask_id`, and makes them labels, as in BERT4Rec.
 
     The first column gets `name__labels`, which holds the masked items in their places and
     `ignore_id` elsewhere. Other columns, such as the items' categories, are masked in the same
@@ -67,7 +67,7 @@ class MaskItems(RandomTransform, Columnwise):
 
     Args:
         mask_id: An id that no item has, such as `len(vocabulary)`, or a dict of them by column.
-        probability: The chance that an item is masked. If none of a row's is, one is picked.
+        probability: The chance that an item is masked. If a row gets no mask, one item is picked.
         ignore_id: The label that the loss should ignore. The default is also what lists are padded
             with. An item that has this id counts as padding, and is never masked.
 
@@ -86,12 +86,11 @@ class MaskItems(RandomTransform, Columnwise):
         ignore_id: int = 0,
     ) -> None:
         super().__init__(columns)
-        by_column = (
-            mask_id if isinstance(mask_id, Mapping) else dict.fromkeys(self.columns, mask_id)
-        )
-        if set(by_column) != set(self.columns):
+        if not isinstance(mask_id, Mapping):
+            mask_id = dict.fromkeys(self.columns, mask_id)
+        if set(mask_id) != set(self.columns):
             raise ValueError(f"mask_id needs an id for each of {list(self.columns)}, and no other")
-        self._mask_ids = {name: whole_number("mask_id", by_column[name]) for name in self.columns}
+        self._mask_ids = {name: whole_number("mask_id", mask_id[name]) for name in self.columns}
         if not (can_hold(np.dtype(float), probability) and 0 < probability <= 1):
             raise ValueError(f"probability must be above 0 and at most 1, not {probability!r}")
         self._probability = float(probability)
@@ -107,49 +106,55 @@ class MaskItems(RandomTransform, Columnwise):
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields = {}
-        for field in self._inputs(schema):
+        for field in self._input_fields(schema):
             mask_id = self._mask_ids[field.name]
             if field.depth != 1 or field.is_text:
-                raise self._unfit(field, "a list of numbers")
+                raise self._wrong_type(field, "a list of numbers")
             if not can_hold(field.dtype, mask_id):
-                raise self._unfit(field, f"of a type that can hold {mask_id}; cast it with dtypes=")
-            cardinality = field.cardinality and max(field.cardinality, mask_id + 1)
+                raise self._wrong_type(
+                    field, f"of a type that can hold {mask_id}; cast it with dtypes="
+                )
+            cardinality = field.cardinality
+            if cardinality:
+                cardinality = max(cardinality, mask_id + 1)
             fields[field.name] = replace(field, cardinality=cardinality)
 
         items = schema[self.columns[0]]
-        if (
-            items.dtype.kind not in "iu"
-            or items.shape
-            or not can_hold(items.dtype, self._ignore_id)
-        ):
-            raise self._unfit(items, f"a list of integer ids that can hold {self._ignore_id}")
+        are_ids = items.dtype.kind in "iu" and not items.shape
+        if not (are_ids and can_hold(items.dtype, self._ignore_id)):
+            raise self._wrong_type(items, f"a list of integer ids that can hold {self._ignore_id}")
         name = self._new_name(schema, f"{items.name}__labels")
-        padding = items.padding and items.padding._replace(value=self._ignore_id)
+        padding = padding_like(items, value=self._ignore_id)
         return fields | {name: replace(items, name=name, padding=padding)}
 
     def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
         self._require_aligned(table, "mask")
         items = table[self.columns[0]]
         xp = namespace_of(items.values)
-        is_masked = to_device(self._choose(items, rng), device_of(items.values))
+        is_masked = to_device(self._choose_masked(items, rng), device_of(items.values))
         labels = xp.where(is_masked, items.values, items.values.dtype.type(self._ignore_id))
         columns = {f"{self.columns[0]}__labels": Ragged._unchecked(labels, items.offsets)}
         for name in self.columns:
             values = table[name].values
-            where = is_masked.reshape(-1, *[1] * (values.ndim - 1))
-            masked = xp.where(where, values.dtype.type(self._mask_ids[name]), values)
+            mask_id = values.dtype.type(self._mask_ids[name])
+            item_axes = (1,) * (values.ndim - 1)
+            masked = xp.where(is_masked.reshape(-1, *item_axes), mask_id, values)
             columns[name] = Ragged._unchecked(masked, table[name].offsets)
         return columns
 
-    def _choose(self, items: Ragged, rng: np.random.Generator) -> Array:
-        """Whether each item is masked, on the host."""
-        is_masked = np.zeros(len(items.values), bool)
+    def _choose_masked(self, items: Ragged, rng: np.random.Generator) -> Array:
+        """Draw which items are masked, as an array of bools on the host."""
+        # The candidates are the items that are not padding. `offsets` cut them into rows.
         candidates = np.flatnonzero(to_device(items.values != self._ignore_id, None))
-        offsets = np.searchsorted(candidates, to_device(items.offsets, None))  # into the candidates
+        offsets = np.searchsorted(candidates, to_device(items.offsets, None))
         is_drawn = rng.random(len(candidates), np.float32) < self._probability
 
-        drawn_counts = np.diff(offsets_of(is_drawn)[offsets])
-        rows_without = np.flatnonzero((drawn_counts == 0) & (np.diff(offsets) > 0))
-        is_drawn[rng.integers(offsets[rows_without], offsets[rows_without + 1])] = True
+        # A row that has candidates but drew none gets one at random.
+        drawn_before = offsets_of(is_drawn)  # a running count
+        drawn_in_row = np.diff(drawn_before[offsets])
+        unmasked_rows = np.flatnonzero((drawn_in_row == 0) & (np.diff(offsets) > 0))
+        is_drawn[rng.integers(offsets[unmasked_rows], offsets[unmasked_rows + 1])] = True
+
+        is_masked = np.zeros(len(items.values), bool)
         is_masked[candidates] = is_drawn
         return is_masked

@@ -1,4 +1,7 @@
-"""How often each value comes, in memory that grows with the distinct values alone."""
+"""Counts how often each value occurs, in memory that grows only with the distinct values.
+
+Counts are an Arrow table with the columns `value` and `count`.
+"""
 
 from __future__ import annotations
 
@@ -8,58 +11,66 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._table import Array, TensorTable, unnested
-from gpuloader._transforms.columnwise import flat
+from gpuloader._transforms.columnwise import flatten
 from gpuloader._transforms.index import as_keys, counted_text
 
-_FEWEST_TO_MERGE = 1 << 20
-_SPARSEST = 16  # how many counters a value may cost, if they are kept by place
+_MIN_ROWS_TO_MERGE = 1 << 20
+_MAX_BINS_PER_VALUE = 16  # beyond this, `np.bincount` would waste too much memory
 
 
 def counts_in(pieces: Iterator[TensorTable]) -> pa.Table | None:
-    """Columns `value` and `count`, over all the columns of the pieces."""
+    """Count the values of all the columns of the pieces together. It is None if there are none."""
     columns = (column for piece in pieces for column in piece.values())
-    return merged(_counted(flat(unnested(column)[0])) for column in columns)
+    return merge_counts(_count(flatten(values)) for values, _ in map(unnested, columns))
 
 
-def merged(counts: Iterable[pa.Table | None]) -> pa.Table | None:
-    held: list[pa.Table] = []
-    rows = 0
-    for table in (each for each in counts if each is not None):
-        held.append(table)
-        if (rows := rows + table.num_rows) > max(2 * held[0].num_rows, _FEWEST_TO_MERGE):
-            held = [_summed(held)]
-            rows = held[0].num_rows
-    return _summed(held) if held else None
+def merge_counts(counts: Iterable[pa.Table | None]) -> pa.Table | None:
+    """Add up tables of counts. It returns None if there are none."""
+    pending: list[pa.Table] = []
+    pending_rows = 0
+    for table in counts:
+        if table is None:
+            continue
+        pending.append(table)
+        pending_rows += table.num_rows
+        # Merging only when the rows have doubled keeps the total work linear.
+        if pending_rows > max(2 * pending[0].num_rows, _MIN_ROWS_TO_MERGE):
+            pending = [_sum_counts(pending)]
+            pending_rows = pending[0].num_rows
+    return _sum_counts(pending) if pending else None
 
 
-def _summed(tables: list[pa.Table]) -> pa.Table:
+def _sum_counts(tables: list[pa.Table]) -> pa.Table:
     if len(tables) == 1:
         return tables[0]
-    whole = pa.concat_tables(tables)
-    if not pa.types.is_integer(whole["value"].type):
-        return counted_text(whole["value"].combine_chunks(), whole["count"].to_numpy())
-    if dense := _by_place(whole["value"].to_numpy(), whole["count"].to_numpy()):
-        return dense
-    summed = whole.group_by("value", use_threads=False).aggregate([("count", "sum")])
-    return pa.table({"value": summed["value"], "count": summed["count_sum"]})
+    table = pa.concat_tables(tables)
+    values, counts = table["value"], table["count"]
+    if not pa.types.is_integer(values.type):
+        return counted_text(values.combine_chunks(), counts.to_numpy())
+    if binned := _count_small_ids(values.to_numpy(), counts.to_numpy()):
+        return binned
+    sums = table.group_by("value", use_threads=False).aggregate([("count", "sum")])
+    return pa.table({"value": sums["value"], "count": sums["count_sum"]})
 
 
-def _counted(values: Array) -> pa.Table:
-    if isinstance(values, np.ndarray) and (dense := _by_place(values, None)):
-        return dense
+def _count(values: Array) -> pa.Table:
+    """Count flat integers or text, leaving out nulls."""
+    if isinstance(values, np.ndarray) and (binned := _count_small_ids(values, None)):
+        return binned
     keys = as_keys(values, "the values")
-    keys = keys.drop_null() if keys.null_count else keys
+    if keys.null_count:
+        keys = keys.drop_null()
     if not pa.types.is_integer(keys.type):
         return counted_text(keys, None)
-    counted = keys.value_counts()
-    return pa.table({"value": counted.field(0), "count": counted.field(1)})
+    counts = keys.value_counts()
+    return pa.table({"value": counts.field("values"), "count": counts.field("counts")})
 
 
-def _by_place(values: Array, counts: Array | None) -> pa.Table | None:
-    """Small ids, the usual kind, need no hash table."""
-    if not len(values) or values.min() < 0 or values.max() > _SPARSEST * len(values):
+def _count_small_ids(values: Array, weights: Array | None) -> pa.Table | None:
+    """Count small ids, the usual kind, without a hash table. Other values give None."""
+    if not len(values) or values.min() < 0 or values.max() > _MAX_BINS_PER_VALUE * len(values):
         return None
-    sums = np.bincount(values.astype(np.intp, copy=False), counts)
-    found = np.flatnonzero(sums)
+    counts = np.bincount(values.astype(np.intp, copy=False), weights)
+    found = np.flatnonzero(counts)
     dtype = np.uint64 if values.dtype == np.uint64 else np.int64
-    return pa.table({"value": found.astype(dtype), "count": sums[found].astype(np.int64)})
+    return pa.table({"value": found.astype(dtype), "count": counts[found].astype(np.int64)})

@@ -1,4 +1,4 @@
-"""Image files' bytes to pixels, by Pillow."""
+"""The transform that decodes the bytes of image files to pixels, with Pillow."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from gpuloader._transforms.columnwise import Columnwise
 
 
 class DecodeImages(Columnwise):
-    """Binary columns as `[rows, height, width, channels]`, turned as their EXIF data says.
+    """Decodes binary columns to `[rows, height, width, channels]`, rotated by their EXIF data.
 
-    A broken image is named by the column `path`, or for `a.bytes` by `a.path`, if there is one.
+    An error names a broken image by the column `path`, or for `a.bytes` by `a.path`, if it exists.
 
     Args:
-        size: A side, or `(height, width)`. Without it, each image keeps its own: the column is
-            then lists of rows of pixels.
+        size: A side, or `(height, width)`. Without it, each image keeps its size, and the column
+            is then lists of rows of pixels.
         crop: Reach `size` by scaling and cutting out the middle. If False, by stretching.
-        mode: The channels.
-        dtype: Values run from 0 to 255 in any dtype.
+        mode: The channels, by Pillow's name for them.
+        dtype: The type of the pixels. Values run from 0 to 255 in any dtype.
 
     >>> from PIL import Image
     >>> Image.new("RGB", (40, 30)).save("cat.png")
@@ -48,11 +48,9 @@ class DecodeImages(Columnwise):
             import PIL  # noqa: F401
 
         super().__init__(columns)
-        sides = () if size is None else size if isinstance(size, tuple | list) else (size, size)
-        self._size = tuple(whole_number("size", side, 1) for side in sides)
-        if size is not None and len(self._size) != 2:
-            raise ValueError(f"size must be a side or (height, width), not {size!r}")
-        self._crop, self._mode = bool(crop), one_of("mode", mode, "RGB", "RGBA", "L")
+        self._size = _parse_size(size)
+        self._crop = bool(crop)
+        self._mode = one_of("mode", mode, "RGB", "RGBA", "L")
         self._dtype = as_item(dtype, self.columns[0]).dtype
         if self._dtype.hasobject or not can_hold(self._dtype, 255):
             raise ValueError(f"dtype must be able to hold 255, which {self._dtype} cannot")
@@ -76,64 +74,87 @@ class DecodeImages(Columnwise):
         }
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
-        for field in self._inputs(schema):
+        for field in self._input_fields(schema):
             if field.kind != "binary" or field.is_list:
-                raise self._unfit(field, "the bytes of one image a row")
-        shape, depth = (*self._size, len(self._mode)), 0 if self._size else 2
+                raise self._wrong_type(field, "the bytes of one image a row")
+        channels = len(self._mode)
+        shape = (*self._size, channels)
+        depth = 0 if self._size else 2
         return {name: Field(name, self._dtype, shape, depth) for name in self.columns}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        return {name: self._images(table, name) for name in self.columns}
+        return {name: self._decode_column(table, name) for name in self.columns}
 
-    def _images(self, table: TensorTable, name: str) -> Column:
-        images = (self._pixels(table, name, row) for row in range(table.num_rows))
+    def _decode_column(self, table: TensorTable, name: str) -> Column:
+        channels = len(self._mode)
         if self._size:
-            out = empty((table.num_rows, *self._size, len(self._mode)), self._dtype)
-            for row, image in enumerate(images):
-                out[row] = image
-            return out
-        held = list(images)
-        heights, widths = np.array([each.shape[:2] for each in held], np.int64).reshape(-1, 2).T
-        pixels = [each.reshape(-1, len(self._mode)) for each in held]
-        values = np.concatenate([np.zeros((0, len(self._mode)), self._dtype), *pixels])
-        return nested(values, [offsets_of(heights), offsets_of(np.repeat(widths, heights))])
+            result = empty((table.num_rows, *self._size, channels), self._dtype)
+            for row in range(table.num_rows):
+                result[row] = self._decode_image(table, name, row)
+            return result
+        images = [self._decode_image(table, name, row) for row in range(table.num_rows)]
+        heights = np.array([image.shape[0] for image in images], np.int64)
+        widths = np.array([image.shape[1] for image in images], np.int64)
+        # The empty array gives the result its dtype, and its shape if there are no rows.
+        pixels = [np.zeros((0, channels), self._dtype)]
+        pixels += [image.reshape(-1, channels) for image in images]
+        levels = [offsets_of(heights), offsets_of(np.repeat(widths, heights))]
+        return nested(np.concatenate(pixels), levels)
 
-    def _pixels(self, table: TensorTable, name: str, row: int) -> Array:
+    def _decode_image(self, table: TensorTable, name: str, row: int) -> Array:
+        """Decode one row's image to a uint8 array of shape `[height, width, channels]`."""
         from PIL import Image, ImageOps
 
         try:
-            image: Any = Image.open(io.BytesIO(table[name][row].as_py() or b""))
+            data = table[name][row].as_py() or b""
+            image: Any = Image.open(io.BytesIO(data))
             if self._size:  # JPEG can skip detail that would be scaled away
-                image.draft(None, (2 * max(self._size),) * 2)
-            image = _in_8_bits(ImageOps.exif_transpose(image), image.format).convert(self._mode)
+                draft_side = 2 * max(self._size)
+                image.draft(None, (draft_side, draft_side))
+            image = _to_8_bits(ImageOps.exif_transpose(image), image.format).convert(self._mode)
             if self._size:
+                height, width = self._size
                 resize = ImageOps.fit if self._crop else Image.Image.resize
-                image = resize(image, (self._size[1], self._size[0]), Image.Resampling.BILINEAR)
+                image = resize(image, (width, height), Image.Resampling.BILINEAR)
         except MemoryError:
             raise
         except Exception as error:  # each of Pillow's formats has errors of its own
             cause = "unknown format" if "cannot identify" in str(error) else one_line(error)
             raise DataError(
-                f"column {name!r} has a broken image, {_name_of(table, name, row)} ({cause}); "
-                "replace it, or leave it out"
+                f"column {name!r} has a broken image, {_describe_image(table, name, row)} "
+                f"({cause}); replace it, or leave it out"
             ) from None
         return np.asarray(image).reshape(image.height, image.width, -1)
 
 
-def _in_8_bits(image: Any, file_format: str) -> Any:
-    """`convert` would clip deeper values."""
+def _parse_size(size: int | tuple[int, int] | None) -> tuple[int, ...]:
+    """Return `(height, width)`, or `()` if images keep their sizes."""
+    if size is None:
+        return ()
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    parsed = tuple(whole_number("size", side, 1) for side in sides)
+    if len(parsed) != 2:
+        raise ValueError(f"size must be a side or (height, width), not {size!r}")
+    return parsed
+
+
+def _to_8_bits(image: Any, file_format: str) -> Any:
+    """Scale a 16-bit image down to 8 bits, since Pillow's `convert` would clip its values."""
     from PIL import Image
 
-    if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PNG", "PPM")):
+    is_widened_16_bit = image.mode == "I" and file_format in ("PNG", "PPM")
+    if image.mode.startswith("I;16") or is_widened_16_bit:
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F") and not np.isin(np.asarray(image), range(256)).all():
         raise ValueError("its 32-bit values are not all whole numbers from 0 to 255")
     return image
 
 
-def _name_of(table: TensorTable, column: str, row: int) -> str:
+def _describe_image(table: TensorTable, column: str, row: int) -> str:
+    """Identify an image in an error: by its path if the table has one, or else by its bytes."""
     for name in (column.removesuffix("bytes") + "path", "path"):
-        if hasattr(table.get(name), "to_pylist") and (path := table[name][row].as_py()):
+        is_text_column = hasattr(table.get(name), "to_pylist")
+        if is_text_column and (path := table[name][row].as_py()):
             return repr(path)
     data = table[column][row].as_py()
     return "a null" if data is None else f"of {len(data):,} bytes that begin {data[:12]!r}"

@@ -1,10 +1,14 @@
-"""Where each of many values lies among some distinct ones."""
+"""Looks up, counts and sorts keys, which are integers or text.
+
+The kernels work on **words**: an int64 for each key. An integer is its own word. So is text of up
+to seven bytes, and longer text gets a hash.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,184 +21,240 @@ from gpuloader._table.devices import device_of, namespace_of, to_device, to_devi
 from gpuloader._table.nesting import as_single_array, nulls_of
 
 # A dict is quicker than a kernel for so few values, and takes some 100 bytes for each key.
-_FEW_VALUES, _MOST_KEYS_IN_DICT = 32, 1 << 16
+_FEW_VALUES = 32
+_MAX_KEYS_IN_DICT = 1 << 16
+_TEXT_BYTES_IN_WORD = 7
+
+
+class _SortedKeys(NamedTuple):
+    """The keys on a GPU in ascending order, and the position that each has in the index."""
+
+    keys: Array
+    positions: Array
 
 
 def as_keys(values: Any, what: str) -> pa.Array:
-    """As int64, uint64, or Arrow's large strings or binary."""
+    """Convert integers or text to an Arrow array of int64, uint64, large strings or large binary.
+
+    `what` names the values in errors.
+    """
     try:
-        if isinstance(values, str | bytes | set | Mapping):
-            raise TypeError(f"it is a {type(values).__name__}")
-        if not isinstance(values, pa.Array | pa.ChunkedArray):
-            values = pa.array(
-                values.get() if hasattr(values, "__cuda_array_interface__") else values
-            )
-        array = as_single_array(values) if isinstance(values, pa.ChunkedArray) else values
+        array = _as_arrow_array(values)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise TypeError(f"{what} must be a list of integers or of strings ({error})") from None
-    kind = array.type
-    if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
-        return array if kind == pa.uint64() else array.cast(pa.int64())
-    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+    found = array.type
+    if found == pa.uint64():
+        return array
+    if pa.types.is_integer(found) or pa.types.is_boolean(found) or pa.types.is_null(found):
+        return array.cast(pa.int64())
+    if found in (pa.string(), pa.large_string(), pa.string_view()):
         return array.cast(pa.large_string())
-    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
+    if found in (pa.binary(), pa.large_binary(), pa.binary_view()):
         return array.cast(pa.large_binary())
-    raise TypeError(f"{what} must be integers or strings, not {kind}")
+    raise TypeError(f"{what} must be integers or strings, not {found}")
+
+
+def _as_arrow_array(values: Any) -> pa.Array:
+    if isinstance(values, str | bytes | set | Mapping):
+        raise TypeError(f"it is a {type(values).__name__}")
+    if hasattr(values, "__cuda_array_interface__"):
+        values = values.get()
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = pa.array(values)
+    return as_single_array(values) if isinstance(values, pa.ChunkedArray) else values
 
 
 def key_type(field: Field) -> pa.DataType:
+    """Return the Arrow type that `as_keys` gives for the values of a column."""
     if field.is_text:
         return pa.large_string() if field.kind == "string" else pa.large_binary()
     return pa.uint64() if field.dtype == np.uint64 else pa.int64()
 
 
 class Index:
-    """A hash table on the host, and a sorted copy on each GPU that asks.
+    """Finds the positions of values among some distinct keys.
 
+    It keeps a hash table on the host, and a sorted copy of the keys on each GPU that needs one.
     Arrow's `index_in` would build its table anew for every block.
+
+    Args:
+        what: The name of the keys in errors.
+        are_distinct: Whether the caller has already checked that no key is repeated.
     """
 
     def __init__(self, keys: pa.Array, what: str, are_distinct: bool = False) -> None:
         if keys.null_count:
             raise ValueError(f"{what} has a null; leave it out")
         if not are_distinct and len(keys.unique()) < len(keys):
-            counted = keys.value_counts()
-            twice = counted.field(0)[int(counted.field(1).to_numpy().argmax())].as_py()
-            raise DataError(f"{what} has {twice!r} more than once; each needs one id")
-        self.keys, self._what = keys, what
-        self._slots: Array | None = None
-        self._key_addresses: tuple[int, ...] = ()
-        self._dict: dict[Any, int] | None = None
-        self._on_gpus: dict[int, tuple[Array, Array]] = {}
+            counts = keys.value_counts()
+            commonest = int(counts.field("counts").to_numpy().argmax())
+            repeated = counts.field("values")[commonest].as_py()
+            raise DataError(f"{what} has {repeated!r} more than once; each needs one id")
+        self.keys = keys
+        self._what = what
+        # Each of these is made when it is first needed.
+        self._hash_table: Array | None = None
+        self._key_addresses = (0, 0)
+        self._position_by_key: dict[Any, int] | None = None
+        self._sorted_by_gpu: dict[int, _SortedKeys] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.keys, self._what, True)
 
-    def suits(self, field: Field) -> bool:
+    def accepts(self, field: Field) -> bool:
+        """Return whether a column's values have the type of the keys."""
         return not len(self.keys) or key_type(field) == self.keys.type
 
     def prepare_for_few_values(self) -> None:
-        """For serving, where Arrow would hash all the keys anew for each request."""
-        if len(self.keys) > _MOST_KEYS_IN_DICT:
-            expect_job(LARGE_JOB_BYTES)
-        elif self._dict is None:
-            self._dict = {key: place for place, key in enumerate(self.keys.to_pylist())}
+        """Make small lookups quick, for serving. Arrow would hash all the keys for each request."""
+        if len(self.keys) > _MAX_KEYS_IN_DICT:
+            expect_job(LARGE_JOB_BYTES)  # switches to the kernels
+        elif self._position_by_key is None:
+            keys = self.keys.to_pylist()
+            self._position_by_key = {key: position for position, key in enumerate(keys)}
 
-    def find(self, values: Array, first: int, absent: int) -> Array:
-        """For flat values, `first` plus their places, or `absent`, as int64."""
+    def find(self, values: Array, first_id: int, absent: int) -> Array:
+        """Return an int64 for each flat value: `first_id` plus its position, or else `absent`."""
         is_text = isinstance(values, pa.Array)
         if not len(self.keys):
-            return (np if is_text else namespace_of(values)).full(len(values), absent, np.int64)
-        if not is_text and (device := device_of(values)) is not None:
-            return self._find_on_gpu(values, device, first, absent)
-        if self._dict is not None and len(values) <= _FEW_VALUES:
-            listed = values.to_pylist() if is_text else values.tolist()
-            places = [self._dict.get(value, absent - first) + first for value in listed]
-            return np.array(places, np.int64)
-        # Arrow has to hash all the keys for each call. Once there are slots, that is settled.
-        kernels = compiled_kernels(values.nbytes + self.keys.nbytes if self._slots is None else 0)
+            xp = np if is_text else namespace_of(values)
+            return xp.full(len(values), absent, np.int64)
+        device = None if is_text else device_of(values)
+        if device is not None:
+            return self._find_on_gpu(values, device, first_id, absent)
+        positions = self._position_by_key
+        if positions is not None and len(values) <= _FEW_VALUES:
+            keys = values.to_pylist() if is_text else values.tolist()
+            ids = [first_id + positions[key] if key in positions else absent for key in keys]
+            return np.array(ids, np.int64)
+        # Arrow would hash all the keys for each call, so they count towards the size of the job.
+        # If there is a hash table, the kernels are in use already.
+        job_bytes = values.nbytes + self.keys.nbytes if self._hash_table is None else 0
+        kernels = compiled_kernels(job_bytes)
         if kernels is None:
-            found = self._find_with_arrow(values)
-            return np.where(found < 0, absent, found + first)
-        return self._find_with_kernels(kernels, values, first, absent)
+            return self._find_with_arrow(values, first_id, absent)
+        return self._find_with_kernels(kernels, values, first_id, absent)
 
     def _find_with_kernels(
-        self, kernels: ModuleType, values: Array, first: int, absent: int
+        self, kernels: ModuleType, values: Array, first_id: int, absent: int
     ) -> Array:
-        if self._slots is None:
-            slots = _empty_slots(len(self.keys))
-            is_integer = pa.types.is_integer(self.keys.type)
-            kernels.fill_slots(
-                slots, _words(kernels, self.keys.to_numpy() if is_integer else self.keys)
-            )
-            self._key_addresses = () if is_integer else _where(self.keys)
-            self._slots = slots
+        if self._hash_table is None:
+            self._build_hash_table(kernels)
         if not isinstance(values, pa.Array):
-            found = empty((len(values),), np.int64)
+            ids = empty((len(values),), np.int64)
             words = np.ascontiguousarray(values.astype(np.int64, copy=False))
-            kernels.find_words(self._slots, address_of(words), first, absent, found)
-            return found
-        words, found = empty((2, len(values)), np.int64)
-        addresses = _where(values)
-        kernels.words_of_text(*addresses, words)
-        kernels.find_text(self._slots, words, *addresses, *self._key_addresses, False, found)
-        found = np.where(found < 0, absent, found + first)
+            kernels.find_words(self._hash_table, address_of(words), first_id, absent, ids)
+            return ids
+        words, positions = empty((2, len(values)), np.int64)
+        text = _text_addresses(values)
+        kernels.words_of_text(*text, words)
+        adds_keys = False
+        kernels.find_text(
+            self._hash_table, words, *text, *self._key_addresses, adds_keys, positions
+        )
+        ids = np.where(positions < 0, absent, positions + first_id)
         if values.null_count:
-            found[nulls_of(values)] = absent
-        return found
+            ids[nulls_of(values)] = absent
+        return ids
 
-    def _find_with_arrow(self, values: Array) -> Array:
+    def _build_hash_table(self, kernels: ModuleType) -> None:
+        if pa.types.is_integer(self.keys.type):
+            words = _words(kernels, self.keys.to_numpy())
+        else:
+            words = _words(kernels, self.keys)
+            self._key_addresses = _text_addresses(self.keys)
+        hash_table = _empty_hash_table(len(self.keys))
+        kernels.fill_slots(hash_table, words)
+        self._hash_table = hash_table  # last, since other threads use it as soon as it is set
+
+    def _find_with_arrow(self, values: Array, first_id: int, absent: int) -> Array:
         import pyarrow.compute as pc
 
         if not isinstance(values, pa.Array):
             values = pa.array(values.astype(self.keys.type.to_pandas_dtype(), copy=False))
-        return pc.index_in(values, self.keys).fill_null(-1).to_numpy().astype(np.int64)
+        positions = pc.index_in(values, self.keys).fill_null(-1).to_numpy().astype(np.int64)
+        return np.where(positions < 0, absent, positions + first_id)
 
-    def _find_on_gpu(self, values: Array, device: int, first: int, absent: int) -> Array:
-        if device not in self._on_gpus:
-            order = np.argsort(keys := self.keys.to_numpy())
-            self._on_gpus[device] = (
-                to_device_unpooled(keys[order], device),
-                to_device_unpooled(order, device),
+    def _find_on_gpu(self, values: Array, device: int, first_id: int, absent: int) -> Array:
+        if device not in self._sorted_by_gpu:
+            keys = self.keys.to_numpy()
+            order = np.argsort(keys)
+            self._sorted_by_gpu[device] = _SortedKeys(
+                to_device_unpooled(keys[order], device), to_device_unpooled(order, device)
             )
-        (rising, places), xp = self._on_gpus[device], namespace_of(values)
-        values = values.astype(rising.dtype, copy=False)
-        nearest = xp.minimum(xp.searchsorted(rising, values), len(rising) - 1)
-        return xp.where(rising[nearest] == values, places[nearest] + first, absent)
+        sorted_keys, positions = self._sorted_by_gpu[device]
+        xp = namespace_of(values)
+        values = values.astype(sorted_keys.dtype, copy=False)
+        nearest = xp.minimum(xp.searchsorted(sorted_keys, values), len(sorted_keys) - 1)
+        return xp.where(sorted_keys[nearest] == values, positions[nearest] + first_id, absent)
 
 
 def counted_text(text: pa.Array, weights: Array | None) -> pa.Table:
-    """Its distinct values, which must not be null, as columns `value` and `count`."""
+    """Count the distinct values of text that has no nulls, as the columns `value` and `count`."""
     kernels = compiled_kernels(text.nbytes)
     if kernels is None:
         encoded = text.dictionary_encode()
         counts = np.bincount(encoded.indices.to_numpy(), weights, len(encoded.dictionary))
         return pa.table({"value": encoded.dictionary, "count": counts.astype(np.int64)})
-    slots = _empty_slots(len(text) * 2 // 3)  # room even if all are distinct
-    firsts = empty((len(text),), np.int64)
-    kernels.find_text(slots, _words(kernels, text), *_where(text), *_where(text), True, firsts)
-    counts = np.bincount(firsts, weights)
-    found = np.flatnonzero(counts)
-    return pa.table({"value": text.take(found), "count": counts[found].astype(np.int64)})
+    hash_table = _empty_hash_table(len(text) * 2 // 3)  # has room even if all are distinct
+    # The text is looked up in itself, which gives each value the position where it first occurs.
+    first_positions = empty((len(text),), np.int64)
+    addresses = _text_addresses(text)
+    words = _words(kernels, text)
+    adds_keys = True
+    kernels.find_text(hash_table, words, *addresses, *addresses, adds_keys, first_positions)
+    counts = np.bincount(first_positions, weights)
+    distinct = np.flatnonzero(counts)
+    return pa.table({"value": text.take(distinct), "count": counts[distinct].astype(np.int64)})
 
 
 def rising_order(keys: pa.Array) -> Array:
-    """Of distinct keys. Arrow compares text slowly, and short text sorts as its words do."""
+    """Return the indices that sort distinct keys."""
     import pyarrow.compute as pc
 
     if pa.types.is_integer(keys.type):
         return np.argsort(keys.to_numpy())
-    if (kernels := compiled_kernels(keys.nbytes)) is None:
+    kernels = compiled_kernels(keys.nbytes)
+    if kernels is None:
         return pc.sort_indices(keys).to_numpy().astype(np.int64)
-    beginnings = _words(kernels, pc.binary_slice(keys.cast(pa.large_binary()), 0, 7))
-    order = np.argsort(beginnings)
-    is_next_alike = np.diff(beginnings[order]) == 0
-    tied = np.flatnonzero(np.r_[is_next_alike, False] | np.r_[False, is_next_alike])
-    order[tied] = order[tied][pc.sort_indices(keys.take(order[tied])).to_numpy()]
+    # Arrow compares text slowly, and short text sorts as its words do. So the keys are sorted by
+    # the words of their prefixes, and Arrow only breaks the ties.
+    prefixes = pc.binary_slice(keys.cast(pa.large_binary()), 0, _TEXT_BYTES_IN_WORD)
+    words = _words(kernels, prefixes)
+    order = np.argsort(words)
+    equals_next = np.diff(words[order]) == 0
+    tied = np.flatnonzero(np.r_[equals_next, False] | np.r_[False, equals_next])
+    tied_indices = order[tied]
+    order[tied] = tied_indices[pc.sort_indices(keys.take(tied_indices)).to_numpy()]
     return order
 
 
-def _empty_slots(values: int) -> Array:
-    slots = empty((2 << values.bit_length(), 2), np.int64)
+def first_flagged_value(values: Array, flags: Array) -> Any:
+    """Return the first value whose flag is True as a Python object, for an error message."""
+    value = values[int(to_device(flags, None).argmax())]
+    return value.as_py() if isinstance(values, pa.Array) else value.item()
+
+
+def _empty_hash_table(key_count: int) -> Array:
+    """Return a table that `key_count` keys fill less than half. A slot is a word and a position."""
+    slot_count = 2 * 2 ** key_count.bit_length()
+    slots = empty((slot_count, 2), np.int64)
     slots.fill(-1)
     return slots
 
 
-def first_where(values: Array, marks: Array) -> Any:
-    """For an error message."""
-    place = int(to_device(marks, None).argmax())
-    return values[place].as_py() if isinstance(values, pa.Array) else values[place].item()
-
-
 def _words(kernels: ModuleType, values: Array) -> Array:
+    """Return the word of each integer or text value."""
     if not isinstance(values, pa.Array):
         return values.astype(np.int64)
     words = empty((len(values),), np.int64)
-    kernels.words_of_text(*_where(values), words)
+    kernels.words_of_text(*_text_addresses(values), words)
     return words
 
 
-def _where(text: pa.Array) -> tuple[int, int]:
-    """The addresses of its bytes and of its offsets. The kernels read neither if it is empty."""
+def _text_addresses(text: pa.Array) -> tuple[int, int]:
+    """Return the addresses of the bytes and of the offsets. Neither is read if there is no text."""
     _, offsets, data = text.buffers()
-    return (data.address if data else 0), (offsets.address + 8 * text.offset if offsets else 0)
+    data_address = data.address if data else 0
+    offsets_address = offsets.address + 8 * text.offset if offsets else 0
+    return data_address, offsets_address

@@ -1,7 +1,8 @@
-"""Side features, looked up by id."""
+"""The transform that adds side features, which it looks up by id."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -18,9 +19,13 @@ from gpuloader._table.casting import can_hold, is_valid_fill
 from gpuloader._table.devices import device_of, to_device, using_device
 from gpuloader._table.rows import no_rows, select_columns, take_from, to_plain, with_padding
 from gpuloader._table.text import text_type
-from gpuloader._transforms.columnwise import Columnwise, flat, shape_of
-from gpuloader._transforms.index import Index, as_keys, first_where
-from gpuloader._transforms.side_table import CachedRows, HeldRows, side_table_of
+from gpuloader._transforms.columnwise import Columnwise, flatten, padding_like, shape_of
+from gpuloader._transforms.index import Index, as_keys, first_flagged_value
+from gpuloader._transforms.side_table import (
+    InMemorySideTable,
+    SideTable,
+    open_side_table,
+)
 
 
 class Join(Columnwise):
@@ -53,65 +58,70 @@ class Join(Columnwise):
         (on,) = name_list("on", [on])
         features = None if select is None else name_list("select", select)
         if not isinstance(table, Dataset):
-            needed = None if features is None else dict.fromkeys([on, *features])
-            table = Dataset(table, columns=needed)
+            needed_columns = None if features is None else dict.fromkeys([on, *features])
+            table = Dataset(table, columns=needed_columns)
         reader = table._reader
         if reader.is_random or reader.is_redrawn:
             raise ValueError("Join: the table is random; join one whose rows are fixed")
-        keys = self._keys_of(reader, on)
-        schema = self._features_of(reader.schema, on, features)
-        self._set_up(keys, side_table_of(reader, schema), unknown)
+        keys = self._read_keys(reader, on)
+        schema = self._select_features(reader.schema, on, features)
+        self._set_up(keys, open_side_table(reader, schema), unknown)
 
-    def _set_up(self, keys: pa.Array, rows: HeldRows | CachedRows, unknown: Any) -> None:
-        self._index, self._rows = Index(keys, "the table", are_distinct=True), rows
-        self._fills = _fills_by_feature(unknown, rows.schema)
-        self._fill_row = None if self._fills is None else _row_of(self._fills, rows.schema)
+    def _set_up(self, keys: pa.Array, side_table: SideTable, unknown: Any) -> None:
+        """Finish a new or a loaded join. Row `i` of `side_table` has the features of `keys[i]`."""
+        schema = side_table.schema
+        self._index = Index(keys, "the table", are_distinct=True)
+        self._side_table = side_table
+        self._fills = _fills_by_feature(unknown, schema)
+        self._fill_row = None if self._fills is None else _make_fill_row(self._fills, schema)
         # A list that `Pad` has seen in the table comes out as an array.
-        self._features = with_padding(no_rows(rows.schema), rows.schema)[1]
+        _, self._features = with_padding(no_rows(schema), schema)
 
-    def _keys_of(self, reader: Reader, on: str) -> pa.Array:
+    def _read_keys(self, reader: Reader, on: str) -> pa.Array:
+        """Read the table's column of ids, which must be distinct and not null."""
         if on not in reader.schema:
             raise unknown_column(on, reader.schema, "on", "the table")
         field = reader.schema[on]
         self._require_ids(field)
         if field.is_list or field.shape:
-            raise self._unfit(field, "one id a row")
+            raise self._wrong_type(field, "one id a row")
         with using_device(reader.device):
             ids = to_plain(reader.project([on]).take(np.arange(reader.rows)))[on]
         keys = as_keys(ids, "on")
         _require_distinct(keys, reader, on)
         return keys
 
-    def _features_of(self, schema: Schema, on: str, select: list[str] | None) -> Schema:
-        names = [name for name in schema if name != on] if select is None else []
-        for wanted in select or ():
-            # The name of a struct stands for all its fields.
-            matches = [name for name in schema if f"{name}.".startswith(f"{wanted}.")]
-            if not matches:
-                raise unknown_column(wanted, schema, "select", "the table")
-            names += matches
+    def _select_features(self, schema: Schema, on: str, select: list[str] | None) -> Schema:
+        """Return the table's columns that `select` names, or else all but the ids."""
+        if select is None:
+            names = [name for name in schema if name != on]
+        else:
+            names = [name for wanted in select for name in _matching_columns(schema, wanted)]
         if not names:
             raise ValueError(f"Join: there is no feature to add beside {on!r}; select at least one")
-        for field in (schema[name] for name in names):
+        fields = [schema[name] for name in dict.fromkeys(names)]
+        for field in fields:
             if field.padding and not field.padding.width:
-                raise self._unfit(field, "of one width; give its Pad a length")
-        return Schema(schema[name] for name in dict.fromkeys(names))
+                raise self._wrong_type(field, "of one width; give its Pad a length")
+        return Schema(fields)
 
     def _arguments(self) -> dict[str, Any]:
         return {
             "columns": self.columns,
             "keys": self._index.keys,
-            "features": list(self._rows.schema.values()),
-            "table": self._rows.whole(),
+            "features": list(self._side_table.schema.values()),
+            "table": self._side_table.all_columns(),
             "unknown": "error" if self._fills is None else self._fills,
         }
 
     @classmethod
     def _from_arguments(cls, **arguments: Any) -> Self:
-        join, keys = cls.__new__(cls), arguments["keys"]
-        Columnwise.__init__(join, arguments["columns"])
+        keys = arguments["keys"]
         table = TensorTable._unchecked(arguments["table"], len(keys))
-        join._set_up(keys, HeldRows(table, Schema(arguments["features"])), arguments["unknown"])
+        side_table = InMemorySideTable(table, Schema(arguments["features"]))
+        join = cls.__new__(cls)  # `__init__` would read a dataset
+        Columnwise.__init__(join, arguments["columns"])
+        join._set_up(keys, side_table, arguments["unknown"])
         return join
 
     def _for_serving(self, present: Collection[str]) -> Self | None:
@@ -119,85 +129,105 @@ class Join(Columnwise):
         return super()._for_serving(present)
 
     def _cache_key_parts(self) -> Any:
-        return self.columns, self._index.keys, self._rows.cache_key_parts(), self._fills
+        return self.columns, self._index.keys, self._side_table.cache_key_parts(), self._fills
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields = {}
-        for ids in self._inputs(schema):
+        for ids in self._input_fields(schema):
             self._require_ids(ids)
-            if not self._index.suits(ids):
+            if not self._index.accepts(ids):
                 wanted = f"like the table's {self._index.keys.type} ids; cast one with dtypes="
-                raise self._unfit(ids, wanted)
+                raise self._wrong_type(ids, wanted)
             for feature in self._features.values():
                 name = self._new_name(schema, f"{ids.name}.{feature.name}")
                 fields[name] = replace(self._joined_field(ids, feature), name=name)
         return fields
 
     def _joined_field(self, ids: Field, feature: Field) -> Field:
+        """Return the type that a feature has once it is looked up for a column of ids."""
         if not (feature.is_list or feature.is_text):
-            padding = ids.padding and ids.padding._replace(value=0)
+            padding = padding_like(ids, value=0)
             shape = ids.shape + feature.shape
             return replace(feature, shape=shape, depth=ids.depth, padding=padding)
         if ids.padding:
-            raise self._unfit(ids, f"unpadded, as {feature.name!r} needs; put Join before Pad")
+            raise self._wrong_type(ids, f"unpadded, as {feature.name!r} needs; put Join before Pad")
         # An array cannot hold lists or text, so each axis of the ids becomes a list.
         return replace(feature, depth=ids.depth + len(ids.shape) + feature.depth)
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         columns = {}
         for name in self.columns:
-            ids, offsets = unnested(table[name])
-            found = self._rows_for(flat(ids), name)
+            ids, id_levels = unnested(table[name])
+            features = self._look_up(flatten(ids), name)
             if not isinstance(ids, pa.Array):
-                found = found._on(device_of(ids))
-            for feature in self._features.values():
-                column = _shaped_like(shape_of(ids), offsets, found[feature.name], feature)
-                columns[f"{name}.{feature.name}"] = column
+                features = features._on(device_of(ids))
+            id_shape = shape_of(ids)
+            for field in self._features.values():
+                column = _nest_like_ids(features[field.name], field, id_shape, id_levels)
+                columns[f"{name}.{field.name}"] = column
         return columns
 
-    def _rows_for(self, ids: Array, name: str) -> TensorTable:
-        """A row of features for each of the flat `ids`."""
-        places = to_device(self._index.find(ids, 0, -1), None)
-        if not len(places) or places.min() >= 0:
-            return with_padding(self._rows.take(places), self._rows.schema)[0]
-        is_known = places >= 0
-        if self._fill_row is None:
+    def _look_up(self, ids: Array, name: str) -> TensorTable:
+        """Return a row of features for each of the flat `ids` of the column `name`."""
+        rows = to_device(self._index.find(ids, first_id=0, absent=-1), None)
+        if not len(rows) or rows.min() >= 0:
+            features = self._side_table.take(rows)
+        elif self._fill_row is not None:
+            features = self._take_or_fill(rows, self._fill_row)
+        else:
             raise DataError(
-                f"column {name!r} holds {first_where(ids, ~is_known)!r}, which the joined table "
-                "lacks; give such ids a fill, as in unknown=0"
+                f"column {name!r} holds {first_flagged_value(ids, rows < 0)!r}, which the joined "
+                "table lacks; give such ids a fill, as in unknown=0"
             )
-        # The fills are the one row of the first table, and the known rows are the second.
-        tables = [self._fill_row]
+        features, _ = with_padding(features, self._side_table.schema)
+        return features
+
+    def _take_or_fill(self, rows: Array, fill_row: TensorTable) -> TensorTable:
+        """Take `rows` of the side table on the host, with `fill_row` wherever a row is -1."""
+        is_known = rows >= 0
+        # Table 0 is the one row of fills. Table 1 has the rows of the known ids, in their order.
+        tables = [fill_row]
         if is_known.any():
-            known = self._rows.take(places[is_known])._on_host()
-            tables.append(select_columns(to_plain(known), self._rows.schema))
-        rows = (np.cumsum(is_known) - 1) * is_known
-        filled = take_from(tables, is_known.astype(np.uint32), rows)
-        return with_padding(filled, self._rows.schema)[0]
+            known = self._side_table.take(rows[is_known])._on_host()
+            tables.append(select_columns(to_plain(known), self._side_table.schema))
+        table_indices = is_known.astype(np.uint32)
+        rows_in_table = np.where(is_known, np.cumsum(is_known) - 1, 0)
+        return take_from(tables, table_indices, rows_in_table)
+
+
+def _matching_columns(schema: Schema, wanted: str) -> list[str]:
+    """Return the columns that a name in `select` stands for. A struct stands for all its fields."""
+    matches = [name for name in schema if name == wanted or name.startswith(f"{wanted}.")]
+    if not matches:
+        raise unknown_column(wanted, schema, "select", "the table")
+    return matches
 
 
 def _require_distinct(keys: pa.Array, reader: Reader, on: str) -> None:
+    """Raise a `DataError` that names the file of the first null or repeated key."""
     if keys.null_count:
         row = keys.is_null().index(True).as_py()
-        problem, remedy = "a null", "leave that row out with filter="
+        problem = "a null; leave that row out with filter="
     elif len(keys.unique()) < len(keys):
-        # Ids are numbered as they first appear, so the first repeat is not its own row's number.
-        numbers = keys.dictionary_encode().indices.to_numpy()
-        row = int((numbers != np.arange(len(keys))).argmax())
-        problem, remedy = f"{keys[row].as_py()!r} more than once", "keep one row for each id"
+        # Keys get their codes in order of first appearance. So up to the first repeat, each row's
+        # code is its row number.
+        codes = keys.dictionary_encode().indices.to_numpy()
+        row = int((codes != np.arange(len(keys))).argmax())
+        problem = f"{keys[row].as_py()!r} more than once; keep one row for each id"
     else:
         return
     partition = int(np.searchsorted(reader.first_rows, row, "right")) - 1
-    raise DataError(f"{reader.describe(partition)}: Join's column {on!r} has {problem}; {remedy}")
+    raise DataError(f"{reader.describe(partition)}: Join's column {on!r} has {problem}")
 
 
 def _fills_by_feature(unknown: Any, features: Schema) -> dict[str, Any] | None:
-    """The fill of each feature that is not a list, or None if an unknown id is an error."""
+    """Return the fill of each feature that is not a list, or None if unknown ids are an error."""
     if isinstance(unknown, str) and unknown == "error":
         return None
-    singles = [field for field in features.values() if not field.is_list]
-    if can_hold(np.dtype(float), unknown):
-        unknown = {field.name: unknown for field in singles if not field.is_text}
+    non_lists = [field for field in features.values() if not field.is_list]
+    is_number = can_hold(np.dtype(float), unknown)
+    if is_number:
+        unknown = {field.name: unknown for field in non_lists if not field.is_text}
     if not isinstance(unknown, Mapping):
         raise ValueError(f"unknown must be 'error', a number or a dict of fills, not {unknown!r}")
     for name in unknown:
@@ -206,7 +236,7 @@ def _fills_by_feature(unknown: Any, features: Schema) -> dict[str, Any] | None:
         if features[name].is_list:
             raise ValueError(f"unknown: {name!r} is a list, which is always left empty; omit it")
     fills = {}
-    for field in singles:
+    for field in non_lists:
         fill = unknown.get(field.name)
         if not (is_valid_fill(field, fill) or (field.is_text and fill is None)):
             raise ValueError(
@@ -217,7 +247,8 @@ def _fills_by_feature(unknown: Any, features: Schema) -> dict[str, Any] | None:
     return fills
 
 
-def _row_of(fills: Mapping[str, Any], features: Schema) -> TensorTable:
+def _make_fill_row(fills: Mapping[str, Any], features: Schema) -> TensorTable:
+    """Return the one row that an unknown id gets: the fills, and empty lists."""
     columns = dict(no_rows(features))
     for name, field in features.items():
         if field.is_list:
@@ -229,16 +260,18 @@ def _row_of(fills: Mapping[str, Any], features: Schema) -> TensorTable:
     return TensorTable._unchecked(columns, 1)
 
 
-def _shaped_like(
-    shape: tuple[int, ...], offsets: list[Array], found: Column, feature: Field
+def _nest_like_ids(
+    column: Column, field: Field, id_shape: tuple[int, ...], id_levels: list[Array]
 ) -> Column:
-    """`found` has a row for each id. Group them as the ids' `shape` and `offsets` do."""
-    device = None if feature.is_text else device_of(unnested(found)[0])
-    levels = list(offsets)
-    if feature.is_list or feature.is_text:
-        for axis in range(1, len(shape)):
-            levels.append(np.arange(np.prod(shape[:axis]) + 1) * shape[axis])
+    """Give a feature, which has a row for each flat id, the axes and the lists of the ids."""
+    values, _ = unnested(column)
+    levels = list(id_levels)
+    if field.is_list or field.is_text:
+        # An array cannot hold lists or text, so each further axis becomes lists of one length.
+        for axis in range(1, len(id_shape)):
+            list_count = math.prod(id_shape[:axis])
+            levels.append(np.arange(list_count + 1) * id_shape[axis])
     else:
-        values = unnested(found)[0]
-        found = values.reshape(shape + values.shape[1:])
-    return nested(found, [to_device(level, device) for level in levels])
+        column = values.reshape(id_shape + values.shape[1:])
+    device = None if field.is_text else device_of(values)
+    return nested(column, [to_device(offsets, device) for offsets in levels])

@@ -1,4 +1,4 @@
-"""Cutting, shifting and padding lists."""
+"""The transforms that cut, shift and pad lists."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gpuloader._transforms.columnwise import Columnwise
 
 
 class Truncate(Columnwise):
-    """Lists of at most `max_length` items: the "first" or the "last".
+    """Cuts each list to at most `max_length` items, keeping the "first" or the "last".
 
     >>> Truncate("x", 2, keep="last")({"x": Ragged([1, 2, 3, 4], [0, 3, 4])})["x"].tolist()
     [[2, 3], [4]]
@@ -33,34 +33,34 @@ class Truncate(Columnwise):
         keep: Literal["first", "last"] = "first",
     ) -> None:
         super().__init__(columns)
-        self._cap = whole_number("max_length", max_length, 1)
+        self._max_length = whole_number("max_length", max_length, 1)
         self._keep = one_of("keep", keep, "first", "last")
 
     def _arguments(self) -> dict[str, Any]:
-        return {"columns": self.columns, "max_length": self._cap, "keep": self._keep}
+        return {"columns": self.columns, "max_length": self._max_length, "keep": self._keep}
 
     def _cache_key_parts(self) -> Any:
-        return {"columns": self.columns, "_cap": self._cap, "_keep": self._keep}
+        return {"columns": self.columns, "_cap": self._max_length, "_keep": self._keep}
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
-        for field in self._inputs(schema):
+        for field in self._input_fields(schema):
             if not field.is_list:
-                raise self._unfit(field, "a list")
+                raise self._wrong_type(field, "a list")
         return {name: schema[name] for name in self.columns}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        return {name: _truncated(table[name], self._cap, self._keep) for name in self.columns}
+        return {name: _truncate(table[name], self._max_length, self._keep) for name in self.columns}
 
 
 class Pad(Columnwise):
-    """Lists as `[rows, length]` arrays. They are cut at once, but padded only in batches.
+    """Pads lists to `[rows, length]` arrays. They are cut at once, but padded only in batches.
 
     Args:
         length: The width of every batch. Without it, a batch is as wide as its longest list.
-        max_length: The most that can then be.
+        max_length: Without `length`, the most that a batch's width can be.
         side: Where the padding goes.
         keep: Which items of a longer list are kept.
-        value: The padding.
+        value: The value to pad with.
         lengths: Add `name__lengths`, how many items each row has kept.
         mask: Add `name__mask`, which is True at items and False at padding.
 
@@ -86,18 +86,23 @@ class Pad(Columnwise):
         if length is not None and max_length is not None:
             raise ValueError("Pad: pass length for a fixed width or max_length for a cap, not both")
         width = None if length is None else whole_number("length", length, 1)
-        self._cap = width if max_length is None else whole_number("max_length", max_length, 1)
-        value = value.item() if isinstance(value, np.generic) else value
-        self._padding = Padding(width, one_of("side", side, "right", "left") == "left", value)
+        self._max_length = (
+            width if max_length is None else whole_number("max_length", max_length, 1)
+        )
+        if isinstance(value, np.generic):
+            value = value.item()
+        is_left = one_of("side", side, "right", "left") == "left"
+        self._padding = Padding(width, is_left, value)
         self._keep = one_of("keep", keep, "first", "last")
-        self._has_lengths, self._has_mask = bool(lengths), bool(mask)
+        self._has_lengths = bool(lengths)
+        self._has_mask = bool(mask)
 
     def _arguments(self) -> dict[str, Any]:
         width, is_left, value = self._padding
         return {
             "columns": self.columns,
             "length": width,
-            "max_length": None if width else self._cap,
+            "max_length": None if width else self._max_length,
             "side": "left" if is_left else "right",
             "keep": self._keep,
             "value": value,
@@ -108,7 +113,7 @@ class Pad(Columnwise):
     def _cache_key_parts(self) -> Any:
         return {
             "columns": self.columns,
-            "_cap": self._cap,
+            "_cap": self._max_length,
             "_padding": self._padding,
             "_keep": self._keep,
             "_has_lengths": self._has_lengths,
@@ -117,26 +122,28 @@ class Pad(Columnwise):
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields = []
-        for field in self._inputs(schema):
+        for field in self._input_fields(schema):
             if field.depth != 1 or field.is_text:
-                raise self._unfit(field, "a list of numbers; a loader's lists='padded' takes any")
+                raise self._wrong_type(
+                    field, "a list of numbers; a loader's lists='padded' takes any"
+                )
             if not can_hold(field.dtype, self._padding.value):
-                raise self._unfit(field, f"of a type that can hold {self._padding.value!r}")
+                raise self._wrong_type(field, f"of a type that can hold {self._padding.value!r}")
             fields.append(replace(field, padding=self._padding))
             if self._has_lengths:
                 name = self._new_name(schema, f"{field.name}__lengths")
                 fields.append(Field(name, np.dtype(np.int64)))
             if self._has_mask:
-                name, padding = f"{field.name}__mask", self._padding._replace(value=0)
-                fields.append(
-                    Field(self._new_name(schema, name), np.dtype(bool), (), 1, padding=padding)
-                )
+                name = self._new_name(schema, f"{field.name}__mask")
+                padding = self._padding._replace(value=0)
+                fields.append(Field(name, np.dtype(bool), depth=1, padding=padding))
         return {field.name: field for field in fields}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         columns: dict[str, Column] = {}
         for name in self.columns:
-            lists = columns[name] = _truncated(table[name], self._cap, self._keep)
+            lists = _truncate(table[name], self._max_length, self._keep)
+            columns[name] = lists
             if self._has_lengths:
                 columns[f"{name}__lengths"] = lists.lengths
             if self._has_mask:
@@ -146,7 +153,7 @@ class Pad(Columnwise):
 
 
 class Shift(Columnwise):
-    """Next-item inputs and targets from lists that are equally long in each row.
+    """Makes next-item inputs and targets from lists that are equally long in each row.
 
     Each column loses its last item. Each of `targets`, by default the first column, also gives
     `name__next`, which has lost its first instead.
@@ -169,29 +176,33 @@ class Shift(Columnwise):
         return {"columns": self.columns, "targets": self._targets}
 
     def _for_serving(self, present: Collection[str]) -> Self | None:
-        if served := super()._for_serving(present):
-            served._targets = [name for name in self._targets if name in present]
-        return served
+        shift = super()._for_serving(present)
+        if shift is not None:
+            shift._targets = [name for name in self._targets if name in present]
+        return shift
 
     def _cache_key_parts(self) -> Any:
         return {"columns": self.columns, "_targets": self._targets}
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         self._require_unpadded_lists(schema)
-        made = {self._new_name(schema, f"{name}__next"): schema[name] for name in self._targets}
-        kept = {name: schema[name] for name in self.columns}
-        return kept | {name: replace(field, name=name) for name, field in made.items()}
+        fields = {name: schema[name] for name in self.columns}
+        for target in self._targets:
+            name = self._new_name(schema, f"{target}__next")
+            fields[name] = replace(schema[target], name=name)
+        return fields
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         self._require_aligned(table, "shift")
         columns = {}
         for name in self.columns:
             lists = table[name]
-            lengths = namespace_of(lists.offsets).maximum(lists.lengths - 1, 0)
-            columns[name] = take_spans(lists.values, lists.offsets[:-1], lengths)
+            starts, stops = lists.offsets[:-1], lists.offsets[1:]
+            new_lengths = namespace_of(starts).maximum(lists.lengths - 1, 0)
+            columns[name] = take_spans(lists.values, starts, new_lengths)
             if name in self._targets:
                 columns[f"{name}__next"] = take_spans(
-                    lists.values, lists.offsets[1:] - lengths, lengths
+                    lists.values, stops - new_lengths, new_lengths
                 )
         return columns
 
@@ -216,9 +227,10 @@ class HoldOut(Columnwise):
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         self._require_unpadded_lists(schema)
         fields: dict[str, Field] = {}
-        for field in self._inputs(schema):
-            held = self._new_name(schema, f"{field.name}__held")
-            fields |= {field.name: field, held: replace(field, name=held)}
+        for field in self._input_fields(schema):
+            held_name = self._new_name(schema, f"{field.name}__held")
+            fields[field.name] = field
+            fields[held_name] = replace(field, name=held_name)
         return fields
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
@@ -226,17 +238,19 @@ class HoldOut(Columnwise):
         columns = {}
         for name in self.columns:
             lists = table[name]
-            starts, stops, lengths = lists.offsets[:-1], lists.offsets[1:], lists.lengths
-            held = namespace_of(lengths).minimum(lengths, self._last)
-            columns[name] = take_spans(lists.values, starts, lengths - held)
-            columns[f"{name}__held"] = take_spans(lists.values, stops - held, held)
+            starts, stops = lists.offsets[:-1], lists.offsets[1:]
+            lengths = lists.lengths
+            held_lengths = namespace_of(lengths).minimum(lengths, self._last)
+            columns[name] = take_spans(lists.values, starts, lengths - held_lengths)
+            columns[f"{name}__held"] = take_spans(lists.values, stops - held_lengths, held_lengths)
         return columns
 
 
-def _truncated(lists: Ragged, most: int | None, keep: str) -> Ragged:
+def _truncate(lists: Ragged, max_length: int | None, keep: str) -> Ragged:
+    """Cut lists to `max_length` items. If none is longer, they are returned without a copy."""
     lengths = lists.lengths
-    if most is None or not len(lists) or int(lengths.max()) <= most:
+    if max_length is None or not len(lists) or int(lengths.max()) <= max_length:
         return lists
-    lengths = namespace_of(lengths).minimum(lengths, most)
+    lengths = namespace_of(lengths).minimum(lengths, max_length)
     starts = lists.offsets[:-1] if keep == "first" else lists.offsets[1:] - lengths
     return take_spans(lists.values, starts, lengths)

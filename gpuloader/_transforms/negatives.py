@@ -1,9 +1,10 @@
-"""Negative samples for training a recommender."""
+"""The transform that draws negative samples, for training a recommender."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -17,11 +18,11 @@ from gpuloader._loader.placement import Consumer
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.casting import can_hold
 from gpuloader._table.devices import device_of, to_device
-from gpuloader._transforms.columnwise import Columnwise
+from gpuloader._transforms.columnwise import Columnwise, padding_like
 from gpuloader._transforms.sampling import Exclusions, Sampler
 from gpuloader._transforms.vocabulary import Vocabulary
 
-_MOST_IDS = 1 << 31
+_MAX_IDS = 1 << 31
 
 
 class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
@@ -58,25 +59,26 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
         log_probs: bool = False,
     ) -> None:
         super().__init__(name_list("column", [column]))
-        self._range = _as_range(ids)
+        self._ids_to_draw = _as_range(ids)
         self._count = whole_number("count", count, 1)
         self._per = one_of("per", per, "row", "item", "batch")
         self._weights = _weights_of(ids, power)
         self._exclude = name_list("exclude", exclude)
         self._has_log_probs = bool(log_probs)
-        self._sampler = Sampler(self._range, self._weights)
+        self._sampler = Sampler(self._ids_to_draw, self._weights)
 
     def __call__(self, table: Mapping[str, Any], rng: np.random.Generator) -> Any:  # type: ignore[override]
         """Add negatives to a table of your own. With a pool, the result is a dict."""
         if self._per != "batch":
             return super().__call__(table, rng)
         table = TensorTable(table)
-        return self._for_batches(BatchForm(table.schema, (), Consumer()))(table, rng=rng)
+        add_pool = self._for_batches(BatchForm(table.schema, (), Consumer()))
+        return add_pool(table, rng=rng)
 
     def _arguments(self) -> dict[str, Any]:
         return {
             "column": self.columns[0],
-            "ids": [self._range.start, self._range.stop],
+            "ids": [self._ids_to_draw.start, self._ids_to_draw.stop],
             "count": self._count,
             "per": self._per,
             "weights": self._weights,
@@ -86,9 +88,11 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
 
     @classmethod
     def _from_arguments(cls, **arguments: Any) -> Self:
-        ids, weights = range(*arguments.pop("ids")), arguments.pop("weights")
-        loaded = cls(ids=ids, **arguments)
-        loaded._weights, loaded._sampler = weights, Sampler(ids, weights)
+        start, stop = arguments.pop("ids")
+        weights = arguments.pop("weights")
+        loaded = cls(ids=range(start, stop), **arguments)
+        loaded._weights = weights
+        loaded._sampler = Sampler(loaded._ids_to_draw, weights)
         return loaded
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
@@ -100,55 +104,60 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
         return self._added_fields(schema)
 
     def _added_fields(self, schema: Schema) -> Mapping[str, Field]:
+        """Check the input columns, and return the fields that it adds."""
         for name in (*self.columns, *self._exclude):
-            if (field := self._field(schema, name)).dtype.kind not in "iu":
-                raise self._unfit(field, "integer ids; map a Vocabulary first")
+            field = self._field(schema, name)
+            if field.dtype.kind not in "iu":
+                raise self._wrong_type(field, "integer ids; map a Vocabulary first")
         positives = schema[self.columns[0]]
-        padding = positives.padding and positives.padding._replace(value=0)
-        like_positives: dict[str, Any] = {"depth": positives.depth, "padding": padding}
-        shape: tuple[int, ...] = (self._count,)
-        nesting: dict[str, Any] = {}
+        padding = padding_like(positives, value=0)
+        negatives = Field(f"{positives.name}__negatives", np.dtype(np.int64), (self._count,))
         if self._per == "item":
-            shape, nesting = (*positives.shape, self._count), like_positives
+            shape = (*positives.shape, self._count)
+            negatives = replace(negatives, shape=shape, depth=positives.depth, padding=padding)
 
-        name, floats = f"{positives.name}__negatives", np.dtype(np.float32)
-        fields = [Field(name, np.dtype(np.int64), shape, cardinality=self._range.stop, **nesting)]
+        fields = [replace(negatives, cardinality=self._ids_to_draw.stop)]
         if self._has_log_probs:
-            fields += [
-                Field(f"{name}__log_prob", floats, shape, **nesting),
-                Field(f"{positives.name}__log_prob", floats, positives.shape, **like_positives),
-            ]
+            float32 = np.dtype(np.float32)
+            fields.append(replace(negatives, name=f"{negatives.name}__log_prob", dtype=float32))
+            name = f"{positives.name}__log_prob"
+            fields.append(Field(name, float32, positives.shape, positives.depth, padding=padding))
         return {self._new_name(schema, field.name): field for field in fields}
 
     def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
-        """The ids are drawn on the host, so that a seed gives the same ones on any device."""
+        """Draw the negatives on the host, so that a seed gives the same ones on any device."""
         (name,) = self.columns
-        positives, offsets = unnested(table[name])
+        positives, levels = unnested(table[name])
         is_per_item = self._per == "item"
         outer_shape = positives.shape if is_per_item else (table.num_rows,)
         negatives = self._sampler.draw((*outer_shape, self._count), rng)
         if self._exclude:
             rows = _row_of_each_value(table[name]) if is_per_item else np.arange(table.num_rows)
-            rows = np.repeat(rows, self._count)
-            self._sampler.redraw_excluded(negatives.reshape(-1), rows, self._excluded(table), rng)
+            row_of_each_negative = np.repeat(rows, self._count)
+            self._sampler.redraw_excluded(
+                negatives.reshape(-1), row_of_each_negative, self._exclusions_in(table), rng
+            )
 
         device = device_of(positives)
+        negative_levels = levels if is_per_item else []
         columns = {
-            key: nested(to_device(array, device), offsets if is_per_item else [])
-            for key, array in self._named(negatives).items()
+            new_name: nested(to_device(array, device), negative_levels)
+            for new_name, array in self._negative_columns(negatives).items()
         }
         if self._has_log_probs:
             log_probs = self._sampler.log_probabilities(to_device(positives, None))
-            columns[f"{name}__log_prob"] = nested(to_device(log_probs, device), offsets)
+            columns[f"{name}__log_prob"] = nested(to_device(log_probs, device), levels)
         return columns
 
-    def _excluded(self, table: TensorTable) -> Exclusions:
+    def _exclusions_in(self, table: TensorTable) -> Exclusions:
+        """Collect the ids that each row has in the `exclude` columns."""
         columns = [table[name] for name in self._exclude]
         rows = np.concatenate([_row_of_each_value(column) for column in columns])
-        ids = _joined_ids(to_device(unnested(column)[0], None) for column in columns)
-        return Exclusions(rows, ids, self._range)
+        ids = _concat_ids(to_device(values, None) for values, _ in map(unnested, columns))
+        return Exclusions(rows, ids, self._ids_to_draw)
 
-    def _named(self, negatives: Array) -> dict[str, Array]:
+    def _negative_columns(self, negatives: Array) -> dict[str, Array]:
+        """Return the negatives, and their log probabilities if wanted, by their column names."""
         name = f"{self.columns[0]}__negatives"
         if not self._has_log_probs:
             return {name: negatives}
@@ -157,18 +166,20 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
     def _for_batches(self, form: BatchForm) -> Callable[..., Any]:
         if self._per != "batch":
             return self
-        self._added_fields(form.schema)
-        return partial(self._with_pool, form)
+        self._added_fields(form.schema)  # refuses unsuitable columns before the first batch
+        return partial(self._add_pool, form)
 
-    def _with_pool(self, form: BatchForm, *batch: Any, rng: np.random.Generator) -> Any:
+    def _add_pool(self, form: BatchForm, *batch: Any, rng: np.random.Generator) -> Any:
+        """Return the batch with one pool of negatives added to its features."""
         (name,) = self.columns
         pool = self._sampler.draw((self._count,), rng)
         with error_context(self._label, "in"):
             if self._exclude:
-                ids = _joined_ids(form.values_on_host(batch, column) for column in self._exclude)
-                excluded = Exclusions(np.zeros_like(ids), ids, self._range)  # as if of one row
+                ids = _concat_ids(form.values_on_host(batch, column) for column in self._exclude)
+                # The whole batch counts as row 0.
+                excluded = Exclusions(np.zeros_like(ids), ids, self._ids_to_draw)
                 self._sampler.redraw_excluded(pool, np.zeros_like(pool), excluded, rng)
-            arrays = self._named(pool)
+            arrays = self._negative_columns(pool)
             if self._has_log_probs:
                 positives = form.values_on_host(batch, name)
                 arrays[f"{name}__log_prob"] = self._sampler.log_probabilities(positives)
@@ -176,19 +187,20 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
 
 
 def _as_range(ids: Vocabulary | range | int) -> range:
+    """Return the ids that can be drawn."""
     if isinstance(ids, Vocabulary):
         ids = range(ids.first_id, len(ids))
     elif hasattr(ids, "__index__"):
         ids = range(whole_number("ids", ids))
     if not isinstance(ids, range):
         raise TypeError(f"ids must be a Vocabulary, a range or a number, not {ids!r:.60}")
-    if ids.step != 1 or not 0 <= ids.start < ids.stop <= _MOST_IDS - 1:
+    if ids.step != 1 or not 0 <= ids.start < ids.stop < _MAX_IDS:
         raise ValueError(f"ids must be one or more consecutive ids from 0 up to 2**31, not {ids}")
     return ids
 
 
 def _weights_of(ids: Vocabulary | range | int, power: float) -> Array | None:
-    """The weight of each id, or None for uniform draws. An id that was never seen has none."""
+    """Return the weight of each id, or None for uniform draws. An unseen id has weight 0."""
     if not (can_hold(np.dtype(float), power) and math.isfinite(power)):
         raise TypeError(f"power must be a number, not {power!r}")
     if power == 0:
@@ -196,11 +208,13 @@ def _weights_of(ids: Vocabulary | range | int, power: float) -> Array | None:
     if not (isinstance(ids, Vocabulary) and ids.counts.any()):
         raise ValueError("power needs the items' counts; pass a vocabulary from Vocabulary.fit")
     counts = ids.counts
-    logs = np.where(counts > 0, power * np.log(np.maximum(counts, 1)), -np.inf)
-    return np.exp(logs - logs.max())  # the power itself might overflow
+    # `counts**power` might overflow, so the weights are scaled as logarithms.
+    log_weights = np.where(counts > 0, power * np.log(np.maximum(counts, 1)), -np.inf)
+    return np.exp(log_weights - log_weights.max())
 
 
 def _row_of_each_value(column: Column) -> Array:
+    """Return the row that each of a column's flattened values belongs to, on the host."""
     values, levels = unnested(column)
     rows = np.arange(len(column))
     for offsets in levels:
@@ -208,5 +222,5 @@ def _row_of_each_value(column: Column) -> Array:
     return np.repeat(rows, math.prod(values.shape[1:]))
 
 
-def _joined_ids(arrays: Iterable[Array]) -> Array:
+def _concat_ids(arrays: Iterable[Array]) -> Array:
     return np.concatenate([array.reshape(-1).astype(np.int64, copy=False) for array in arrays])

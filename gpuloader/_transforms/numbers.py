@@ -1,4 +1,4 @@
-"""Transforms that need nothing but arithmetic."""
+"""The transforms that need nothing but arithmetic: `Hash`, `Normalize` and `Stack`."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ from gpuloader._table.rows.forms import interleave_columns
 from gpuloader._table.rows.hashing import hash_values
 from gpuloader._transforms.columnwise import Columnwise
 
-_ROUNDING = 1e-13  # of its mean: what a constant column can seem to deviate by
+# Through rounding, a constant column can seem to deviate by this fraction of its mean.
+_ROUNDING_ERROR = 1e-13
 
 
 class Hash(Columnwise):
-    """Integers or text as one of `buckets` int64 ids, the same in any process and on any device.
+    """Hashes integers or text to one of `buckets` int64 ids, alike in any process or device.
 
     The ids begin at `first_id`; make that 1 to leave 0 for padding.
 
@@ -62,13 +63,13 @@ class Hash(Columnwise):
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         fields = {}
-        for field in self._inputs(schema):
+        for field in self._input_fields(schema):
             self._require_ids(field)
-            fields[field.name] = as_ids(field, self._first_id + self._buckets)
+            fields[field.name] = id_field(field, self._first_id + self._buckets)
         return fields
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        return self._valuewise(table, self._ids)
+        return self._map_values(table, self._ids)
 
     def _id_map(self) -> IdMap:
         return IdMap(partial(self._ids, name=""), may_fail=False)
@@ -78,31 +79,37 @@ class Hash(Columnwise):
         return ids + self._first_id if self._first_id else ids
 
 
-def as_ids(field: Field, count: int) -> Field:
-    return _as_numbers(field, np.dtype(np.int64), count)
+def id_field(field: Field, count: int) -> Field:
+    """Return the field of a column whose values have been replaced by `count` int64 ids."""
+    return _numeric_field(field, np.dtype(np.int64), count)
 
 
-def _as_numbers(field: Field, dtype: np.dtype[Any], cardinality: int | None = None) -> Field:
-    """With new values, of which nothing holds that was known of the old."""
+def _numeric_field(field: Field, dtype: np.dtype[Any], cardinality: int | None = None) -> Field:
+    """Return `field` with new numbers as its values, and without what described the old ones."""
     return replace(
         field, dtype=dtype, kind="number", unit=None, cardinality=cardinality, class_names=None
     )
 
 
 class _Moments(NamedTuple):
-    rows: Any = 0
-    mean: Any = 0.0
-    squares: Any = 0.0  # of the distances from the mean
+    """The statistics of some numbers. For a dense column, each is an array by feature."""
 
-    def merged(self, other: _Moments) -> _Moments:
-        rows, gap = self.rows + other.rows, other.mean - self.mean
-        share = other.rows / np.maximum(rows, 1)
-        squares = self.squares + other.squares + gap * gap * self.rows * share
-        return _Moments(rows, self.mean + gap * share, squares)
+    rows: Array = 0
+    mean: Array = 0.0
+    squared_deviations: Array = 0.0  # their sum
+
+    def merge(self, other: _Moments) -> _Moments:
+        """Return the statistics of both sets of numbers together."""
+        rows = self.rows + other.rows
+        gap = other.mean - self.mean
+        other_share = other.rows / np.maximum(rows, 1)
+        between_sets = gap * gap * self.rows * other_share
+        squared_deviations = self.squared_deviations + other.squared_deviations + between_sets
+        return _Moments(rows, self.mean + gap * other_share, squared_deviations)
 
 
 class Normalize(Columnwise):
-    """Numbers as float32, less their mean and over their standard deviation. NaN stays NaN.
+    """Subtracts the mean and divides by the standard deviation, giving float32. NaN stays NaN.
 
     Args:
         statistics: `(mean, deviation)` by column, as `fit` finds them. It is JSON, so it can be
@@ -115,7 +122,8 @@ class Normalize(Columnwise):
 
     def __init__(self, statistics: Mapping[str, tuple[Any, Any]], *, log1p: bool = False) -> None:
         super().__init__(dict_by_column("statistics", statistics))
-        self.statistics, self._log1p = dict(statistics), bool(log1p)
+        self.statistics = dict(statistics)
+        self._log1p = bool(log1p)
         for name, pair in self.statistics.items():
             if not _is_mean_and_deviation(pair):
                 raise ValueError(
@@ -127,26 +135,21 @@ class Normalize(Columnwise):
     def fit(
         cls, dataset: Any, columns: str | Iterable[str], *, log1p: bool = False, client: Any = None
     ) -> Normalize:
-        """One pass, on threads or on a `dask.distributed.Client`. NaN is left out.
+        """Measure the columns in one pass, on threads or on a `dask.distributed.Client`.
+
+        NaN is left out.
 
         >>> Normalize.fit({"x": [1, 3]}, "x").statistics
         {'x': (2.0, 1.0)}
         """
-        reader, names = as_dataset(dataset)._reader, name_list("columns", columns)
-        blank = cls(dict.fromkeys(names, (0, 1)), log1p=log1p)
-        blank._fields(reader.schema)
+        reader = as_dataset(dataset)._reader
+        names = name_list("columns", columns)
+        unfitted = cls(dict.fromkeys(names, (0, 1)), log1p=log1p)
+        unfitted._fields(reader.schema)  # refuses unsuitable columns
         totals = dict.fromkeys(names, _Moments())
-        for part in over_partitions(reader, names, blank._moments, "Measuring", client):
-            totals = {name: total.merged(part[name]) for name, total in totals.items()}
-        statistics = {}
-        for name, (rows, mean, squares) in totals.items():
-            if not (np.all(rows) and np.isfinite([mean, squares]).all()):
-                raise DataError(
-                    f"Normalize: column {name!r} has no numbers, or infinite ones; filter or map it"
-                )
-            deviation = np.sqrt(squares / rows)
-            deviation = deviation * (deviation > _ROUNDING * abs(mean))
-            statistics[name] = np.asarray(mean).tolist(), deviation.tolist()
+        for moments in over_partitions(reader, names, unfitted._measure, "Measuring", client):
+            totals = {name: total.merge(moments[name]) for name, total in totals.items()}
+        statistics = {name: _mean_and_deviation(total, name) for name, total in totals.items()}
         return cls(statistics, log1p=log1p)
 
     def _arguments(self) -> dict[str, Any]:
@@ -165,60 +168,85 @@ class Normalize(Columnwise):
         return {"columns": self.columns, "statistics": self.statistics, "_log1p": self._log1p}
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
-        for field in self._inputs(schema):
+        for field in self._input_fields(schema):
             if field.is_text:
-                raise self._unfit(field, "numbers")
+                raise self._wrong_type(field, "numbers")
             for shape in map(np.shape, self.statistics[field.name]):
-                if shape != field.shape[len(field.shape) - len(shape) :]:
-                    raise self._unfit(field, f"of the shape {list(shape)} of its statistics")
-        return {name: _as_numbers(schema[name], np.dtype("f4")) for name in self.columns}
+                last_axes = field.shape[len(field.shape) - len(shape) :]
+                if shape != last_axes:
+                    raise self._wrong_type(field, f"of the shape {list(shape)} of its statistics")
+        return {name: _numeric_field(schema[name], np.dtype("f4")) for name in self.columns}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        return self._valuewise(table, self._normalized)
+        return self._map_values(table, self._normalize)
 
-    def _normalized(self, values: Array, name: str) -> Array:
+    def _normalize(self, values: Array, name: str) -> Array:
         mean, deviation = self.statistics[name]
+        # A constant column has the deviation 0, and is only shifted.
         if isinstance(mean, float) and isinstance(deviation, float):
-            # A single number goes to a GPU with the launch, and so needs no copy of its own.
             scale = deviation or 1.0
         else:
-            mean, deviation = np.asarray(mean, np.float64), np.asarray(deviation, np.float64)
-            mean, scale = (
-                to_device(array, device_of(values)) if array.ndim else array.item()
-                for array in (mean, np.where(deviation, deviation, 1.0))
-            )
-        return cast_exactly((self._floats(values, name) - mean) / scale, np.float32)
+            deviation = np.asarray(deviation, np.float64)
+            scale = _as_operand(np.where(deviation == 0, 1.0, deviation), values)
+            mean = _as_operand(np.asarray(mean, np.float64), values)
+        return cast_exactly((self._as_float64(values, name) - mean) / scale, np.float32)
 
-    def _floats(self, values: Array, name: str) -> Array:
+    def _as_float64(self, values: Array, name: str) -> Array:
+        """Convert the values to float64, and take their `log1p` if that is wanted."""
         floats = cast_exactly(values, np.float64)
-        if self._log1p and (floats <= -1).any():
+        if not self._log1p:
+            return floats
+        if (floats <= -1).any():
             raise DataError(
                 f"column {name!r} has a value of -1 or less, which has no log1p; clip it with map"
             )
-        return namespace_of(floats).log1p(floats) if self._log1p else floats
+        return namespace_of(floats).log1p(floats)
 
-    def _moments(self, pieces: Iterator[TensorTable]) -> dict[str, _Moments]:
-        found: dict[str, list[_Moments]] = {name: [] for name in self.columns}
+    def _measure(self, pieces: Iterator[TensorTable]) -> dict[str, _Moments]:
+        """Return the statistics of each column over all the pieces."""
+        by_column: dict[str, list[_Moments]] = {name: [] for name in self.columns}
         for piece in pieces:
-            for name, own in found.items():
-                floats = self._floats(unnested(piece[name])[0], name)
-                rows = (~np.isnan(floats)).sum(0)
+            for name, moments in by_column.items():
+                values, _ = unnested(piece[name])
+                floats = self._as_float64(values, name)
+                rows = (~np.isnan(floats)).sum(axis=0)
                 with np.errstate(invalid="ignore"):  # infinities are reported by `fit`
-                    mean = np.nansum(floats, 0) / np.maximum(rows, 1)
-                    own.append(_Moments(rows, mean, np.nansum((floats - mean) ** 2, 0)))
-        return {name: reduce(_Moments.merged, own) for name, own in found.items()}
+                    mean = np.nansum(floats, axis=0) / np.maximum(rows, 1)
+                    squared_deviations = np.nansum((floats - mean) ** 2, axis=0)
+                moments.append(_Moments(rows, mean, squared_deviations))
+        return {name: reduce(_Moments.merge, moments) for name, moments in by_column.items()}
+
+
+def _mean_and_deviation(moments: _Moments, name: str) -> tuple[Any, Any]:
+    """Return a column's mean and standard deviation, as floats or as lists of them."""
+    rows, mean, squared_deviations = moments
+    if not (np.all(rows) and np.isfinite([mean, squared_deviations]).all()):
+        raise DataError(
+            f"Normalize: column {name!r} has no numbers, or infinite ones; filter or map it"
+        )
+    deviation = np.sqrt(squared_deviations / rows)
+    deviation = np.where(deviation > _ROUNDING_ERROR * abs(mean), deviation, 0.0)
+    return np.asarray(mean).tolist(), deviation.tolist()
+
+
+def _as_operand(statistic: Array, values: Array) -> Array:
+    """Return a statistic in a form that can be combined with `values`, on their device.
+
+    A single number goes to a GPU with the kernel's launch, and so needs no copy of its own.
+    """
+    return to_device(statistic, device_of(values)) if statistic.ndim else statistic.item()
 
 
 def _is_mean_and_deviation(pair: Any) -> bool:
     try:
-        mean, deviation = (np.asarray(each, np.float64) for each in pair)
+        mean, deviation = (np.asarray(statistic, np.float64) for statistic in pair)
         return bool((np.isfinite(mean + deviation) & (deviation >= 0)).all())
     except (TypeError, ValueError):
         return False
 
 
 class Stack(Columnwise):
-    """Scalar columns as one `[rows, n]` array called `name`, in their place.
+    """Replaces scalar columns with one `[rows, n]` array called `name`.
 
     Lists that are equally long in each row give a list whose values are `[items, n]`, so that a
     query's documents stay together for ranking.
@@ -245,6 +273,7 @@ class Stack(Columnwise):
         return {"columns": self.columns, "name": self._name, "dtype": dtype}
 
     def _for_serving(self, present: Collection[str]) -> Self | None:
+        # Stacking only some of the columns would change the result's shape.
         return self if any(name in present for name in self.columns) else None
 
     def _cache_key_parts(self) -> Any:
@@ -252,29 +281,34 @@ class Stack(Columnwise):
 
     def _fields(self, schema: Schema) -> Mapping[str, Field | None]:
         first = self._field(schema, self.columns[0])
-        for field in self._inputs(schema):
+        for field in self._input_fields(schema):
             if field.is_text or field.shape:
-                raise self._unfit(field, "one number a row, or a list of numbers")
+                raise self._wrong_type(field, "one number a row, or a list of numbers")
             if (field.depth, field.padding) != (first.depth, first.padding):
                 wanted = f"nested and padded like {first.name!r}, which is {first.type}"
-                raise self._unfit(field, wanted)
+                raise self._wrong_type(field, wanted)
             if self._dtype is None and field.dtype != first.dtype:
-                raise self._unfit(field, f"{first.dtype} like {first.name!r}; pass dtype=")
+                raise self._wrong_type(field, f"{first.dtype} like {first.name!r}; pass dtype=")
         name = self._name if self._name in self.columns else self._new_name(schema, self._name)
         dtype = first.dtype if self._dtype is None else self._dtype
         if first.padding and not can_hold(dtype, first.padding.value):
-            raise self._unfit(first, f"padded with a value that {dtype} can hold")
+            raise self._wrong_type(first, f"padded with a value that {dtype} can hold")
         stacked = Field(name, dtype, (len(self.columns),), first.depth, padding=first.padding)
-        return dict.fromkeys(self.columns) | {name: stacked}
+        dropped = dict.fromkeys(self.columns)
+        return dropped | {name: stacked}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        offsets = unnested(table[self.columns[0]])[1]
-        if offsets:
-            self._require_aligned(table, "stack", levels=len(offsets))
-        arrays = [unnested(table[name])[0] for name in self.columns]
-        if self._dtype is not None:
-            casts = zip(arrays, (Field(name, self._dtype) for name in self.columns), strict=True)
-            arrays = [cast_and_fill(array, None, field, None) for array, field in casts]
+        _, levels = unnested(table[self.columns[0]])
+        if levels:
+            self._require_aligned(table, "stack", levels=len(levels))
+        arrays = []
+        for name in self.columns:
+            values, _ = unnested(table[name])
+            if self._dtype is not None:
+                values = cast_and_fill(
+                    values, nulls=None, field=Field(name, self._dtype), fill=None
+                )
+            arrays.append(values)
         xp = namespace_of(arrays[0])
-        stacked = interleave_columns(arrays) if xp is np else xp.stack(arrays, 1)
-        return {self._name: nested(stacked, offsets)}
+        stacked = interleave_columns(arrays) if xp is np else xp.stack(arrays, axis=1)
+        return {self._name: nested(stacked, levels)}

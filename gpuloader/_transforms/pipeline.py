@@ -1,4 +1,4 @@
-"""One object that prepares rows both for training and for serving."""
+"""`Pipeline`: one object that prepares rows both for training and for serving."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from gpuloader._base.errors import error_context
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.steps import Chain
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._table import TensorTable
+from gpuloader._table import Field, TensorTable
 from gpuloader._transforms import pipeline_file
 from gpuloader._transforms.serving import Server
 
 
 class Pipeline(Chain):
-    """Transforms in order, as one that can be saved and can prepare requests for a model.
+    """A sequence of transforms that can be saved, and can prepare requests for a model.
 
     For training, pass it to `dataset.map` or as a loader's `transforms`. For serving, call it on a
     dict of Python lists or on a table. Random transforms are then left out, and the targets need
@@ -40,23 +40,22 @@ class Pipeline(Chain):
     def __init__(self, transforms: Iterable[Callable[..., Any]], *, dataset: Any = None) -> None:
         if not isinstance(transforms, Iterable):
             raise TypeError(f"Pipeline takes a list of transforms, not {transforms!r:.60}")
-        given, singles = list(transforms), list[Any]()
-        for transform in given:
-            if not callable(transform) or isinstance(transform, type):
-                raise TypeError(f"Pipeline takes transforms or functions, not {transform!r:.60}")
-            singles += transform._transforms if isinstance(transform, Chain) else [transform]
-        self._transforms = tuple(singles)
+        given = list(transforms)
+        self._transforms = _flatten_pipelines(given)
         self._inputs: list[SelectedColumn] | None = None
         self._targets: tuple[str, ...] = ()
         if dataset is not None:
             self._keep_inputs_of(dataset)
         elif given and isinstance(given[0], Pipeline):
-            self._inputs, self._targets = given[0]._inputs, given[0]._targets
+            self._inputs = given[0]._inputs
+            self._targets = given[0]._targets
         self._server = Server(self._transforms, self._inputs, self._targets)
 
     def _keep_inputs_of(self, dataset: Any) -> None:
+        """Record how the dataset loads its columns, and check the transforms against it."""
         dataset = as_dataset(dataset)
-        self._inputs, self._targets = dataset._reader.selected_columns(), dataset.targets
+        self._inputs = dataset._reader.selected_columns()
+        self._targets = dataset.targets
         if self._inputs is None:
             raise ValueError(
                 "Pipeline: the dataset does not show how its columns were loaded, as it is mapped, "
@@ -79,22 +78,35 @@ class Pipeline(Chain):
 
         `Dataset(path, **pipeline.dataset_options)` loads other files in the same way.
         """
-        inputs = self._inputs or []
-        options = {
-            "rename": {c.field.name: c.batch_name for c in inputs if c.field.name != c.batch_name},
-            "dtypes": {c.field.name: _cast_of(c) for c in inputs if c.is_cast},
-            "fill_null": {c.field.name: c.fill for c in inputs if c.fill is not None},
-            "null_masks": [c.field.name for c in inputs if c.is_masked],
-            "dense": [c.field.name for c in inputs if c.stored],
+        options: dict[str, Any] = {
+            "rename": {},
+            "dtypes": {},
+            "fill_null": {},
+            "null_masks": [],
+            "dense": [],
         }
-        return {name: value for name, value in options.items() if value}
+        for column in self._inputs or ():
+            name = column.field.name
+            if column.batch_name != name:
+                options["rename"][name] = column.batch_name
+            if column.is_cast:
+                options["dtypes"][name] = _dtype_argument(column.field)
+            if column.fill is not None:
+                options["fill_null"][name] = column.fill
+            if column.is_masked:
+                options["null_masks"].append(name)
+            if column.stored:
+                options["dense"].append(name)
+        return {option: value for option, value in options.items() if value}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it to one file, with its vocabularies and tables. That appears whole or not at all.
+        """Write it to one file, with its vocabularies and tables.
+
+        The file appears whole or not at all.
 
         >>> Pipeline([Hash("city", 1000)]).save("pipeline.zip")
         """
-        contents = pipeline_file.Contents(self._transforms, self._inputs, self._targets)
+        contents = pipeline_file.PipelineContents(self._transforms, self._inputs, self._targets)
         pipeline_file.write(Path(path).expanduser(), contents)
 
     @classmethod
@@ -107,8 +119,9 @@ class Pipeline(Chain):
         """
         contents = pipeline_file.read(Path(path).expanduser())
         pipeline = cls(contents.transforms)
-        pipeline._inputs, pipeline._targets = contents.inputs, contents.targets
-        pipeline._server = Server(*contents)
+        pipeline._inputs = contents.inputs
+        pipeline._targets = contents.targets
+        pipeline._server = Server(contents.transforms, contents.inputs, contents.targets)
         return pipeline
 
     def _require_same_inputs(self, selected: Sequence[SelectedColumn]) -> None:
@@ -123,9 +136,23 @@ class Pipeline(Chain):
                 )
 
 
+def _flatten_pipelines(transforms: list[Any]) -> tuple[Any, ...]:
+    """Check the transforms, and replace each pipeline among them with its own."""
+    flattened: list[Any] = []
+    for transform in transforms:
+        if not callable(transform) or isinstance(transform, type):
+            raise TypeError(f"Pipeline takes transforms or functions, not {transform!r:.60}")
+        if isinstance(transform, Chain):
+            flattened += transform._transforms
+        else:
+            flattened.append(transform)
+    return tuple(flattened)
+
+
 def _are_loaded_alike(first: SelectedColumn, second: SelectedColumn) -> bool:
     are_both_nan = first.fill != first.fill and second.fill != second.fill
-    return first.field.type == second.field.type and (first.fill == second.fill or are_both_nan)
+    has_same_fill = first.fill == second.fill or are_both_nan
+    return first.field.type == second.field.type and has_same_fill
 
 
 def _describe(column: SelectedColumn) -> str:
@@ -133,15 +160,16 @@ def _describe(column: SelectedColumn) -> str:
     return f"{column.field.type} with {fill}"
 
 
-def _cast_of(column: SelectedColumn) -> Any:
-    """What `dtypes=` takes for the type of this column's values."""
-    field = column.field
+def _dtype_argument(field: Field) -> Any:
+    """Return what `dtypes=` takes for the type of a column's values."""
     if field.is_text:
         return field.kind
     if field.kind == "date":
         return pa.date32() if field.unit == "D" else pa.date64()
     if field.kind == "time":
-        return (pa.time32 if field.dtype.itemsize == 4 else pa.time64)(field.unit)
-    if field.unit:
-        return (pa.timestamp if field.kind == "timestamp" else pa.duration)(field.unit)
+        return pa.time32(field.unit) if field.dtype.itemsize == 4 else pa.time64(field.unit)
+    if field.kind == "timestamp":
+        return pa.timestamp(field.unit)
+    if field.kind == "duration":
+        return pa.duration(field.unit)
     return field.dtype.name

@@ -1,4 +1,8 @@
-"""A saved pipeline: a ZIP file of JSON, NumPy and Arrow members. `docs/formats.md` describes it."""
+"""Writes and reads a saved pipeline, which is a ZIP file of JSON, NumPy and Arrow members.
+
+`docs/formats.md` describes the format. Every dict key and class name that is written here is
+part of it.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,9 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +23,7 @@ from gpuloader._dataset.steps import name_of
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table import Field, Ragged
-from gpuloader._table.ragged import require_spanning
+from gpuloader._table.ragged import validate_offsets
 from gpuloader._table.schema import Padding
 from gpuloader._transforms.augmenting import MaskItems, RandomCrop
 from gpuloader._transforms.columnwise import Columnwise
@@ -35,7 +38,7 @@ from gpuloader._transforms.vocabulary import Vocabulary
 
 _VERSION = 1
 _MANIFEST = "gpuloader-pipeline.json"
-# By their names in the file. A new transform is added here.
+# The transforms that can be saved, by their names in the file. A new one must be added here.
 _CLASSES: dict[str, type[Columnwise]] = {
     "DecodeImages": DecodeImages,
     "Embeddings": Embeddings,
@@ -53,74 +56,93 @@ _CLASSES: dict[str, type[Columnwise]] = {
     "Truncate": Truncate,
     "Vocabulary": Vocabulary,
 }
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, OSError, ValueError)
+_DAMAGE_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    RuntimeError,
+    OSError,
+    ValueError,
+)
 
 
-class Contents(NamedTuple):
+_Convert: TypeAlias = Callable[[Any], Any]  # encodes or decodes one value
+
+
+class PipelineContents(NamedTuple):
+    """What a pipeline's file holds. `inputs` is None if the pipeline has no dataset."""
+
     transforms: Sequence[Any]
     inputs: list[SelectedColumn] | None
     targets: tuple[str, ...]
 
 
-def write(path: Path, contents: Contents) -> None:
-    names = [_stored_name(place, transform) for place, transform in enumerate(contents.transforms)]
+def write(path: Path, contents: PipelineContents) -> None:
+    """Save a pipeline. The file appears whole or not at all."""
+    names = [_stored_name(index, transform) for index, transform in enumerate(contents.transforms)]
     with whole_or_nothing(path) as file, zipfile.ZipFile(file, "w") as archive:
         encode = _Encoder(archive).encode
         inputs = [_encode_input(column, encode) for column in contents.inputs or ()]
+        transforms = [
+            {"name": name, "arguments": _map_dict(encode, transform._arguments())}
+            for name, transform in zip(names, contents.transforms, strict=True)
+        ]
         manifest = {
             "version": _VERSION,
             "inputs": inputs or None,
             "targets": contents.targets,
-            "transforms": [
-                {"name": name, "arguments": _each_value(encode, transform._arguments())}
-                for name, transform in zip(names, contents.transforms, strict=True)
-            ],
+            "transforms": transforms,
         }
         archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest, allow_nan=False))
 
 
-def read(path: Path) -> Contents:
+def read(path: Path) -> PipelineContents:
+    """Load a pipeline. A damaged file, or one from a later release, is a `DataError`."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 manifest = json.loads(archive.read(_MANIFEST))
                 require_version(path, manifest["version"], _VERSION)
-                return _contents_of(path, manifest, _Decoder(archive).decode)
+                return _decode_manifest(path, manifest, _Decoder(archive).decode)
         except DataError:
             raise
-        except _DAMAGE as error:
+        except _DAMAGE_ERRORS as error:
             raise DataError(
                 f"{path} is not a saved pipeline, or is damaged ({one_line(error)}); restore it, "
                 "or save the pipeline again"
             ) from None
 
 
-def _contents_of(path: Path, manifest: Mapping[str, Any], decode: Any) -> Contents:
+def _decode_manifest(path: Path, manifest: Mapping[str, Any], decode: _Convert) -> PipelineContents:
     transforms = []
     for stored in manifest["transforms"]:
         if stored["name"] not in _CLASSES:
             raise DataError(f"{path} has the unknown transform {stored['name']}; upgrade gpuloader")
-        arguments = _each_value(decode, stored["arguments"])
+        arguments = _map_dict(decode, stored["arguments"])
         transforms.append(_CLASSES[stored["name"]]._from_arguments(**arguments))
-    inputs = manifest["inputs"] and [_decode_input(stored, decode) for stored in manifest["inputs"]]
-    return Contents(transforms, inputs, tuple(manifest["targets"]))
+    inputs = None
+    if manifest["inputs"] is not None:
+        inputs = [_decode_input(stored, decode) for stored in manifest["inputs"]]
+    return PipelineContents(transforms, inputs, tuple(manifest["targets"]))
 
 
-def _stored_name(place: int, transform: Any) -> str:
-    for name, kind in _CLASSES.items():
-        if type(transform) is kind:
+def _stored_name(index: int, transform: Any) -> str:
+    """Return a transform's name in the file. A function or a subclass cannot be saved."""
+    for name, cls in _CLASSES.items():
+        if type(transform) is cls:
             return name
     raise TypeError(
-        f"the pipeline cannot be saved, as its transform {place + 1}, {name_of(transform)}, is "
+        f"the pipeline cannot be saved, as its transform {index + 1}, {name_of(transform)}, is "
         "your own code; use only those of gpuloader.transforms, and apply yours before or after"
     )
 
 
-def _each_value(convert: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+def _map_dict(convert: _Convert, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: convert(value) for name, value in values.items()}
 
 
-def _encode_input(column: SelectedColumn, encode: Any) -> dict[str, Any]:
+def _encode_input(column: SelectedColumn, encode: _Convert) -> dict[str, Any]:
     return {
         "path": column.path,
         "field": encode(column.field),
@@ -132,12 +154,16 @@ def _encode_input(column: SelectedColumn, encode: Any) -> dict[str, Any]:
     }
 
 
-def _decode_input(stored: Mapping[str, Any], decode: Any) -> SelectedColumn:
-    field, fill = decode(stored["field"]), decode(stored["fill"])
-    column = SelectedColumn(
-        tuple(stored["path"]), field, stored["name"], fill, stored["null_masks"]
+def _decode_input(stored: Mapping[str, Any], decode: _Convert) -> SelectedColumn:
+    return SelectedColumn(
+        path=tuple(stored["path"]),
+        field=decode(stored["field"]),
+        batch_name=stored["name"],
+        fill=decode(stored["fill"]),
+        is_masked=stored["null_masks"],
+        stored=decode(stored["before_dense"]),
+        is_cast=stored["cast"],
     )
-    return replace(column, stored=decode(stored["before_dense"]), is_cast=stored["cast"])
 
 
 class _Encoder:
@@ -145,8 +171,9 @@ class _Encoder:
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
-        # By identity, so that a vocabulary for several columns is stored once.
-        self._members: dict[int, tuple[Any, str]] = {}
+        # Each array that was written, and its member's name, by `id`. So a vocabulary for several
+        # columns is stored once. Holding the array keeps its `id` from being reused.
+        self._arrays: dict[int, tuple[Any, str]] = {}
 
     def encode(self, value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -158,20 +185,22 @@ class _Encoder:
         if isinstance(value, list | tuple):
             return [self.encode(item) for item in value]
         if isinstance(value, Mapping):
-            return {"dict": _each_value(self.encode, value)}
+            return {"dict": _map_dict(self.encode, value)}
         if isinstance(value, Field):
-            return {"field": _each_value(self.encode, _field_to_dict(value))}
+            return {"field": _map_dict(self.encode, _field_to_dict(value))}
         if isinstance(value, Ragged):
             return {"ragged": self.encode([value.values, value.offsets])}
         if isinstance(value, np.ndarray | pa.Array):
-            if id(value) not in self._members:
-                self._members[id(value)] = value, self._write(value)
-            return {"array": self._members[id(value)][1]}
+            if id(value) not in self._arrays:
+                self._arrays[id(value)] = value, self._write_array(value)
+            _, member_name = self._arrays[id(value)]
+            return {"array": member_name}
         return value
 
-    def _write(self, array: Any) -> str:
+    def _write_array(self, array: Any) -> str:
+        """Write a NumPy or Arrow array as a new member of the archive, and return its name."""
         is_numpy = isinstance(array, np.ndarray)
-        name = f"arrays/{len(self._members)}.{'npy' if is_numpy else 'arrow'}"
+        name = f"arrays/{len(self._arrays)}.{'npy' if is_numpy else 'arrow'}"
         with self._archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
             if is_numpy:
                 np.save(member, array, allow_pickle=False)
@@ -183,11 +212,11 @@ class _Encoder:
 
 
 class _Decoder:
-    """The inverse of `_Encoder`."""
+    """Turns what `_Encoder` wrote back into values."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
-        self._members: dict[str, Any] = {}
+        self._arrays: dict[str, Any] = {}
 
     def decode(self, stored: Any) -> Any:
         match stored:
@@ -198,23 +227,20 @@ class _Decoder:
             case {"bytes": text}:
                 return base64.b64decode(text)
             case {"dict": values}:
-                return _each_value(self.decode, values)
+                return _map_dict(self.decode, values)
             case {"field": members}:
-                return _field_from_dict(_each_value(self.decode, members))
+                return _field_from_dict(_map_dict(self.decode, members))
             case {"ragged": parts}:
-                return self._ragged(*self.decode(parts))
+                values, offsets = self.decode(parts)
+                validate_offsets(offsets, len(values))  # kernels follow offsets unchecked
+                return Ragged._unchecked(values, offsets)
             case {"array": name}:
-                if name not in self._members:
-                    self._members[name] = self._read(name)
-                return self._members[name]
+                if name not in self._arrays:
+                    self._arrays[name] = self._read_array(name)
+                return self._arrays[name]
         return stored
 
-    @staticmethod
-    def _ragged(values: Any, offsets: Any) -> Ragged:
-        require_spanning(offsets, len(values))  # kernels follow offsets without looking
-        return Ragged._unchecked(values, offsets)
-
-    def _read(self, name: str) -> Any:
+    def _read_array(self, name: str) -> Any:
         if name.endswith(".npy"):
             with self._archive.open(name) as member:
                 array = np.lib.format.read_array(member, allow_pickle=False)
@@ -241,11 +267,17 @@ def _field_to_dict(field: Field) -> dict[str, Any]:
 
 
 def _field_from_dict(stored: Mapping[str, Any]) -> Field:
-    typed = {
-        "dtype": np.dtype(stored["dtype"]),
-        "shape": tuple(stored["shape"]),
-        "tags": frozenset(stored["tags"]),
-        "padding": stored["padding"] and Padding(*stored["padding"]),
-        "class_names": stored["class_names"] and tuple(stored["class_names"]),
-    }
-    return Field(**{**stored, **typed})
+    padding = stored["padding"]
+    class_names = stored["class_names"]
+    return Field(
+        name=stored["name"],
+        dtype=np.dtype(stored["dtype"]),
+        shape=tuple(stored["shape"]),
+        depth=stored["depth"],
+        kind=stored["kind"],
+        unit=stored["unit"],
+        tags=frozenset(stored["tags"]),
+        cardinality=stored["cardinality"],
+        padding=None if padding is None else Padding(*padding),
+        class_names=None if class_names is None else tuple(class_names),
+    )

@@ -1,4 +1,4 @@
-"""Reading the columns of a request to a pipeline, with the same result as a dataset gives."""
+"""Reads the columns of a request to a pipeline, with the same result as a dataset gives."""
 
 from __future__ import annotations
 
@@ -25,29 +25,34 @@ class RequestReader:
     """Applies a dataset's renames, casts and fills to whichever of its columns a request has."""
 
     def __init__(self, inputs: list[SelectedColumn]) -> None:
-        self._inputs = [(column, _ShortCut.for_column(column)) for column in inputs]
+        self._inputs = [(column, _ScalarFastPath.for_column(column)) for column in inputs]
         self._source_names = dict.fromkeys(column.path[0] for column in inputs)
 
     def read(self, request: Mapping[str, Any]) -> tuple[TensorTable, list[SelectedColumn]]:
-        """The table, and which of the inputs it has."""
+        """Return the request as a table, and those of the inputs that it has."""
         columns: dict[str, Column] = {}
         present = []
-        for column, short_cut in self._inputs:
-            if not (path := self._path_in(request, column)):
+        for column, fast_path in self._inputs:
+            path = self._find_path(request, column)
+            if not path:
                 continue
             present.append(column)
             values = request[path[0]]
-            if short_cut and (array := short_cut.convert(values)) is not None:
-                columns[column.batch_name] = array
-            else:
+            array = fast_path.convert(values) if fast_path else None
+            if array is None:
                 columns.update(_read_column(column, path, values))
+            else:
+                columns[column.batch_name] = array
         if not present:
             names = list(self._source_names)
             raise ValueError(f"the request has none of its columns, which are {names!r:.200}")
         return TensorTable._unchecked(columns, require_equal_lengths(columns)), present
 
-    def _path_in(self, request: Mapping[str, Any], column: SelectedColumn) -> Path:
-        """Where the request has a column: under its name in the source, or else in a batch."""
+    def _find_path(self, request: Mapping[str, Any], column: SelectedColumn) -> Path:
+        """Return the path of a column in the request, or `()` if it is not there.
+
+        Its name in the source is tried first, and then its name in a batch.
+        """
         if column.path[0] in request:
             return column.path
         for name in (column.field.name, column.batch_name):
@@ -56,23 +61,31 @@ class RequestReader:
         return ()
 
 
-class _ShortCut:
+class _ScalarFastPath:
     """Converts a few Python scalars that plainly fit their column, without the general checks."""
 
     def __init__(self, field: Field, fill: Any) -> None:
-        self._dtype, self._fill = field.dtype, fill
-        self._types: tuple[type, ...] = (str, type(None))
-        if field.dtype.kind == "f":
-            self._types, self._fill = (float, int), np.nan if fill is None else fill
-            self._high = min(float(np.finfo(field.dtype).max), 2.0**53)  # integers stay exact
-            self._low = -self._high
-        elif not field.is_text:
-            self._types = (int,)
-            self._low, self._high = np.iinfo(field.dtype).min, np.iinfo(field.dtype).max
+        self._dtype = field.dtype
         self._is_text = field.is_text
+        self._fill = fill
+        self._python_types: tuple[type, ...]
+        if field.is_text:
+            self._python_types = (str,)
+        elif field.dtype.kind == "f":
+            self._python_types = (float, int)
+            self._max = min(float(np.finfo(field.dtype).max), 2.0**53)  # integers stay exact
+            self._min = -self._max
+            if fill is None:
+                self._fill = np.nan
+        else:
+            self._python_types = (int,)
+            self._max = np.iinfo(field.dtype).max
+            self._min = np.iinfo(field.dtype).min
+        self._allows_null = field.is_text or self._fill is not None
 
     @classmethod
-    def for_column(cls, column: SelectedColumn) -> _ShortCut | None:
+    def for_column(cls, column: SelectedColumn) -> _ScalarFastPath | None:
+        """Return the fast path for a column of single numbers or strings, or else None."""
         field = column.field
         if field.is_list or field.shape or column.is_masked or len(column.path) > 1:
             return None
@@ -80,22 +93,26 @@ class _ShortCut:
         return cls(field, column.fill) if is_plain else None
 
     def convert(self, values: Any) -> Array | None:
-        """The array, or None if the values need the general route."""
+        """Return the values as an array, or None if they need the general path."""
         if type(values) is not list or len(values) > _FEW_ROWS:
             return None
         filled = []
         for value in values:
-            if value is None and (self._fill is not None or self._is_text):
+            if value is None and self._allows_null:
                 filled.append(self._fill)
-            elif type(value) in self._types and (self._is_text or self._low <= value <= self._high):
+            elif type(value) not in self._python_types:
+                return None
+            elif self._is_text or self._min <= value <= self._max:
                 filled.append(value)
             else:
                 return None
         return pa.array(filled, _LARGE_STRING) if self._is_text else np.array(filled, self._dtype)
 
 
-def read_untyped(request: Mapping[str, Any]) -> tuple[TensorTable, list[SelectedColumn]]:
-    """As `RequestReader.read`, with the types that Arrow infers."""
+def read_with_inferred_types(
+    request: Mapping[str, Any],
+) -> tuple[TensorTable, list[SelectedColumn]]:
+    """Return a request as a table with the types that Arrow infers, and its columns."""
     table = to_table(request)
     inputs = []
     for leaf in leaves_in(table.schema):
@@ -104,57 +121,66 @@ def read_untyped(request: Mapping[str, Any]) -> tuple[TensorTable, list[Selected
                 f"column {leaf.name!r} has only nulls or empty lists, so its type is unknown; "
                 "make the pipeline with dataset=, which tells it the types"
             )
-        inputs.append(SelectedColumn(leaf.path, leaf.field(), leaf.name, None, False))
-    columns = {column.batch_name: _own(column.to_column(table).column) for column in inputs}
+        inputs.append(
+            SelectedColumn(leaf.path, leaf.field(), leaf.name, fill=None, is_masked=False)
+        )
+    columns = {}
+    for column in inputs:
+        converted = column.to_column(table)
+        columns[column.batch_name] = _copy_to_host(converted.column)
     return TensorTable._unchecked(columns, table.num_rows), inputs
 
 
 def _read_column(column: SelectedColumn, path: Path, values: Any) -> dict[str, Column]:
-    """The column and its null masks, by their names in a batch."""
-    name, field = path[0], column.field
-    if type(values) is list and path[1:]:
+    """Convert one column of a request. Return it and its null masks, by their names in a batch."""
+    name = path[0]
+    field = column.field
+    if type(values) is list and len(path) > 1:
         # Arrow cannot infer a map's type from Python values, so the leaf is picked out first.
         levels = field.depth + len(field.shape)
-        values, path = [_leaf_of(value, path[1:], levels, name) for value in values], path[:1]
-    data, is_dense = _as_arrow(name, values, field), column.stored is not None
+        values = [_extract_leaf(value, path[1:], levels, name) for value in values]
+        path = (name,)
+    data = _as_arrow(name, values, field)
+    is_dense = column.stored is not None
     loaded, masks = column_from_arrow(data, path, field, column.fill, column.is_masked, is_dense)
-    names = [field.name for field in column.batch_fields()]
-    return dict(zip(names, map(_own, [loaded, *masks]), strict=True))
+    batch_names = [batch_field.name for batch_field in column.batch_fields()]
+    return dict(zip(batch_names, map(_copy_to_host, [loaded, *masks]), strict=True))
 
 
-def _leaf_of(value: Any, path: Path, levels: int, name: str) -> Any:
+def _extract_leaf(value: Any, path: Path, levels: int, name: str) -> Any:
     """Follow `path` through structs and maps, keeping up to `levels` lists around the leaf."""
     if value is None or not path:
         return value
     may_be_map = path[0] in _MAP_ENTRY
     if isinstance(value, Mapping):
         if not (may_be_map and levels and path[0] not in value):
-            return _leaf_of(value.get(path[0]), path[1:], levels, name)
+            return _extract_leaf(value.get(path[0]), path[1:], levels, name)
         value = list(value.items())
     if may_be_map and isinstance(value, tuple) and len(value) == 2:
-        return _leaf_of(value[_MAP_ENTRY.index(path[0])], path[1:], levels, name)
+        return _extract_leaf(value[_MAP_ENTRY.index(path[0])], path[1:], levels, name)
     if not (levels and isinstance(value, list | tuple | np.ndarray)):
         raise DataError(f"column {name!r} has {value!r:.60}, not a dict with the key {path[0]!r}")
-    return [_leaf_of(item, path, levels - 1, name) for item in value]
+    return [_extract_leaf(item, path, levels - 1, name) for item in value]
 
 
 def _as_arrow(name: str, values: Any, field: Field) -> Any:
+    """Convert a request's values to Arrow, or to a `DeviceColumn` if they are on a GPU."""
     if field.kind == "object":
         return to_table({name: values}, objects=[name])[name]
     if type(values) is list:
         with suppress(pa.ArrowException, TypeError, OverflowError):  # `to_table` will explain
             return pa.chunked_array([pa.array(values)])
         if field.dtype == np.uint64:  # Arrow takes Python's integers for signed ones
-            kind = pa.uint64()
+            arrow_type = pa.uint64()
             for _ in range(field.depth + len(field.shape)):
-                kind = pa.large_list(kind)
+                arrow_type = pa.large_list(arrow_type)
             with suppress(pa.ArrowException, TypeError, OverflowError):
-                return pa.chunked_array([pa.array(values, kind)])
+                return pa.chunked_array([pa.array(values, arrow_type)])
     return to_table({name: values})[name]
 
 
-def _own(column: Column) -> Column:
-    """A writable copy on the host. Like a batch, a result shares no memory with its source."""
+def _copy_to_host(column: Column) -> Column:
+    """Return a writable copy on the host. Like a batch, it shares no memory with its source."""
     values, levels = unnested(column)
     if not isinstance(values, pa.Array):
         values = to_device(values, None).copy()

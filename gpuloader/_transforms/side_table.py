@@ -1,8 +1,8 @@
-"""Where a `Join` keeps its features: in memory of its own, or in a dataset's cache."""
+"""The side tables in which a `Join` keeps its features: its own memory, or a dataset's cache."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,30 +20,47 @@ from gpuloader._table.rows import (
 )
 
 
-class HeldRows:
+class SideTable(Protocol):
+    """The features of a `Join`, with a row for each of its keys."""
+
+    schema: Schema
+
+    def take(self, rows: Array) -> TensorTable:
+        """Copy the given rows to a table that is not row-major."""
+
+    def all_columns(self) -> dict[str, Column]:
+        """Return all the features on the host, to be saved in a pipeline."""
+
+    def cache_key_parts(self) -> Any:
+        """Return everything that the features depend on, for a cache's key."""
+
+
+class InMemorySideTable:
     """Features in host memory. Scalars lie row by row, so that a lookup costs few cache misses."""
 
     def __init__(self, table: TensorTable, schema: Schema) -> None:
-        self.schema, self._table = schema, to_row_major(table)
+        self.schema = schema
+        self._table = to_row_major(table)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HeldRows, (to_plain(self._table), self.schema)
+        return InMemorySideTable, (to_plain(self._table), self.schema)
 
     def take(self, rows: Array) -> TensorTable:
         return take_from([self._table], np.zeros(len(rows), np.uint32), rows, as_plain=True)
 
-    def whole(self) -> dict[str, Column]:
+    def all_columns(self) -> dict[str, Column]:
         return dict(to_plain(self._table))
 
     def cache_key_parts(self) -> Any:
-        return self.schema, self.whole()
+        return self.schema, self.all_columns()
 
 
-class CachedRows:
+class CachedSideTable:
     """Features in a cache or on a GPU, which are read where they are."""
 
     def __init__(self, reader: Reader, schema: Schema) -> None:
-        self.schema, self._reader = schema, reader
+        self.schema = schema
+        self._reader = reader
 
     def take(self, rows: Array) -> TensorTable:
         if self._reader.fills_blocks:
@@ -51,30 +68,34 @@ class CachedRows:
         with using_device(self._reader.device):
             return to_plain(self._reader.take(rows))
 
-    def whole(self) -> dict[str, Column]:
-        return dict(_read_whole(self._reader, self.schema))
+    def all_columns(self) -> dict[str, Column]:
+        return dict(_copy_to_host(self._reader, self.schema))
 
     def cache_key_parts(self) -> Any:
         return self.schema, list(self._reader.cache_key_parts())
 
 
-def side_table_of(reader: Reader, schema: Schema) -> HeldRows | CachedRows:
-    """The columns of `reader` that `schema` has."""
+def open_side_table(reader: Reader, schema: Schema) -> SideTable:
+    """Return the columns of `reader` that `schema` has. They are copied unless they are cached."""
     reader = reader.project(list(schema))
     reader.require_fills()
-    if reader.fills_blocks or (reader.is_in_memory and reader.device is not None):
-        return CachedRows(reader, schema)
-    return HeldRows(_read_whole(reader, schema), schema)
+    is_on_gpu = reader.is_in_memory and reader.device is not None
+    if reader.fills_blocks or is_on_gpu:
+        return CachedSideTable(reader, schema)
+    return InMemorySideTable(_copy_to_host(reader, schema), schema)
 
 
-def _read_whole(reader: Reader, schema: Schema) -> TensorTable:
-    """A copy on the host, which does not change if the user's arrays do."""
+def _copy_to_host(reader: Reader, schema: Schema) -> TensorTable:
+    """Read all the rows into new memory, which does not change if the user's arrays do."""
     with using_device(reader.device):
         pieces = [
             select_columns(to_plain(piece), schema)._on_host()
             for piece in reader.in_pieces().span(0, reader.rows)
         ]
-    if len(pieces) != 1:
-        return concat(pieces) if pieces else no_rows(schema)
+    if not pieces:
+        return no_rows(schema)
+    if len(pieces) > 1:
+        return concat(pieces)
+    # `concat` would return a single table without copying it.
     columns = {name: copy_column(column) for name, column in pieces[0].items()}
     return TensorTable._unchecked(columns, reader.rows)

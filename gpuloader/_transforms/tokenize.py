@@ -1,4 +1,4 @@
-"""Text to token ids, by a Hugging Face tokenizer."""
+"""The transform that turns text into token ids, with a Hugging Face tokenizer."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ from gpuloader._base.errors import needs_extra
 from gpuloader._table import Column, Field, Ragged, Schema, TensorTable
 from gpuloader._transforms.columnwise import Columnwise
 
-_FROM_THE_RIGHT = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
+_TRUNCATE_FROM_RIGHT = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
 
 
 class Tokenize(Columnwise):
-    """Each string as a list of int64 token ids, unpadded. A null is an empty string.
+    """Turns each string into an unpadded list of int64 token ids. A null is an empty string.
 
     Args:
         tokenizer: A `tokenizers.Tokenizer`, a fast tokenizer of `transformers`, the path of a
             `tokenizer.json` or of its folder, or a model's name on the Hugging Face Hub.
         max_length: The most tokens to keep, special ones included. By default all are, whatever
             the tokenizer is set to.
-        special_tokens: Whether to add them.
+        special_tokens: Whether to add the tokenizer's special tokens.
 
     >>> settings = {
     ...     "version": "1.0",
@@ -52,23 +52,18 @@ class Tokenize(Columnwise):
 
         super().__init__(columns)
         if isinstance(tokenizer, str | os.PathLike):
-            file = _file_of(tokenizer)
+            file = _find_tokenizer_file(tokenizer)
             tokenizer = Tokenizer.from_file(file) if file else Tokenizer.from_pretrained(tokenizer)
-        tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        if hasattr(tokenizer, "to_str"):
-            settings = json.loads(tokenizer.to_str())
-        elif type(tokenizer).__name__ == "CompiledTokenizer":
-            settings = json.loads(tokenizer.__reduce__()[1][0])
-        else:
-            raise TypeError(f"Tokenize needs a fast tokenizer, not a {type(tokenizer).__name__}")
-        # Through its JSON, which is the same before and after version 1.0 changed the methods.
-        settings["padding"] = settings["truncation"] = None
+        # A copy is configured through its JSON, since `tokenizers` 1.0 changed the methods.
+        settings = _settings_of(tokenizer)
+        settings["padding"] = None
+        settings["truncation"] = None
         if max_length is not None:
-            most = whole_number("max_length", max_length, 1)
-            settings["truncation"] = {"max_length": most, **_FROM_THE_RIGHT}
+            max_length = whole_number("max_length", max_length, 1)
+            settings["truncation"] = {"max_length": max_length, **_TRUNCATE_FROM_RIGHT}
         self._json = json.dumps(settings)
-        own = Tokenizer.from_str(self._json)
-        self._tokenizer = own.compile() if hasattr(own, "compile") else own
+        configured = Tokenizer.from_str(self._json)
+        self._tokenizer = configured.compile() if hasattr(configured, "compile") else configured
         self._special_tokens = bool(special_tokens)
 
     def _arguments(self) -> dict[str, Any]:
@@ -76,7 +71,7 @@ class Tokenize(Columnwise):
         return {
             "columns": self.columns,
             "tokenizer": self._json,
-            "max_length": truncation and truncation["max_length"],
+            "max_length": truncation["max_length"] if truncation else None,
             "special_tokens": self._special_tokens,
         }
 
@@ -85,38 +80,53 @@ class Tokenize(Columnwise):
         with needs_extra("tokenizers", "tokenizers"):
             from tokenizers import Tokenizer
 
-        return cls(**{**arguments, "tokenizer": Tokenizer.from_str(arguments["tokenizer"])})
+        tokenizer = Tokenizer.from_str(arguments.pop("tokenizer"))
+        return cls(tokenizer=tokenizer, **arguments)
 
     def _cache_key_parts(self) -> Any:
         return self.columns, self._json, self._special_tokens
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
-        fields, size = {}, self._tokenizer.get_vocab_size()
-        for field in self._inputs(schema):
+        fields = {}
+        vocabulary_size = self._tokenizer.get_vocab_size()
+        for field in self._input_fields(schema):
             if field.kind != "string":
-                raise self._unfit(field, "strings")
-            name, depth = field.name, field.depth + 1
-            fields[name] = Field(name, np.dtype(np.int64), (), depth, cardinality=size)
+                raise self._wrong_type(field, "strings")
+            fields[field.name] = Field(
+                field.name, np.dtype(np.int64), depth=field.depth + 1, cardinality=vocabulary_size
+            )
         return fields
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        return self._valuewise(table, self._tokens)
+        return self._map_values(table, self._tokenize)
 
-    def _tokens(self, text: Any, _: str) -> Ragged:
-        encoded = self._tokenizer.encode_batch(
-            text.fill_null("").to_pylist(), add_special_tokens=self._special_tokens
-        )
-        lists = [each.ids for each in encoded]
+    def _tokenize(self, text: Any, name: str) -> Ragged:
+        strings = text.fill_null("").to_pylist()
+        encodings = self._tokenizer.encode_batch(strings, add_special_tokens=self._special_tokens)
+        lists = [encoding.ids for encoding in encodings]
         offsets = np.cumsum([0, *map(len, lists)], dtype=np.int64)
-        return Ragged._unchecked(np.fromiter(chain(*lists), np.int64, offsets[-1]), offsets)
+        ids = np.fromiter(chain.from_iterable(lists), np.int64, count=offsets[-1])
+        return Ragged._unchecked(ids, offsets)
 
 
-def _file_of(name: str | os.PathLike[str]) -> str | None:
-    """None for a model's name. A mistyped path must not be sent to the Hub as one."""
+def _settings_of(tokenizer: Any) -> dict[str, Any]:
+    """Return the contents of the `tokenizer.json` that describes a tokenizer."""
+    tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)  # `transformers` wraps it
+    if hasattr(tokenizer, "to_str"):
+        return json.loads(tokenizer.to_str())
+    if type(tokenizer).__name__ == "CompiledTokenizer":
+        pickled_arguments = tokenizer.__reduce__()[1]  # its JSON is the first of them
+        return json.loads(pickled_arguments[0])
+    raise TypeError(f"Tokenize needs a fast tokenizer, not a {type(tokenizer).__name__}")
+
+
+def _find_tokenizer_file(name: str | os.PathLike[str]) -> str | None:
+    """Return the path of a tokenizer's file, or None if `name` is a model's name on the Hub."""
     path = Path(name).expanduser()
     file = path / "tokenizer.json" if path.is_dir() else path
     if file.is_file():
         return str(file)
+    # A mistyped path must not be sent to the Hub as a name.
     if not isinstance(name, str) or name.endswith(".json") or name.startswith(("/", ".", "~")):
         raise FileNotFoundError(f"Tokenize: there is no file {file}")
     return None

@@ -1,4 +1,4 @@
-"""Values to consecutive ids, and back. `docs/formats.md` describes a saved one."""
+"""The transform that maps values to consecutive ids. `docs/formats.md` describes its file."""
 
 from __future__ import annotations
 
@@ -22,24 +22,26 @@ from gpuloader._dataset.steps import IdMap
 from gpuloader._sources.storage.writing import whole_or_nothing
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
 from gpuloader._table.devices import as_array, to_device
-from gpuloader._transforms.columnwise import Columnwise, flat, shape_of
-from gpuloader._transforms.counting import counts_in, merged
-from gpuloader._transforms.index import Index, as_keys, first_where, key_type, rising_order
-from gpuloader._transforms.numbers import as_ids
+from gpuloader._transforms.columnwise import Columnwise, flatten, shape_of
+from gpuloader._transforms.counting import counts_in, merge_counts
+from gpuloader._transforms.index import Index, as_keys, first_flagged_value, key_type, rising_order
+from gpuloader._transforms.numbers import id_field
 
 _VERSION = 1
-_METADATA = b"gpuloader.vocabulary"
+_METADATA_KEY = b"gpuloader.vocabulary"
 
 
 class Vocabulary(Columnwise):
-    """Integers or text, alone or in lists, as int64 ids. `len` is what an embedding must hold.
+    """Maps integers or text, alone or in lists, to int64 ids.
+
+    Its `len` is the number of rows that an embedding table needs.
 
     Args:
-        columns: Those that it replaces. They share the ids.
-        values: In the order of their ids.
-        first_id: That of the first value. Those below it are reserved, and 0 is for padding.
-        unknown_id: For other values and for null text. With None, they are an error. For class
-            labels, pass `first_id=0` and `unknown_id=None`.
+        columns: The columns that it replaces. They share the ids.
+        values: The known values, in the order of their ids.
+        first_id: The id of the first value. Lower ids are reserved, and 0 is for padding.
+        unknown_id: The id of other values and of null text. With None, those are an error. For
+            class labels, pass `first_id=0` and `unknown_id=None`.
 
     >>> vocabulary = Vocabulary("word", ["b", "a"])
     >>> len(vocabulary), vocabulary({"word": ["a", "b", "z"]})["word"].tolist()
@@ -78,7 +80,7 @@ class Vocabulary(Columnwise):
         unknown_id: int | None = 1,
         client: Any = None,
     ) -> Vocabulary:
-        """One pass over the columns. The commonest value comes first, and ties are sorted.
+        """Count the columns' values in one pass. The commonest comes first, and ties are sorted.
 
         Args:
             min_count: Rarer values are left out.
@@ -90,40 +92,22 @@ class Vocabulary(Columnwise):
         >>> vocabulary.values.tolist(), vocabulary.counts.tolist()
         (['b', 'a'], [2, 1])
         """
-        import pyarrow.compute as pc
-
-        given = cls(columns, values, first_id=first_id, unknown_id=unknown_id)
-        reader, least = as_dataset(dataset)._reader, whole_number("min_count", min_count, 1)
-        room = (
-            None
-            if max_size is None
-            else whole_number("max_size", max_size, len(given)) - len(given)
-        )
-        given._fields(reader.schema)
-        kind = key_type(first := reader.schema[given.columns[0]])
-        for field in given._inputs(reader.schema):
-            if key_type(field) != kind:
-                raise given._unfit(field, f"like {first.name!r}; cast one with dtypes=")
-
-        counted = merged(over_partitions(reader, given.columns, counts_in, "Counting", client))
-        if counted is None:
-            return given
-        known = given._index.keys if len(given._index.keys) else pa.array([], kind)
-        places = pc.index_in(counted["value"], known).fill_null(-1).to_numpy()
-        counts = counted["count"].to_numpy()
-        given._counts[places[places >= 0]] = counts[places >= 0]
-        new = counted.filter((places < 0) & (counts >= least))
-        order = rising_order(new["value"].combine_chunks())
-        order = order[np.argsort(-new["count"].to_numpy()[order], kind="stable")]
-        new = new.take(order[:room])
-        keys = pa.concat_arrays([known, *new["value"].chunks])
-        given._index = Index(keys, "the vocabulary", are_distinct=True)
-        given._counts = np.concatenate([given._counts, new["count"].to_numpy()])
-        return given
+        vocabulary = cls(columns, values, first_id=first_id, unknown_id=unknown_id)
+        reader = as_dataset(dataset)._reader
+        min_count = whole_number("min_count", min_count, 1)
+        max_new_values = None
+        if max_size is not None:
+            max_new_values = whole_number("max_size", max_size, len(vocabulary)) - len(vocabulary)
+        value_type = vocabulary._common_key_type(reader.schema)
+        parts = over_partitions(reader, vocabulary.columns, counts_in, "Counting", client)
+        counts = merge_counts(parts)
+        if counts is not None:
+            vocabulary._add_counts(counts, value_type, min_count, max_new_values)
+        return vocabulary
 
     @property
     def values(self) -> Array:
-        """`values[i]` has the id `first_id + i`."""
+        """The known values. `values[i]` has the id `first_id + i`."""
         return self._index.keys.to_numpy(zero_copy_only=False, writable=True)
 
     @property
@@ -138,7 +122,7 @@ class Vocabulary(Columnwise):
         return f"Vocabulary({list(self.columns)}, {len(self)} ids)"
 
     def on(self, columns: str | Iterable[str]) -> Vocabulary:
-        """The same ids, for other columns.
+        """Return a vocabulary with the same ids, for other columns.
 
         >>> Vocabulary("word", ["a", "b"]).on("query")({"query": ["b"]})["query"].tolist()
         [3]
@@ -148,22 +132,23 @@ class Vocabulary(Columnwise):
         return other
 
     def decode(self, ids: Any) -> Any:
-        """The values of an array or `Ragged` of ids, as objects. A reserved id gives None.
+        """Return the values of an array or `Ragged` of ids, as objects. Reserved ids give None.
 
         >>> Vocabulary("word", ["a", "b"]).decode([3, 2, 1]).tolist()
         ['b', 'a', None]
         """
-        ids, offsets = unnested(ids)
+        ids, levels = unnested(ids)
         ids = to_device(as_array(ids), None)
-        if ids.size and (ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < len(self)):
+        if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= len(self)):
             raise ValueError(f"ids must be integers from 0 to {len(self) - 1}")
-        places = ids.reshape(-1).astype(np.int64) - self.first_id
-        found = self._index.keys.take(pa.array(places, mask=places < 0)).to_pylist()
-        objects = np.fromiter(found, object, len(found)).reshape(ids.shape)
-        return nested(objects, [to_device(each, None) for each in offsets])
+        positions = ids.reshape(-1).astype(np.int64) - self.first_id
+        is_reserved = positions < 0
+        values = self._index.keys.take(pa.array(positions, mask=is_reserved)).to_pylist()
+        objects = np.fromiter(values, object, len(values)).reshape(ids.shape)
+        return nested(objects, [to_device(offsets, None) for offsets in levels])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As a Parquet file of `value`, `id` and `count`. It appears whole or not at all.
+        """Write a Parquet file of `value`, `id` and `count`. It appears whole or not at all.
 
         >>> Vocabulary("word", ["a", "b"]).save("words.parquet")
         >>> Dataset("words.parquet")
@@ -177,14 +162,14 @@ class Vocabulary(Columnwise):
         ids = np.arange(self.first_id, len(self))
         table = pa.table(
             {"value": self._index.keys, "id": ids, "count": self._counts},
-            metadata={_METADATA: json.dumps({"version": _VERSION, **settings})},
+            metadata={_METADATA_KEY: json.dumps({"version": _VERSION, **settings})},
         )
         with whole_or_nothing(Path(path).expanduser()) as file:
             pq.write_table(table, file, write_page_checksum=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Vocabulary:
-        """One that `save` wrote, in this or any earlier release.
+        """Read a file that `save` wrote, in this or any earlier release.
 
         >>> Vocabulary("word", ["a", "b"]).save("words.parquet")
         >>> Vocabulary.load("words.parquet")
@@ -192,10 +177,10 @@ class Vocabulary(Columnwise):
         """
         with Path(path).expanduser().open("rb") as file:
             try:
-                table = pq.ParquetFile(file, page_checksum_verification=True).read(
-                    use_threads=False
-                )
-                settings = json.loads((table.schema.metadata or {})[_METADATA])
+                parquet = pq.ParquetFile(file, page_checksum_verification=True)
+                table = parquet.read(use_threads=False)
+                metadata = table.schema.metadata or {}
+                settings = json.loads(metadata[_METADATA_KEY])
             except (pa.ArrowException, OSError, KeyError, ValueError) as error:
                 raise DataError(
                     f"{path} is not a saved vocabulary, or is damaged ({one_line(error)}); for "
@@ -207,6 +192,36 @@ class Vocabulary(Columnwise):
             raise DataError(f"{path}: its ids do not count up from {loaded.first_id}; restore it")
         loaded._counts = table["count"].to_numpy()
         return loaded
+
+    def _common_key_type(self, schema: Schema) -> pa.DataType:
+        """Check the columns, and return the one Arrow type that all their values have as keys."""
+        self._fields(schema)
+        first = schema[self.columns[0]]
+        for field in self._input_fields(schema):
+            if key_type(field) != key_type(first):
+                raise self._wrong_type(field, f"like {first.name!r}; cast one with dtypes=")
+        return key_type(first)
+
+    def _add_counts(
+        self, table: pa.Table, value_type: pa.DataType, min_count: int, max_new_values: int | None
+    ) -> None:
+        """Record the counts of the known values, and append the commonest of the others."""
+        import pyarrow.compute as pc
+
+        known = self._index.keys if len(self._index.keys) else pa.array([], value_type)
+        positions = pc.index_in(table["value"], known).fill_null(-1).to_numpy()
+        is_known = positions >= 0
+        counts = table["count"].to_numpy()
+        self._counts[positions[is_known]] = counts[is_known]
+
+        new = table.filter(~is_known & (counts >= min_count))
+        by_value = rising_order(new["value"].combine_chunks())
+        new_counts = new["count"].to_numpy()
+        by_count = by_value[np.argsort(-new_counts[by_value], kind="stable")]
+        new = new.take(by_count[:max_new_values])
+        keys = pa.concat_arrays([known, *new["value"].chunks])
+        self._index = Index(keys, "the vocabulary", are_distinct=True)
+        self._counts = np.concatenate([self._counts, new["count"].to_numpy()])
 
     def _arguments(self) -> dict[str, Any]:
         return {
@@ -232,27 +247,29 @@ class Vocabulary(Columnwise):
         return self.columns, self._index.keys, self.first_id, self.unknown_id
 
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
-        for field in self._inputs(schema):
+        for field in self._input_fields(schema):
             self._require_ids(field)
-            if not self._index.suits(field):
-                raise self._unfit(field, f"like its {self._index.keys.type}; cast it with dtypes=")
-        return {name: as_ids(schema[name], len(self)) for name in self.columns}
+            if not self._index.accepts(field):
+                raise self._wrong_type(
+                    field, f"like its {self._index.keys.type}; cast it with dtypes="
+                )
+        return {name: id_field(schema[name], len(self)) for name in self.columns}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        return self._valuewise(table, self._ids)
+        return self._map_values(table, self._ids)
 
     def _id_map(self) -> IdMap:
         absent = -1 if self.unknown_id is None else self.unknown_id
-        return IdMap(
-            partial(self._index.find, first=self.first_id, absent=absent), may_fail=absent < 0
-        )
+        find_ids = partial(self._index.find, first_id=self.first_id, absent=absent)
+        return IdMap(find_ids, may_fail=self.unknown_id is None)
 
     def _ids(self, values: Array, name: str) -> Array:
+        flat_values = flatten(values)
         absent = -1 if self.unknown_id is None else self.unknown_id
-        ids = self._index.find(flat(values), self.first_id, absent)
-        if absent < 0 and (is_unknown := ids < 0).any():
+        ids = self._index.find(flat_values, self.first_id, absent)
+        if self.unknown_id is None and (ids < 0).any():
             raise DataError(
-                f"column {name!r} holds {first_where(flat(values), is_unknown)!r}, which the "
+                f"column {name!r} holds {first_flagged_value(flat_values, ids < 0)!r}, which the "
                 "vocabulary lacks; fit it on these rows too, or give it an unknown_id"
             )
         return ids.reshape(shape_of(values))

@@ -27,7 +27,7 @@ def sessions(folder, spell=int):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("limits", [{}, {"min_count": 3}, {"max_size": 20}])
 def test_it_agrees_with_counter_and_a_dict(device, tmp_path, monkeypatch, spelling, limits):
-    monkeypatch.setattr(counting, "_FEWEST_TO_MERGE", 50)
+    monkeypatch.setattr(counting, "_MIN_ROWS_TO_MERGE", 50)
     columns, dataset = sessions(tmp_path, SPELLINGS[spelling])
     counts = Counter(columns["item"] + [v for row in columns["history"] for v in row])
     kept = [v for v in counts if counts[v] >= limits.get("min_count", 1)]

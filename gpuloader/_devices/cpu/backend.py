@@ -4,116 +4,138 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuloader._base.memory import addresses_of, allocate_together, empty
-from gpuloader._devices.base import Grids, Order, Restarted
+from gpuloader._devices.base import Grids, Order, Restarted, ShufflingBackend
 from gpuloader._devices.cpu.copying import copy_runs
 from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Permutation
 from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.arena import layout_of_schema
 from gpuloader._table.rows import concat, copy_column, slice_rows, to_plain
-from gpuloader._table.rows.gathering import Gatherer, GatherSource, GatherSources
+from gpuloader._table.rows.gathering import Gatherer, GatherPiece, GatherWindow
 from gpuloader._table.rows.order import Locator, permuted
 from gpuloader._table.rows.padding import pad_grids
-from gpuloader._table.rows.taking import take_with_arrays
+from gpuloader._table.rows.taking import take_without_kernels
 
 
 class HostCutter:
-    """The kernels are in use wherever there is an arena on the host."""
+    """The host's `Cutter`. Wherever the host has an arena, the kernels are in use."""
 
     allocate_together = staticmethod(allocate_together)
     copy_runs = staticmethod(copy_runs)
 
     def restart(self, offsets: Array, borders: Array, outs: Array) -> Array:
-        kernels: Any = compiled_kernels()
-        summary = np.empty((3, len(borders), borders.shape[1] - 1), np.int64)
+        kernels = compiled_kernels()
+        assert kernels is not None
+        columns = len(borders)
+        batches = borders.shape[1] - 1
+        summary = np.empty((3, columns, batches), np.int64)
         kernels.restart_offsets(offsets, borders, outs, summary)
         return summary
 
     def pad_into(self, paddings: Array, borders: Array, widths: Array, starts: Array) -> None:
-        kernels: Any = compiled_kernels()
+        kernels = compiled_kernels()
+        assert kernels is not None
         kernels.pad(paddings, borders, widths, starts)
 
 
 class _HostBackend:
+    """The methods that the host's two backends share."""
+
     def end_to_end(self, arrays: Sequence[Array]) -> Array:
-        return np.concatenate(arrays, out=empty((sum(map(len, arrays)),), arrays[0].dtype))
+        length = sum(map(len, arrays))
+        return np.concatenate(arrays, out=empty((length,), arrays[0].dtype))
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
         return pad_grids(columns, borders)
 
 
 class _KernelPiece(NamedTuple):
+    """A staged piece, and the gatherer that staged it."""
+
     gatherer: Gatherer
-    piece: GatherSource
+    piece: GatherPiece
 
 
 class _KernelWindow(NamedTuple):
+    """Joined pieces, and what finds the piece of each of the window's rows."""
+
     gatherer: Gatherer
-    pieces: GatherSources
+    pieces: GatherWindow
     locator: Locator
 
 
-class KernelBackend(_HostBackend):
-    """Its tables are arenas. The columns in `kept_apart` share none with the others."""
+class KernelBackend(_HostBackend, ShufflingBackend[_KernelPiece, _KernelWindow]):
+    """The backend on the compiled kernels. Its results are `ArenaTable`s.
+
+    The `separate_columns` share no buffer with the others.
+    """
 
     def __init__(
-        self, kernels: ModuleType, schema: Schema, kept_apart: Collection[str] = ()
+        self, kernels: ModuleType, schema: Schema, separate_columns: Collection[str] = ()
     ) -> None:
         self._kernels = kernels
         self._layout = layout_of_schema(schema)
-        self._arenas = self._layout.arenas_apart(
-            tuple(name for name in kept_apart if name in schema)
-        )
+        separate_names = tuple(name for name in separate_columns if name in schema)
+        self._arenas = self._layout.arenas_separating(separate_names)
 
     def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
-        tables, starts, stops = map(list, zip(*_slices(pieces, start, rows), strict=True))
-        return self._gatherer(tables[0]).concatenate(tables, starts, stops, self._arenas)
+        tables, starts, stops = _ranges_in_pieces(pieces, start, rows)
+        return self._gatherer_for(tables[0]).concatenate(tables, starts, stops, self._arenas)
 
     def stage(self, piece: TensorTable) -> _KernelPiece:
-        gatherer = self._gatherer(piece)
+        gatherer = self._gatherer_for(piece)
         return _KernelPiece(gatherer, gatherer.stage(piece))
 
     def join(self, staged: Sequence[_KernelPiece], skip: int) -> _KernelWindow:
-        gatherer, pieces = staged[0].gatherer, [each.piece for each in staged]
+        gatherer = staged[0].gatherer
+        pieces = [staged_piece.piece for staged_piece in staged]
+        # The first piece starts before row 0 of the window, by the rows that are skipped.
         starts = np.cumsum([-skip, *(piece.rows for piece in pieces)], dtype=np.int64)
         return _KernelWindow(gatherer, gatherer.join(pieces), Locator(starts))
 
     def gather(self, window: _KernelWindow, order: Order, start: int, rows: int) -> TensorTable:
-        which, places = window.locator.locate(_rows_at(order, start, rows))
-        return window.gatherer.gather(window.pieces, which, places, self._arenas)
+        pieces, rows_in_piece = window.locator.locate(_rows_at(order, start, rows))
+        return window.gatherer.gather(window.pieces, pieces, rows_in_piece, self._arenas)
 
     def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
         batches = len(borders) - 1
-        outs = [empty((len(each) - 1 + batches,), np.int64) for each in offsets]
-        summary = np.empty((3, len(outs), batches), np.int64)
-        all_borders = np.tile(borders, (len(outs), 1))
+        # Each batch has an offset for each of its rows, and one more.
+        results = [empty((len(column) - 1 + batches,), np.int64) for column in offsets]
+        summary = np.empty((3, len(results), batches), np.int64)
+        borders_by_column = np.tile(borders, (len(results), 1))
         self._kernels.restart_offsets(
-            addresses_of(offsets), all_borders, addresses_of(outs), summary
+            addresses_of(offsets), borders_by_column, addresses_of(results), summary
         )
-        return list(map(Restarted, outs, *summary.tolist()))
+        items, shortest, longest = summary.tolist()
+        return list(map(Restarted, results, items, shortest, longest))
 
-    def _gatherer(self, piece: TensorTable) -> Gatherer:
-        return Gatherer.of(self._kernels, self._layout, piece, stages=True)
+    def _gatherer_for(self, piece: TensorTable) -> Gatherer:
+        return Gatherer.for_table(self._kernels, self._layout, piece, makes_records=True)
 
 
 class _NumpyWindow(NamedTuple):
+    """Concatenated pieces. The window is their rows from `skip` on."""
+
     table: TensorTable
     skip: int
 
 
-class NumpyBackend(_HostBackend):
+class NumpyBackend(_HostBackend, ShufflingBackend[TensorTable, _NumpyWindow]):
+    """The backend on NumPy, for jobs that are too small to be worth loading the kernels."""
+
     def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
-        parts = [to_plain(slice_rows(*each)) for each in _slices(pieces, start, rows)]
+        tables, starts, stops = _ranges_in_pieces(pieces, start, rows)
+        parts = [to_plain(part) for part in map(slice_rows, tables, starts, stops)]
         if len(parts) > 1:
             return concat(parts)
-        return TensorTable._unchecked(
-            {name: copy_column(column) for name, column in parts[0].items()}, rows
-        )
+        # `concat` would return a single table without copying it.
+        columns = {name: copy_column(column) for name, column in parts[0].items()}
+        return TensorTable._unchecked(columns, rows)
 
     def stage(self, piece: TensorTable) -> TensorTable:
         return piece
@@ -122,40 +144,59 @@ class NumpyBackend(_HostBackend):
         return _NumpyWindow(concat(list(map(to_plain, staged))), skip)
 
     def gather(self, window: _NumpyWindow, order: Order, start: int, rows: int) -> TensorTable:
-        places = _rows_at(order, start, rows).astype(np.int64) + window.skip
-        return take_with_arrays([window.table], places, places)
+        table_rows = _rows_at(order, start, rows).astype(np.int64) + window.skip
+        return take_without_kernels(window.table, table_rows)
 
     def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
-        return [_restart_with_numpy(each, borders) for each in offsets]
+        return [_restart_with_numpy(column, borders) for column in offsets]
 
 
-def _slices(
+def _ranges_in_pieces(
     pieces: Sequence[TensorTable], start: int, rows: int
-) -> list[tuple[TensorTable, int, int]]:
-    """The pieces that have some of those rows, each with where they start and stop in it."""
-    slices, stop = [], start + rows
+) -> tuple[list[TensorTable], list[int], list[int]]:
+    """Find `rows` rows from `start` in the pieces laid end to end.
+
+    Returns the pieces that have some of them, and where those start and stop in each.
+    """
+    tables, starts, stops = [], [], []
+    first_row = 0  # of the current piece
     for piece in pieces:
-        if max(start, 0) < min(stop, piece.num_rows):
-            slices.append((piece, max(start, 0), min(stop, piece.num_rows)))
-        start, stop = start - piece.num_rows, stop - piece.num_rows
-    return slices
+        start_in_piece = max(start - first_row, 0)
+        stop_in_piece = min(start + rows - first_row, piece.num_rows)
+        if start_in_piece < stop_in_piece:
+            tables.append(piece)
+            starts.append(start_in_piece)
+            stops.append(stop_in_piece)
+        first_row += piece.num_rows
+    return tables, starts, stops
 
 
 def _rows_at(order: Order, start: int, rows: int) -> Array:
+    """Return a new array of the rows that `order` has at positions `start` to `start + rows`."""
     if isinstance(order, Permutation):
         return permuted(order, start, rows)
     return order[start : start + rows].copy()
 
 
 def _restart_with_numpy(offsets: Array, borders: Array) -> Restarted:
-    sizes, origins = np.diff(borders), offsets[borders]
-    batches = np.repeat(np.arange(len(sizes)), sizes + 1)
-    restarted = empty(batches.shape, np.int64)
-    np.subtract(offsets[np.arange(len(batches)) - batches], origins[batches], out=restarted)
+    batch_rows = np.diff(borders)
+    batch_count = len(batch_rows)
+    border_offsets = offsets[borders]
 
-    extremes, has_rows = np.zeros((2, len(sizes)), np.int64), sizes > 0
+    # Two neighbouring batches both repeat the offset between them. So the result's entry `i`, in
+    # batch `b`, comes from `offsets[i - b]`.
+    batches = np.repeat(np.arange(batch_count), batch_rows + 1)
+    sources = np.arange(len(batches)) - batches
+    restarted = empty(batches.shape, np.int64)
+    np.subtract(offsets[sources], border_offsets[batches], out=restarted)
+
+    shortest = np.zeros(batch_count, np.int64)
+    longest = np.zeros(batch_count, np.int64)
+    has_rows = batch_rows > 0
     if has_rows.any():
-        lengths, firsts = np.diff(offsets), borders[:-1][has_rows]
-        extremes[0, has_rows] = np.minimum.reduceat(lengths, firsts)
-        extremes[1, has_rows] = np.maximum.reduceat(lengths, firsts)
-    return Restarted(restarted, np.diff(origins).tolist(), *extremes.tolist())
+        lengths = np.diff(offsets)
+        first_rows = borders[:-1][has_rows]
+        shortest[has_rows] = np.minimum.reduceat(lengths, first_rows)
+        longest[has_rows] = np.maximum.reduceat(lengths, first_rows)
+    items = np.diff(border_offsets)
+    return Restarted(restarted, items.tolist(), shortest.tolist(), longest.tolist())

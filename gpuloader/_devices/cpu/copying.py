@@ -1,4 +1,4 @@
-"""Copying stretches of host memory by address."""
+"""Copies runs of bytes in host memory, by address."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ def copy_runs(sources: Array, targets: Array, sizes: Array) -> None:
     if kernels := compiled_kernels():
         kernels.copy_runs(sources, targets, sizes)
         return
-    for source, target, size in zip(
-        sources.tolist(), targets.tolist(), sizes.tolist(), strict=True
-    ):
+    runs = zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True)
+    for source, target, size in runs:
         ctypes.memmove(target, source, size)

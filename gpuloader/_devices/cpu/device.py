@@ -1,4 +1,4 @@
-"""The host as a `Device`. Its work is done when a call returns, so there is nothing to order."""
+"""The host as a `Device`."""
 
 from __future__ import annotations
 
@@ -6,21 +6,24 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from gpuloader._devices.base import Backend, Cutter
+from gpuloader._devices.base import Cutter, ShufflingBackend
 from gpuloader._devices.cpu.backend import HostCutter, KernelBackend, NumpyBackend
 from gpuloader._kernels import compiled_kernels
 from gpuloader._table import Schema, TensorTable
 
 
 class CpuDevice:
+    """One pass on the host. Work is done when a call returns, so nothing needs synchronising."""
+
     nvtx: Any = None
     ordinal: int | None = None
 
-    def __init__(self, schema: Schema, kept_apart: Collection[str] = ()) -> None:
-        kernels = compiled_kernels()
-        self.backend: Backend = (
-            KernelBackend(kernels, schema, kept_apart) if kernels else NumpyBackend()
-        )
+    def __init__(self, schema: Schema, separate_columns: Collection[str] = ()) -> None:
+        self.backend: ShufflingBackend[Any, Any]
+        if kernels := compiled_kernels():
+            self.backend = KernelBackend(kernels, schema, separate_columns)
+        else:
+            self.backend = NumpyBackend()
         self.text_backend = self.backend
         self.cutter: Cutter = HostCutter()
 

@@ -1,1 +1,1 @@
-"""CuPy streams, memory and kernels. Importing its modules needs CuPy."""
+"""A CUDA GPU as a device: its streams, memory and kernels. These modules import CuPy."""

@@ -1,4 +1,4 @@
-"""One pass on a GPU.
+"""A GPU as a `Device`, and the rule that keeps a pass's tasks free of races.
 
 A task waits, on its own background thread, for the device work that it queued. So whatever a task
 receives is complete, whatever it drops is idle, and a block that reaches the training loop can be
@@ -17,47 +17,53 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuloader._devices.base import Backend, Cutter, Workload, out_of_memory
+from gpuloader._devices.base import Cutter, ShufflingBackend, Workload, out_of_memory
 from gpuloader._devices.cpu.device import CpuDevice
 from gpuloader._devices.cuda.backend import CudaBackend
 from gpuloader._devices.cuda.flattening import FlatteningBackend, flat_schema, text_schema
 from gpuloader._devices.cuda.memory import PassMemory
-from gpuloader._devices.cuda.streams import wait_for, work_on
-from gpuloader._table import Schema, TensorTable, unnested
+from gpuloader._devices.cuda.streams import use_gpu, wait_for
+from gpuloader._table import Column, Schema, TensorTable, unnested
 from gpuloader._table.arena import ArenaTable, as_arena, layout_of_table
-from gpuloader._table.devices import keeping_alive
+from gpuloader._table.devices import keep_alive_scope
 from gpuloader._table.rows import to_plain
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class CudaDevice:
-    """Making and closing it calls nothing of CUDA. Its first task runs `check` on the GPU."""
+    """One pass on a GPU.
+
+    Making and closing it make no CUDA call. Its first task calls `check` with the GPU's ordinal.
+    """
 
     def __init__(
         self,
         ordinal: int,
         schema: Schema,
         workload: Workload,
-        kept_apart: Collection[str] = (),
+        separate_columns: Collection[str] = (),
         advice: str = "",
         check: Callable[[int], None] | None = None,
     ) -> None:
         self.ordinal: int | None = ordinal
         self.nvtx = cupy.cuda.nvtx if hasattr(cupy.cuda.nvtx, "RangePush") else None
-        self._workload, self._advice, self._check = workload, advice, check
+        self._workload = workload
+        self._advice = advice
+        self._check = check
         self._has_text = any(field.is_text for field in schema.values())
         self._memory = PassMemory(ordinal, workload)
-        self._starting, self._has_started = threading.Lock(), False
+        self._start_lock = threading.Lock()
+        self._has_started = False
         weakref.finalize(self, self._memory.close)  # a pass that is collected cannot always close
 
-        flat = flat_schema(schema)
+        gpu_schema = flat_schema(schema)
+        cuda_backend = CudaBackend(gpu_schema, self._memory, separate_columns)
         self.text_backend = CpuDevice(text_schema(schema)).backend
-        self.kernels = CudaBackend(flat, self._memory, kept_apart)
-        self.cutter: Cutter = self.kernels
-        self.backend: Backend = self.kernels
-        if flat != schema:
-            self.backend = FlatteningBackend(schema, self.kernels, self.text_backend)
+        self.cutter: Cutter = cuda_backend
+        self.backend: ShufflingBackend[Any, Any] = cuda_backend
+        if gpu_schema != schema:
+            self.backend = FlatteningBackend(schema, cuda_backend, self.text_backend)
 
     def reading(self) -> AbstractContextManager[None]:
         return self._task(is_filling=False)
@@ -66,11 +72,11 @@ class CudaDevice:
         return self._task(is_filling=True)
 
     def upload(self, piece: TensorTable) -> TensorTable:
-        """Move the columns of numbers that are on the host, into one allocation."""
+        """Copy the columns of numbers that are on the host to one allocation on the GPU."""
         if isinstance(piece, ArenaTable) and not self._has_text:
             return self._memory.upload(piece)
         piece = to_plain(piece)
-        on_host = {name: column for name, column in piece.items() if _is_on_host(column)}
+        on_host = {name: column for name, column in piece.items() if _has_numbers_on_host(column)}
         if not on_host:
             return piece
         table = TensorTable._unchecked(on_host, piece.num_rows)
@@ -88,11 +94,12 @@ class CudaDevice:
 
     @contextmanager
     def _task(self, is_filling: bool) -> Iterator[None]:
-        with self._explaining_memory():
+        """Run a task on our stream and memory pool, and then wait for the work that it queued."""
+        with self._explain_out_of_memory():
             self._start()
             gpu = self._memory.gpu
-            stream = gpu.filling if is_filling else gpu.reading
-            with stream, cupy.cuda.using_allocator(gpu.pool.malloc), keeping_alive():
+            stream = gpu.filling_stream if is_filling else gpu.reading_stream
+            with stream, cupy.cuda.using_allocator(gpu.pool.malloc), keep_alive_scope():
                 try:
                     if is_filling:
                         self._memory.reclaim()
@@ -101,9 +108,10 @@ class CudaDevice:
                     wait_for(stream)
 
     def _start(self) -> None:
+        """Make the GPU current on this thread. The first call also checks it and opens memory."""
         assert self.ordinal is not None
-        work_on(self.ordinal)
-        with self._starting:
+        use_gpu(self.ordinal)
+        with self._start_lock:
             if not self._has_started:
                 if self._check:
                     self._check(self.ordinal)
@@ -111,15 +119,16 @@ class CudaDevice:
                 self._has_started = True
 
     @contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
+    def _explain_out_of_memory(self) -> Iterator[None]:
         try:
             yield
         except (MemoryError, cupy.cuda.runtime.CUDARuntimeError) as error:
-            if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
+            status = getattr(error, "status", _OUT_OF_MEMORY)  # a `MemoryError` has none
+            if status != _OUT_OF_MEMORY:
                 raise
             raise out_of_memory(self.ordinal, self._workload.buffer_bytes, self._advice) from error
 
 
-def _is_on_host(column: Any) -> bool:
-    """Whether it has numbers there. Text is Arrow's at this stage."""
-    return isinstance(unnested(column)[0], np.ndarray)
+def _has_numbers_on_host(column: Column) -> bool:
+    values, _ = unnested(column)
+    return isinstance(values, np.ndarray)  # text is an Arrow array at this stage

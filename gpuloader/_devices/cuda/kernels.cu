@@ -1,4 +1,4 @@
-// The GPU's inner loops. `backend.py` owns the memory they are pointed at.
+// The CUDA kernels. `backend.py` launches them, and owns the memory that they are pointed at.
 //
 // One launch serves any number of columns: `jobs` has an entry for each, and the grid's y axis
 // runs over them. Threads share nothing, so tests can run this file on a host, a thread at a time.
@@ -13,7 +13,8 @@ typedef unsigned int u32;
   for (i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x; i < (count); \
        i += (i64)gridDim.x * blockDim.x)
 
-// An item is `words` numbers of `width` bytes. `array` is a row of the window's address table.
+// An item is `words` numbers of `width` bytes each. `array` is a row of the window's `addresses`,
+// which has the shape [flat array, piece]. Fields that name memory, such as `out`, hold addresses.
 struct DenseJob { i64 array, width, words, out; };
 struct ListJob { i64 array, width, words, team, out, out_offsets; };
 struct RestartJob { i64 offsets, out; };
@@ -26,7 +27,7 @@ __device__ void move_as(i64 out, i64 to, i64 source, i64 from) {
   ((T*)out)[to] = source ? ((const T*)source)[from] : (T)from;
 }
 
-// Copy one number, or write the bits of `from` where `source` is null.
+// Copy the number `source[from]` to `out[to]`. If `source` is null, write the bits of `from`.
 __device__ void move(i64 width, i64 out, i64 to, i64 source, i64 from) {
   if (width == 8) move_as<u64>(out, to, source, from);
   else if (width == 4) move_as<u32>(out, to, source, from);
@@ -34,7 +35,7 @@ __device__ void move(i64 width, i64 out, i64 to, i64 source, i64 from) {
   else move_as<unsigned char>(out, to, source, from);
 }
 
-// The last of `count` rising `starts` that is not above `value`.
+// Binary search: return the index of the last of `count` sorted `starts` that is not above `value`.
 __device__ i64 stretch_of(const i64* starts, i64 count, i64 value) {
   i64 low = 0, high = count;
   while (high - low > 1) {
@@ -45,7 +46,7 @@ __device__ i64 stretch_of(const i64* starts, i64 count, i64 value) {
   return low;
 }
 
-// This and `permute` are `_plan/random.py`, bit for bit.
+// This and `permute` must match `_plan/random.py`, bit for bit.
 __device__ u32 hash16(u32 counter, u32 key) {
   u32 mixed = (counter ^ key) * 0x85EBCA6Bu;
   return ((mixed ^ (mixed >> 15)) * 0xC2B2AE35u) >> 16;
@@ -67,8 +68,9 @@ __device__ u32 permute(const Order* order, u32 item) {
   return item;
 }
 
-// An order of size 0 leaves the rows as they lie. One of size -1 is followed by the rows to take.
-// `runs` is [(first row in the window, piece, first row in the piece), run].
+// Find the piece, and the row in it, for `rows` positions of the window from `first`.
+// An order of size 0 leaves the rows unshuffled. One of size -1 is followed by the rows to take.
+// `runs` has the shape [3, count]: first row in the window, piece, and first row in the piece.
 KERNEL choose_rows(const Order* order, const i64* runs, i64 count, i64 first, i64 rows,
                    Choice* chosen) {
   FOR_EACH(i, rows) {
@@ -81,6 +83,7 @@ KERNEL choose_rows(const Order* order, const i64* runs, i64 count, i64 first, i6
   }
 }
 
+// Copy the chosen rows of the columns that are not lists. Each thread copies one word at a time.
 KERNEL gather_dense(const DenseJob* jobs, i64 count, const i64* addresses, i64 pieces,
                     const Choice* chosen, i64 rows) {
   FOR_EACH_JOB(j, count) {
@@ -94,7 +97,8 @@ KERNEL gather_dense(const DenseJob* jobs, i64 count, const i64* addresses, i64 p
   }
 }
 
-// List `j` has its offsets in row `arrays[j]` of the table, and its values in the next.
+// Write the length of each chosen list to `lengths`, which has the shape [column, row].
+// Column `j` has its offsets in row `arrays[j]` of `addresses`, and its values in the next row.
 KERNEL list_lengths(const i64* arrays, i64 count, const i64* addresses, i64 pieces,
                     const Choice* chosen, i64 rows, i64* lengths) {
   FOR_EACH_JOB(j, count) {
@@ -106,7 +110,8 @@ KERNEL list_lengths(const i64* arrays, i64 count, const i64* addresses, i64 piec
   }
 }
 
-// `ends` is one running sum over all the lengths. A `team` of threads copies each list.
+// Copy the chosen lists, and write their new offsets. A `team` of threads copies each list.
+// `ends` is one running sum over the `lengths` of all columns.
 KERNEL gather_lists(const ListJob* jobs, i64 count, const i64* addresses, i64 pieces,
                     const Choice* chosen, i64 rows, const i64* ends) {
   FOR_EACH_JOB(j, count) {
@@ -127,7 +132,8 @@ KERNEL gather_lists(const ListJob* jobs, i64 count, const i64* addresses, i64 pi
   }
 }
 
-// `summary` is [(items, shortest, longest), column, batch], and starts as (0, most, 0).
+// Write each batch's offsets from 0. `summary` has the shape [3, column, batch], and gets the number
+// of items, the shortest length and the longest. They must start as 0, the largest i64, and 0.
 KERNEL restart_offsets(const RestartJob* jobs, i64 count, const i64* borders, i64 batches,
                        u64* summary) {
   FOR_EACH_JOB(j, count) {
@@ -152,7 +158,8 @@ KERNEL restart_offsets(const RestartJob* jobs, i64 count, const i64* borders, i6
   }
 }
 
-// `widths` is [column, batch], and `starts` is [column, batch + 1].
+// Fill each batch's grid with its lists and with padding. Each thread writes one word at a time.
+// `widths` has the shape [column, batch], and `starts` has [column, batch + 1].
 KERNEL pad_lists(const PadJob* jobs, i64 count, const i64* borders, i64 batches,
                  const i64* widths, const i64* starts) {
   FOR_EACH_JOB(j, count) {
@@ -173,6 +180,7 @@ KERNEL pad_lists(const PadJob* jobs, i64 count, const i64* borders, i64 batches,
   }
 }
 
+// Copy each job's run of words from its source to its target.
 KERNEL copy_runs(const CopyJob* jobs, i64 count) {
   FOR_EACH_JOB(j, count) {
     CopyJob job = jobs[j];

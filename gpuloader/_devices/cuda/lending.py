@@ -1,4 +1,4 @@
-"""Device memory that is lent to the training loop.
+"""Lends device memory to the training loop, and takes it back when that is safe.
 
 A dropped batch may still be read by work that the loop has queued. So its memory is set aside, and
 goes back to the pool only once that work has run.
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from gpuloader._devices.cuda.streams import event_on
+from gpuloader._devices.cuda.streams import DevicePointer, record_event
 
 _PER_THREAD_STREAM = 2  # cudaStreamPerThread: a different stream in each thread that names it
 
@@ -24,30 +24,44 @@ class LoopStreams:
         self._streams: dict[int | None, Any] = {}
 
     def add(self, handle: int | None, stream: Any) -> None:
-        """`stream` is kept alive. A handle of None stands for any stream at all."""
-        self._streams[None if handle == _PER_THREAD_STREAM else handle] = stream
+        """Record a stream, and keep it alive. A handle of None stands for any stream at all."""
+        if handle == _PER_THREAD_STREAM:
+            handle = None
+        self._streams[handle] = stream
 
-    def mark(self) -> list[Any] | None:
-        """Events for the work that is queued now, or None if the streams are not all known."""
-        handles = list(self._streams)
-        known = [handle for handle in handles if handle is not None]
-        return list(map(event_on, known)) if known == handles else None
+    def record_events(self) -> list[Any] | None:
+        """Record an event on each stream. It returns None if the streams are not all known."""
+        handles = list(self._streams)  # a copy, since the loop's thread may add one
+        known_handles = [handle for handle in handles if handle is not None]
+        if len(known_handles) < len(handles):
+            return None
+        return list(map(record_event, known_handles))
 
 
 class _Loan:
-    """It owns an allocation for the arrays in it, and sets it aside when the last of them dies."""
+    """The owner of an allocation's arrays. When the last of them dies, it queues the allocation."""
 
-    def __init__(self, pointer: Any, streams: LoopStreams, dropped: deque[Any]) -> None:
-        self._pointer, self._streams, self._dropped = pointer, streams, dropped
+    def __init__(
+        self,
+        pointer: DevicePointer,
+        streams: LoopStreams,
+        dropped: deque[tuple[DevicePointer, LoopStreams]],
+    ) -> None:
+        self._pointer = pointer
+        self._streams = streams
+        self._dropped = dropped
 
     def __del__(self) -> None:
         self._dropped.append((self._pointer, self._streams))
 
 
-class _SetAside(NamedTuple):
-    """Allocations, and the events after which they are idle. With None, no event can tell."""
+class _PendingFree(NamedTuple):
+    """Dropped allocations, and the events after which they are idle.
 
-    pointers: list[Any]
+    `events` is None if the loop's streams are unknown. Only a wait for the whole device then tells.
+    """
+
+    pointers: list[DevicePointer]
     nbytes: int
     events: list[Any] | None
 
@@ -56,54 +70,57 @@ class _SetAside(NamedTuple):
 
 
 class Lender:
+    """Allocates from a pool, and returns dropped memory once the loop's work on it has run."""
+
     def __init__(self, pool: Any) -> None:
         self._pool = pool
-        self._dropped: deque[tuple[Any, LoopStreams]] = deque()
-        self._set_aside: list[_SetAside] = []
+        self._dropped: deque[tuple[DevicePointer, LoopStreams]] = deque()
+        self._pending: list[_PendingFree] = []
         self._lock = threading.Lock()
 
-    def lend(self, size: int, streams: LoopStreams) -> Any:
-        """A pointer to memory that the loop may read on `streams`."""
+    def lend(self, size: int, streams: LoopStreams) -> DevicePointer:
+        """Allocate memory that the loop may read on `streams`."""
         pointer = self._pool.malloc(size)
         loan = _Loan(pointer, streams, self._dropped)
         memory = cupy.cuda.UnownedMemory(pointer.ptr, size, loan, pointer.device_id)
         return cupy.cuda.MemoryPointer(memory, 0)
 
-    def reclaim(self, most_bytes: int, most_unmarked_bytes: int) -> None:
-        """Return what is idle to the pool. It waits only while over `most_bytes` are left.
+    def reclaim(self, max_bytes: int, max_untracked_bytes: int) -> None:
+        """Return idle memory to the pool, and wait for more while over `max_bytes` are pending.
 
-        Memory that no event marks never comes back without a wait, so it has a limit of its own.
+        Memory that no event tracks never comes back without a wait, so it has a limit of its own.
         """
         with self._lock:
-            self._set_aside += self._mark_dropped()
-            self._set_aside = [each for each in self._set_aside if not each.is_idle()]
-            if (
-                sum(each.nbytes for each in self._set_aside if not each.events)
-                > most_unmarked_bytes
-            ):
+            self._pending += self._track_dropped()
+            # An allocation goes back to the pool as its pointer is dropped.
+            self._pending = [pending for pending in self._pending if not pending.is_idle()]
+            untracked_bytes = sum(pending.nbytes for pending in self._pending if not pending.events)
+            if untracked_bytes > max_untracked_bytes:
                 self._wait_for_device()
-            while sum(each.nbytes for each in self._set_aside) > most_bytes:
+            while sum(pending.nbytes for pending in self._pending) > max_bytes:
                 self._wait_for_oldest()
 
-    def _mark_dropped(self) -> list[_SetAside]:
-        by_streams = defaultdict(list)
+    def _track_dropped(self) -> list[_PendingFree]:
+        """Empty the queue of dropped allocations, and record events on each pass's streams."""
+        pointers_by_streams = defaultdict(list)
         while self._dropped:
             pointer, streams = self._dropped.popleft()
-            by_streams[streams].append(pointer)
-        return [
-            _SetAside(pointers, sum(pointer.mem.size for pointer in pointers), streams.mark())
-            for streams, pointers in by_streams.items()
-        ]
+            pointers_by_streams[streams].append(pointer)
+        pending = []
+        for streams, pointers in pointers_by_streams.items():
+            nbytes = sum(pointer.mem.size for pointer in pointers)
+            pending.append(_PendingFree(pointers, nbytes, streams.record_events()))
+        return pending
 
     def _wait_for_oldest(self) -> None:
-        events = self._set_aside[0].events
+        events = self._pending[0].events
         if events is None:
             self._wait_for_device()
             return
         for event in events:
             event.synchronize()
-        del self._set_aside[0]
+        del self._pending[0]
 
     def _wait_for_device(self) -> None:
         cupy.cuda.runtime.deviceSynchronize()
-        self._set_aside.clear()
+        self._pending.clear()

@@ -1,47 +1,55 @@
-"""One pass's share of a GPU's memory."""
+"""Allocates one pass's memory on a GPU, and copies its tables there."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import cupy
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from gpuloader._base.memory import address_of, round_up
 from gpuloader._devices.base import Workload
 from gpuloader._devices.cuda.gpu import Gpu, Slabs, gpu_at
 from gpuloader._devices.cuda.lending import LoopStreams
 from gpuloader._devices.cuda.staging import SLOTS
+from gpuloader._devices.cuda.streams import DevicePointer
 from gpuloader._kernels.records import LINE
 from gpuloader._table import Array
 from gpuloader._table.arena import ArenaTable
 
-_MIN_SLOT_BYTES, _MAX_SLOT_BYTES = 1 << 16, 16 << 20
+_MIN_SLOT_BYTES = 1 << 16
+_MAX_SLOT_BYTES = 16 << 20
 _SPARE_BYTES = 1 << 20  # for rounding and scratch space, which small data has too
 
 
 class GpuBuffer:
-    """A stretch of an allocation, with the `address` and `size` that an Arrow buffer has."""
+    """A part of a GPU allocation, with the `address` and `size` that an Arrow buffer has."""
 
     __slots__ = ("_pointer", "address", "size")
 
-    def __init__(self, pointer: Any, size: int) -> None:
-        self._pointer, self.address, self.size = pointer, pointer.ptr, size
+    def __init__(self, pointer: DevicePointer, size: int) -> None:
+        self._pointer = pointer
+        self.address = pointer.ptr
+        self.size = size
 
-    def array(self, shape: tuple[int, ...], dtype: Any, start: int) -> Array:
+    def array(self, shape: tuple[int, ...], dtype: DTypeLike, start: int) -> Array:
+        """View the buffer as a CuPy array that begins at the byte `start`."""
         return cupy.ndarray(shape, dtype, self._pointer + start)
 
 
 class PassMemory:
-    """Everything but `close` needs it to be open, and works on the current stream."""
+    """One pass's share of a GPU's memory.
+
+    Every method but `close` must come after `open`, and works on the current stream.
+    """
 
     gpu: Gpu
 
     def __init__(self, ordinal: int, workload: Workload) -> None:
         self.loop_streams = LoopStreams()
-        self._ordinal, self._is_open = ordinal, False
+        self._ordinal = ordinal
+        self._is_open = False
         self._slabs = _slabs_for(workload)
-        self._most_dropped_bytes = workload.buffer_bytes // (4 if workload.has_large_blocks else 8)
+        self._max_dropped_bytes = workload.buffer_bytes // (4 if workload.has_large_blocks else 8)
         self._slot_bytes = _slot_bytes_for(workload)
 
     def open(self) -> None:
@@ -55,61 +63,69 @@ class PassMemory:
             self.gpu.end_pass(self)
 
     def reclaim(self) -> None:
-        self.gpu.lender.reclaim(self._most_dropped_bytes, most_unmarked_bytes=self._slabs.blocks[0])
+        """Take back the memory of dropped batches. It waits if too much of that is pending."""
+        self.gpu.lender.reclaim(self._max_dropped_bytes, max_untracked_bytes=self._slabs.blocks[0])
 
     def lend(self, sizes: list[int]) -> list[GpuBuffer]:
-        """Aligned buffers in one allocation, which may reach the loop."""
-        *starts, total = np.cumsum([0, *(round_up(size, LINE) for size in sizes)]).tolist()
+        """Allocate aligned buffers that may reach the loop, all in one allocation."""
+        aligned_sizes = [round_up(size, LINE) for size in sizes]
+        *starts, total = np.cumsum([0, *aligned_sizes]).tolist()
         # One byte more, so that even an empty array points into the allocation.
         pointer = self.gpu.lender.lend(total + 1, self.loop_streams)
         return [GpuBuffer(pointer + start, size) for start, size in zip(starts, sizes, strict=True)]
 
     def upload(self, table: ArenaTable) -> ArenaTable:
-        """A copy of a host table, in one allocation."""
+        """Copy a table from the host into one allocation."""
         sizes = table.lengths * table.layout.item_bytes
-        rooms = round_up(sizes, LINE)
-        places, total = rooms.cumsum() - rooms, int(rooms.sum())
+        aligned_sizes = round_up(sizes, LINE)
+        starts = aligned_sizes.cumsum() - aligned_sizes
+        total = int(aligned_sizes.sum())
         pointer = self.gpu.pool.malloc(total + 1)
-        self.gpu.staging("up", self._slot_bytes).upload(table.addresses, sizes, pointer, places)
+        staging = self.gpu.staging_buffer("up", self._slot_bytes)
+        staging.upload(table.addresses, sizes, pointer, starts)
         owners = np.full(len(sizes), GpuBuffer(pointer, total), object)
-        return ArenaTable(table.layout, pointer.ptr + places, table.lengths, owners, table.num_rows)
+        return ArenaTable(table.layout, pointer.ptr + starts, table.lengths, owners, table.num_rows)
 
-    def send(self, *tables: Any) -> list[Any]:
-        """Pointers to small tables of int64 for a kernel, which go up in one copy."""
+    def send(self, *tables: ArrayLike) -> list[DevicePointer]:
+        """Upload a kernel's small tables of int64 in one copy, and return a pointer to each."""
         arrays = [np.asarray(table, np.int64).ravel() for table in tables]
         joined = np.concatenate(arrays)
-        pointer, pointers = self.gpu.pool.malloc(joined.nbytes), []
+        pointer = self.gpu.pool.malloc(joined.nbytes)
         # CUDA has read pageable memory by the time that it returns, so nothing need be kept.
         stream = cupy.cuda.get_current_stream()
         pointer.copy_from_host_async(address_of(joined), joined.nbytes, stream)
+        pointers = []
         for array in arrays:
             pointers.append(pointer)
             pointer = pointer + array.nbytes
         return pointers
 
-    def fetch(self, pointer: Any, shape: tuple[int, ...]) -> Array:
-        """A kernel's small result of int64, on the host. It waits for the stream."""
+    def fetch(self, pointer: DevicePointer, shape: tuple[int, ...]) -> Array:
+        """Copy a kernel's small result of int64 to the host. It waits for the stream."""
         result = np.empty(shape, np.int64)
-        self.gpu.staging("down", _MIN_SLOT_BYTES).download(pointer, result)
+        self.gpu.staging_buffer("down", _MIN_SLOT_BYTES).download(pointer, result)
         return result
 
 
 def _slabs_for(workload: Workload) -> Slabs:
-    """The shares of `_plan/budget.py`, or less if the data is small.
+    """Return the shares of the buffer that `_plan/budget.py` gives, or less if the data is small.
 
-    Blocks have several slabs, since a batch that outlives the pass keeps all of its own.
+    Blocks have several slabs, since a batch that outlives the pass keeps its whole slab alive.
     """
-    eighth, data_bytes = workload.buffer_bytes // 8, workload.data_bytes
-    all_pieces = 3 * data_bytes // 2 + _SPARE_BYTES
-    all_blocks = int(all_pieces * workload.growth)
+    eighth = workload.buffer_bytes // 8
+    all_pieces_bytes = 3 * workload.data_bytes // 2 + _SPARE_BYTES
+    all_blocks_bytes = int(all_pieces_bytes * workload.growth)
     if workload.has_large_blocks:
-        return Slabs([], [min(2 * eighth, all_blocks)] * 4)
-    pieces = [min(5 * eighth, all_pieces)] if workload.is_uploaded else []
-    return Slabs(pieces, [min(eighth, all_blocks)] * 3)
+        return Slabs(pieces=[], blocks=[min(2 * eighth, all_blocks_bytes)] * 4)
+    pieces = [min(5 * eighth, all_pieces_bytes)] if workload.is_uploaded else []
+    return Slabs(pieces, blocks=[min(eighth, all_blocks_bytes)] * 3)
 
 
 def _slot_bytes_for(workload: Workload) -> int:
-    """Sizes go by powers of two, so that data which grows a little needs no new slots."""
+    """Return the size of a slot of pinned memory for uploads.
+
+    The data's size is rounded up to a power of two, so that a little growth needs no new slots.
+    """
     for_all_data = 1 << workload.data_bytes.bit_length()
     allowed = min(workload.buffer_bytes // 8 // SLOTS, _MAX_SLOT_BYTES)
     return max(min(for_all_data, allowed), _MIN_SLOT_BYTES)

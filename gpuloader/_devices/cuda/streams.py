@@ -1,13 +1,15 @@
-"""Background threads on a GPU, and how they wait for it."""
+"""Sets up background threads and streams on a GPU, and waits for their work."""
 
 from __future__ import annotations
 
 import ctypes
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import cupy
+
+DevicePointer: TypeAlias = Any  # a `cupy.cuda.MemoryPointer`
 
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _HIGH_PRIORITY = -1
@@ -15,7 +17,7 @@ _HIGH_PRIORITY = -1
 _thread = threading.local()
 
 
-def work_on(ordinal: int) -> None:
+def use_gpu(ordinal: int) -> None:
     """Make a GPU current on this thread for good.
 
     Going back to the previous one, which on a new thread is GPU 0, would make a context there.
@@ -30,17 +32,20 @@ def work_on(ordinal: int) -> None:
 
 
 def new_stream() -> Any:
-    """Our kernels are short and the loop needs their results, so they go ahead of the model's."""
+    """Make a stream with high priority.
+
+    Our kernels are short and the loop needs their results, so they go ahead of the model's.
+    """
     return cupy.cuda.Stream(non_blocking=True, priority=_HIGH_PRIORITY)
 
 
-def event_on(handle: int) -> Any:
-    """It marks what is on a stream now. A thread that waits for it sleeps, and does not spin."""
-    event = cupy.cuda.Event(block=True, disable_timing=True)
+def record_event(handle: int) -> Any:
+    """Record an event after a stream's present work. A thread that waits for it sleeps."""
+    event = cupy.cuda.Event(block=True, disable_timing=True)  # `block`, so as not to spin
     cupy.cuda.runtime.eventRecord(event.ptr, handle)
     return event
 
 
 def wait_for(stream: Any) -> None:
     """Sleep until what is on `stream` now has run. Other threads may go on adding to it."""
-    event_on(stream.ptr).synchronize()
+    record_event(stream.ptr).synchronize()

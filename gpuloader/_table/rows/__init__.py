@@ -1,10 +1,10 @@
-"""Slicing, joining, taking and padding the rows of tables, for every kind of column and device.
+"""Slices, concatenates, takes and pads the rows of tables, for every kind of column and device.
 
-Text is an Arrow array here. Nothing is checked, and numba is imported only when it is needed.
+Text is an Arrow array here. Arguments are not checked, and numba is imported only when needed.
 """
 
 from gpuloader._table.rows.forms import select_columns, to_plain, to_row_major, with_python_text
-from gpuloader._table.rows.padding import padded, with_padding
+from gpuloader._table.rows.padding import with_padding
 from gpuloader._table.rows.slicing import concat, copy_column, no_rows, rows_as_dicts, slice_rows
 from gpuloader._table.rows.taking import offsets_of, take, take_from, take_spans
 
@@ -13,7 +13,6 @@ __all__ = [
     "copy_column",
     "no_rows",
     "offsets_of",
-    "padded",
     "rows_as_dicts",
     "select_columns",
     "slice_rows",

@@ -1,4 +1,4 @@
-"""Stretches of rows."""
+"""Slices and concatenates tables."""
 
 from __future__ import annotations
 
@@ -12,81 +12,91 @@ import pyarrow as pa
 from gpuloader._base.memory import empty
 from gpuloader._table import Array, Column, Ragged, Schema, TensorTable, nested, unnested
 from gpuloader._table.devices import namespace_of
-from gpuloader._table.row_major import RowMajorTable, like, records_of
+from gpuloader._table.row_major import RowMajorTable, records_of, table_like
 from gpuloader._table.rows.forms import to_plain, to_row_major
 from gpuloader._table.text import text_type
 
 
 def no_rows(schema: Schema) -> TensorTable:
+    """Return an empty table with the columns of `schema`."""
     columns = {}
     for name, field in schema.items():
         shape = (0, *field.shape)
         values = pa.array([], text_type(field)) if field.is_text else np.zeros(shape, field.dtype)
-        columns[name] = nested(values, [np.zeros(1, np.int64)] * field.depth)
+        levels = [np.zeros(1, np.int64) for _ in range(field.depth)]
+        columns[name] = nested(values, levels)
     return TensorTable._unchecked(columns, 0)
 
 
 def slice_rows(table: TensorTable, start: int, stop: int) -> TensorTable:
-    """It shares memory with `table`."""
+    """Return rows `start` to `stop`, which share memory with `table`."""
     if (start, stop) == (0, table.num_rows):
         return table
-    is_loose = isinstance(table, RowMajorTable)
-    columns = {name: _sliced(column, start, stop, is_loose) for name, column in table.items()}
+    is_row_major = isinstance(table, RowMajorTable)
+    columns = {
+        name: _slice_column(column, start, stop, is_row_major) for name, column in table.items()
+    }
     records = {names: array[start:stop] for names, array in records_of(table).items()}
-    return like(table, columns, records, stop - start)
+    return table_like(table, columns, records, stop - start)
 
 
 def concat(tables: Sequence[TensorTable]) -> TensorTable:
-    """Tables end to end, in the form of the first. One table is returned as it is."""
+    """Concatenate tables, in the form of the first. A single table is returned as it is."""
     if len(tables) == 1:
         return tables[0]
-    plains = list(map(to_plain, tables))
-    columns = {name: _joined([table[name] for table in plains]) for name in tables[0]}
-    whole = TensorTable._unchecked(columns, sum(table.num_rows for table in tables))
-    return to_row_major(whole) if isinstance(tables[0], RowMajorTable) else whole
+    plain_tables = list(map(to_plain, tables))
+    columns = {name: _concat_columns([table[name] for table in plain_tables]) for name in tables[0]}
+    result = TensorTable._unchecked(columns, sum(table.num_rows for table in tables))
+    return to_row_major(result) if isinstance(tables[0], RowMajorTable) else result
 
 
 def copy_column(column: Column) -> Column:
-    """Contiguous, writable, and no larger than its rows need."""
-    return _joined([column])
+    """Return a copy that is contiguous, writable, and no larger than its rows need."""
+    return _concat_columns([column])
 
 
 def rows_as_dicts(table: TensorTable) -> Iterator[dict[str, Any]]:
-    def values_of(column: Column) -> Iterable[Any]:
-        if not isinstance(column, Ragged):
-            return (column[row] for row in range(len(column)))
-        return (_sliced(column.values, *ends) for ends in pairwise(column.offsets.tolist()))
-
-    rows = zip(*map(values_of, table.values()), strict=True)
+    """Iterate over the rows, each as a dict by column name."""
+    rows = zip(*map(_iterate_column, table.values()), strict=True)
     return (dict(zip(table, row, strict=True)) for row in rows)
 
 
-def _sliced(column: Column, start: int, stop: int, is_loose: bool = False) -> Column:
+def _iterate_column(column: Column) -> Iterable[Any]:
+    if not isinstance(column, Ragged):
+        return (column[row] for row in range(len(column)))
+    ranges = pairwise(column.offsets.tolist())
+    return (_slice_column(column.values, start, stop) for start, stop in ranges)
+
+
+def _slice_column(column: Column, start: int, stop: int, is_row_major: bool = False) -> Column:
     if not isinstance(column, Ragged):
         return column[start:stop]
     offsets = column.offsets[start : stop + 1]
-    if is_loose and isinstance(column.values, np.ndarray):
-        return Ragged._unchecked(column.values, offsets)
-    values = _sliced(column.values, int(offsets[0]), int(offsets[-1]))  # on a GPU, this waits
+    if is_row_major and isinstance(column.values, np.ndarray):
+        return Ragged._unchecked(column.values, offsets)  # its offsets need not start at 0
+    values = _slice_column(column.values, int(offsets[0]), int(offsets[-1]))  # on a GPU, this waits
     return Ragged._unchecked(values, offsets - offsets[:1])
 
 
-def _joined(columns: list[Column]) -> Column:
-    values, levels = zip(*map(unnested, columns), strict=True)
-    offsets = []
-    for level in zip(*levels, strict=True):
-        shifted = [level[0]]
-        for each in level[1:]:
-            shifted += [each[1:] + shifted[-1][-1:]] if len(each) > 1 else []
-        offsets.append(_concatenated(shifted))
-    return nested(_concatenated(values), offsets)
+def _concat_columns(columns: list[Column]) -> Column:
+    values_by_column, levels_by_column = zip(*map(unnested, columns), strict=True)
+    levels = []
+    for first_offsets, *other_offsets in zip(*levels_by_column, strict=True):
+        parts = [first_offsets]
+        for offsets in other_offsets:
+            if len(offsets) > 1:
+                end_so_far = parts[-1][-1:]  # as an array, so that a GPU need not be waited for
+                parts.append(offsets[1:] + end_so_far)
+        levels.append(_concat_arrays(parts))
+    return nested(_concat_arrays(values_by_column), levels)
 
 
-def _concatenated(arrays: Sequence[Array]) -> Array:
+def _concat_arrays(arrays: Sequence[Array]) -> Array:
+    """Concatenate Arrow, NumPy or CuPy arrays into new memory."""
     first = arrays[0]
     if isinstance(first, pa.Array):
         return pa.concat_arrays(arrays)
     if isinstance(first, np.ndarray):
-        out = empty((sum(map(len, arrays)), *first.shape[1:]), first.dtype)
-        return np.concatenate(arrays, out=out)
+        shape = (sum(map(len, arrays)), *first.shape[1:])
+        return np.concatenate(arrays, out=empty(shape, first.dtype))
     return namespace_of(first).concatenate(arrays)

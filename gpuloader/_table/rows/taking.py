@@ -1,4 +1,4 @@
-"""Chosen rows, in any order and with repeats, copied to fresh memory."""
+"""Copies chosen rows to new memory, in any order and with repeats."""
 
 from __future__ import annotations
 
@@ -19,78 +19,92 @@ from gpuloader._table.rows.slicing import concat
 
 
 def take(table: TensorTable, rows: Array) -> TensorTable:
+    """Copy the given rows of one table."""
     return take_from([table], np.zeros(len(rows), np.uint32), rows)
 
 
 def take_from(
-    tables: Sequence[TensorTable], which: Array, rows: Array, as_plain: bool = False
+    tables: Sequence[TensorTable], table_indices: Array, rows: Array, as_plain: bool = False
 ) -> TensorTable:
-    """Row `rows[i]` of `tables[which[i]]`, for each `i`.
+    """Copy row `rows[i]` of `tables[table_indices[i]]`, for each `i`.
 
-    The tables are of one form. If that is `RowMajorTable`, so is the result, unless it is asked for
-    `as_plain`.
+    The tables must all have one form. If they are row-major, so is the result, unless `as_plain`
+    is True.
     """
     first = tables[0]
     if isinstance(first, RowMajorTable) and not as_plain:
-        taken = take_from(list(map(_with_records_as_columns, tables)), which, rows)
+        taken = take_from(list(map(_with_records_as_columns, tables)), table_indices, rows)
         records = {names: taken[names[0]] for names in first.records}
         return RowMajorTable({name: taken.get(name) for name in first}, records, len(rows))
 
     kernels = None
     if len(rows) and _is_on_host(first):
-        kernels = compiled_kernels(first.nbytes * len(rows) / max(first.num_rows, 1))
+        expected_bytes = first.nbytes * len(rows) / max(first.num_rows, 1)
+        kernels = compiled_kernels(expected_bytes)
     if kernels is None or max(table.nbytes for table in tables) >= MAX_SPAN:
-        return take_with_arrays(tables, which, rows)
-    gatherer = Gatherer.of(kernels, layout_of_table(first), first, stages=False)
-    joined = gatherer.join(list(map(gatherer.stage, tables)))
-    which, rows = (np.require(each, np.uint32, ["C", "W"]) for each in (which, rows))
-    return gatherer.gather(joined, which, rows)
+        return _take_from_without_kernels(tables, table_indices, rows)
+    gatherer = Gatherer.for_table(kernels, layout_of_table(first), first, makes_records=False)
+    window = gatherer.join(list(map(gatherer.stage, tables)))
+    table_indices = np.require(table_indices, np.uint32, ["C_CONTIGUOUS", "WRITEABLE"])
+    rows = np.require(rows, np.uint32, ["C_CONTIGUOUS", "WRITEABLE"])
+    return gatherer.gather(window, table_indices, rows)
 
 
-def take_with_arrays(tables: Sequence[TensorTable], which: Array, rows: Array) -> TensorTable:
-    """`take_from` in NumPy or CuPy, and Arrow for text. The result is plain."""
+def _take_from_without_kernels(
+    tables: Sequence[TensorTable], table_indices: Array, rows: Array
+) -> TensorTable:
+    """Do the work of `take_from` in NumPy or CuPy, and in Arrow for text. The result is plain."""
     if len(tables) == 1 or not len(rows):
-        rows = rows.astype(np.int64, copy=False)
-        columns = {name: _take_column(column, rows) for name, column in tables[0].items()}
-        return TensorTable._unchecked(columns, len(rows))
-    order = np.argsort(which, kind="stable")
-    rows_by_table = np.split(rows[order], np.searchsorted(which[order], range(1, len(tables))))
+        return take_without_kernels(tables[0], rows)
+    # Each table's rows are taken together, and then put back in the order that was asked for.
+    by_table = np.argsort(table_indices, kind="stable")
+    split_points = np.searchsorted(table_indices[by_table], range(1, len(tables)))
+    rows_by_table = np.split(rows[by_table], split_points)
     parts = [
-        take_with_arrays([table], which, chosen)
-        for table, chosen in zip(tables, rows_by_table, strict=True)
-        if len(chosen)
+        take_without_kernels(table, table_rows)
+        for table, table_rows in zip(tables, rows_by_table, strict=True)
+        if len(table_rows)
     ]
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    return take_with_arrays([concat(parts)], which, places)
+    inverse = np.empty_like(by_table)
+    inverse[by_table] = np.arange(len(by_table))
+    return take_without_kernels(concat(parts), inverse)
+
+
+def take_without_kernels(table: TensorTable, rows: Array) -> TensorTable:
+    """Copy the given rows of one table, column by column. The result is plain."""
+    rows = rows.astype(np.int64, copy=False)
+    columns = {name: _take_column(column, rows) for name, column in table.items()}
+    return TensorTable._unchecked(columns, len(rows))
 
 
 def take_spans(values: Column, starts: Array, lengths: Array) -> Ragged:
-    """List `i` has `lengths[i]` of the `values`, from `starts[i]`."""
-    if (
-        len(starts)
-        and isinstance(values, np.ndarray)
-        and values.nbytes < MAX_SPAN
-        and compiled_kernels(values.nbytes)
-    ):
-        # As rows of a table: each wanted list, with the gap before the next as a row between.
-        borders = np.stack([starts, starts + lengths], axis=1).reshape(-1)
-        lists = TensorTable._unchecked({"": Ragged._unchecked(values, borders)}, len(borders) - 1)
-        return take(lists, np.arange(0, len(borders), 2))[""]
-    return _take_spans_with_arrays(values, starts, lengths)
+    """Copy lists out of `values`. List `i` has the `lengths[i]` values from `starts[i]`."""
+    suits_kernels = isinstance(values, np.ndarray) and values.nbytes < MAX_SPAN and len(starts) > 0
+    if not (suits_kernels and compiled_kernels(values.nbytes)):
+        return _take_spans_with_arrays(values, starts, lengths)
+    # The kernels take rows, so the wanted lists become the even rows of a table, and the gaps
+    # between them the odd rows.
+    offsets = np.stack([starts, starts + lengths], axis=1).reshape(-1)
+    lists = Ragged._unchecked(values, offsets)
+    table = TensorTable._unchecked({"lists": lists}, len(offsets) - 1)
+    return take(table, np.arange(0, len(offsets), 2))["lists"]
 
 
 def _take_spans_with_arrays(values: Column, starts: Array, lengths: Array) -> Ragged:
-    xp, offsets = namespace_of(starts), offsets_of(lengths)
-    places, shifts = xp.arange(int(offsets[-1])), starts - offsets[:-1]  # on a GPU, this waits
+    xp = namespace_of(starts)
+    offsets = offsets_of(lengths)
+    shifts = starts - offsets[:-1]  # for each list, from its new start to its old one
+    indices = xp.arange(int(offsets[-1]))  # on a GPU, this waits
     if xp is np:
-        places += np.repeat(shifts, lengths)
+        indices += np.repeat(shifts, lengths)
     else:
-        places = places + shifts[xp.searchsorted(offsets[1:], places, "right")]
-    return Ragged._unchecked(_take_column(values, places), offsets)
+        list_of_each_value = xp.searchsorted(offsets[1:], indices, "right")
+        indices = indices + shifts[list_of_each_value]
+    return Ragged._unchecked(_take_column(values, indices), offsets)
 
 
 def offsets_of(lengths: Array) -> Array:
+    """Return the int64 offsets, from 0, of lists with these lengths."""
     xp = namespace_of(lengths)
     offsets = xp.zeros(len(lengths) + 1, np.int64)
     offsets[1:] = xp.cumsum(lengths)
@@ -98,37 +112,39 @@ def offsets_of(lengths: Array) -> Array:
 
 
 def _take_column(column: Column, rows: Array) -> Column:
-    if not isinstance(column, np.ndarray) and is_on_gpu(values := unnested(column)[0]):
-        rows = to_device(rows, values.device.id)
+    if not isinstance(column, np.ndarray):
+        values, _ = unnested(column)
+        if is_on_gpu(values):
+            rows = to_device(rows, values.device.id)
     if isinstance(column, Ragged):
         starts = column.offsets[rows]
-        return _take_spans_with_arrays(column.values, starts, column.offsets[1:][rows] - starts)
+        stops = column.offsets[1:][rows]
+        return _take_spans_with_arrays(column.values, starts, stops - starts)
     if isinstance(column, pa.Array):
         return column.take(_arrow_indices(rows))
-    if not isinstance(column, np.ndarray):
+    if not isinstance(column, np.ndarray):  # CuPy's
         return column[rows]
     taken = empty((len(rows), *column.shape[1:]), column.dtype)
     if column.flags.c_contiguous:
         # In its default mode, `take` would go through a buffer of its own.
-        return column.take(rows, 0, taken, "clip")
+        return column.take(rows, axis=0, out=taken, mode="clip")
     taken[...] = column[rows]  # `take` would first copy the whole column
     return taken
 
 
 def _arrow_indices(rows: Array) -> pa.Array:
-    return pa.Array.from_buffers(
-        pa.int64(), len(rows), [None, pa.py_buffer(np.ascontiguousarray(rows))]
-    )
+    data = pa.py_buffer(np.ascontiguousarray(rows))
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])
 
 
 def _is_on_host(table: TensorTable) -> bool:
     if isinstance(table, ArenaTable | RowMajorTable):
         return True
-    return not any(is_on_gpu(unnested(column)[0]) for column in table.values())
+    return not any(is_on_gpu(values) for values, _ in map(unnested, table.values()))
 
 
 def _with_records_as_columns(table: TensorTable) -> TensorTable:
-    """Each array of records takes the place of its columns, under the name of the first."""
+    """Replace the columns of each array of records by that array, under the first one's name."""
     columns = dict(table._columns)
     for names, records in records_of(table).items():
         for name in names[1:]:
