@@ -74,7 +74,7 @@ class MaskItems(RandomTransform, Columnwise):
     >>> lists = {"x": Ragged([5, 6, 7], [0, 3])}
     >>> masked = MaskItems("x", mask_id=9)(lists, np.random.default_rng(0))
     >>> masked["x"].tolist(), masked["x__labels"].tolist()
-    ([[5, 6, 9]], [[0, 0, 7]])
+    ([[9, 6, 7]], [[5, 0, 0]])
     """
 
     def __init__(

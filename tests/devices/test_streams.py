@@ -125,7 +125,7 @@ def made_on_a_side_stream():
     [
         ("upload", uploaded_in_several_turns),
         ("_task", lambda: read_at_once({"id": IDS})),
-        ("_quiet", lambda: read_at_once(made_on_a_side_stream())),
+        ("_synchronizing_gpu_of", lambda: read_at_once(made_on_a_side_stream())),
         ("_wait_for_oldest", lambda: slow_loop("cupy", {"id": IDS})),
         ("_wait_for_oldest", lambda: slow_loop("torch", {"id": IDS})),
         ("_wait_for_device", lambda: slow_loop("tf", {"id": IDS})),
