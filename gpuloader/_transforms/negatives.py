@@ -69,8 +69,8 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
 
     def __call__(self, table: Mapping[str, Any], rng: np.random.Generator) -> Any:  # type: ignore[override]
         """Add negatives to a table of your own. With a pool, the result is a dict."""
-        if self._per != "batch":
-            return super().__call__(table, rng)
+        if self._per != "batch" or not isinstance(rng, np.random.Generator):
+            return super().__call__(table, rng)  # which refuses any other `rng`
         table = TensorTable(table)
         add_pool = self._for_batches(BatchForm(table.schema, (), Consumer()))
         return add_pool(table, rng=rng)
@@ -190,7 +190,7 @@ def _as_range(ids: Vocabulary | range | int) -> range:
     """Return the ids that can be drawn."""
     if isinstance(ids, Vocabulary):
         ids = range(ids.first_id, len(ids))
-    elif hasattr(ids, "__index__"):
+    elif hasattr(ids, "__index__") and not getattr(ids, "ndim", 0):  # arrays have `__index__` too
         ids = range(whole_number("ids", ids))
     if not isinstance(ids, range):
         raise TypeError(f"ids must be a Vocabulary, a range or a number, not {ids!r:.60}")

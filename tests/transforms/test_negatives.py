@@ -137,6 +137,8 @@ def test_a_pool_comes_as_the_frameworks_tensor(framework, targets, lists):
         (lambda: SampleNegatives("x", Vocabulary("x", [1]), 1, power=1), "Vocabulary.fit"),
         (lambda: SampleNegatives("x", 0, 1), "one or more consecutive ids"),
         (lambda: SampleNegatives("x", [1, 2], 1), "a Vocabulary, a range or a number"),
+        (lambda: SampleNegatives("x", np.arange(3), 1), "a Vocabulary, a range or a number"),
+        (lambda: POOL({"x": [1]}, 0), "a table and a NumPy generator"),
     ],
 )
 def test_mistakes(make, message):
