@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,19 @@ from gpuloader._table.devices import to_device
 _FEW_ROWS = 32  # up to so many, checking each value in Python is quicker than calling Arrow
 _MAP_ENTRY = "key", "value"
 _LARGE_STRING = pa.large_string()
+_SCALARS = (str, bytes, int, float, np.generic)
+_CONVERSION_ERRORS = (pa.ArrowException, TypeError, OverflowError, UnicodeError)
+
+
+class _PathStep(NamedTuple):
+    """One name on the way from a source's column to a leaf.
+
+    A path does not tell a map from a struct. So the parent `may_be_map` if all the fields that are
+    loaded from it are called "key" or "value".
+    """
+
+    name: str
+    may_be_map: bool
 
 
 class RequestReader:
@@ -27,6 +40,7 @@ class RequestReader:
     def __init__(self, inputs: list[SelectedColumn]) -> None:
         self._inputs = [(column, _ScalarFastPath.for_column(column)) for column in inputs]
         self._source_names = dict.fromkeys(column.path[0] for column in inputs)
+        self._steps_by_path = _steps_by_path([column.path for column in inputs])
 
     def read(self, request: Mapping[str, Any]) -> tuple[TensorTable, list[SelectedColumn]]:
         """Return the request as a table, and those of the inputs that it has."""
@@ -40,7 +54,8 @@ class RequestReader:
             values = request[path[0]]
             array = fast_path.convert(values) if fast_path else None
             if array is None:
-                columns.update(_read_column(column, path, values))
+                steps = self._steps_by_path.get(path, [])
+                columns.update(_read_column(column, path, steps, values))
             else:
                 columns[column.batch_name] = array
         if not present:
@@ -106,7 +121,12 @@ class _ScalarFastPath:
                 filled.append(value)
             else:
                 return None
-        return pa.array(filled, _LARGE_STRING) if self._is_text else np.array(filled, self._dtype)
+        if not self._is_text:
+            return np.array(filled, self._dtype)
+        try:
+            return pa.array(filled, _LARGE_STRING)
+        except UnicodeError:  # a lone surrogate, which the general path explains
+            return None
 
 
 def read_with_inferred_types(
@@ -131,14 +151,32 @@ def read_with_inferred_types(
     return TensorTable._unchecked(columns, table.num_rows), inputs
 
 
-def _read_column(column: SelectedColumn, path: Path, values: Any) -> dict[str, Column]:
+def _steps_by_path(paths: list[Path]) -> dict[Path, list[_PathStep]]:
+    """Return the steps of each path, after the column's name that it begins with."""
+    struct_paths = set()
+    for path in paths:
+        for index in range(1, len(path)):
+            if path[index] not in _MAP_ENTRY:
+                struct_paths.add(path[:index])
+    steps_by_path = {}
+    for path in paths:
+        steps_by_path[path] = [
+            _PathStep(path[index], may_be_map=path[:index] not in struct_paths)
+            for index in range(1, len(path))
+        ]
+    return steps_by_path
+
+
+def _read_column(
+    column: SelectedColumn, path: Path, steps: list[_PathStep], values: Any
+) -> dict[str, Column]:
     """Convert one column of a request. Return it and its null masks, by their names in a batch."""
     name = path[0]
     field = column.field
-    if type(values) is list and len(path) > 1:
+    if type(values) is list and steps:
         # Arrow cannot infer a map's type from Python values, so the leaf is picked out first.
         levels = field.depth + len(field.shape)
-        values = [_extract_leaf(value, path[1:], levels, name) for value in values]
+        values = [_extract_leaf(value, steps, levels, name) for value in values]
         path = (name,)
     data = _as_arrow(name, values, field)
     is_dense = column.stored is not None
@@ -147,20 +185,25 @@ def _read_column(column: SelectedColumn, path: Path, values: Any) -> dict[str, C
     return dict(zip(batch_names, map(_copy_to_host, [loaded, *masks]), strict=True))
 
 
-def _extract_leaf(value: Any, path: Path, levels: int, name: str) -> Any:
-    """Follow `path` through structs and maps, keeping up to `levels` lists around the leaf."""
-    if value is None or not path:
+def _extract_leaf(value: Any, steps: list[_PathStep], levels: int, column: str) -> Any:
+    """Follow `steps` through structs and maps, keeping up to `levels` lists around the leaf.
+
+    A struct is a dict. A map is a dict too, or a list of `(key, value)` tuples.
+    """
+    if value is None or not steps:
         return value
-    may_be_map = path[0] in _MAP_ENTRY
+    name, may_be_map = steps[0]
     if isinstance(value, Mapping):
-        if not (may_be_map and levels and path[0] not in value):
-            return _extract_leaf(value.get(path[0]), path[1:], levels, name)
+        # If the leaf needs more lists, a struct would have them in its field. A map gives one.
+        is_map = may_be_map and levels and (name not in value or isinstance(value[name], _SCALARS))
+        if not is_map:
+            return _extract_leaf(value.get(name), steps[1:], levels, column)
         value = list(value.items())
     if may_be_map and isinstance(value, tuple) and len(value) == 2:
-        return _extract_leaf(value[_MAP_ENTRY.index(path[0])], path[1:], levels, name)
+        return _extract_leaf(value[_MAP_ENTRY.index(name)], steps[1:], levels, column)
     if not (levels and isinstance(value, list | tuple | np.ndarray)):
-        raise DataError(f"column {name!r} has {value!r:.60}, not a dict with the key {path[0]!r}")
-    return [_extract_leaf(item, path, levels - 1, name) for item in value]
+        raise DataError(f"column {column!r} has {value!r:.60}, not a dict with the key {name!r}")
+    return [_extract_leaf(item, steps, levels - 1, column) for item in value]
 
 
 def _as_arrow(name: str, values: Any, field: Field) -> Any:
@@ -168,13 +211,13 @@ def _as_arrow(name: str, values: Any, field: Field) -> Any:
     if field.kind == "object":
         return to_table({name: values}, objects=[name])[name]
     if type(values) is list:
-        with suppress(pa.ArrowException, TypeError, OverflowError):  # `to_table` will explain
+        with suppress(*_CONVERSION_ERRORS):  # `to_table` will explain
             return pa.chunked_array([pa.array(values)])
         if field.dtype == np.uint64:  # Arrow takes Python's integers for signed ones
             arrow_type = pa.uint64()
             for _ in range(field.depth + len(field.shape)):
                 arrow_type = pa.large_list(arrow_type)
-            with suppress(pa.ArrowException, TypeError, OverflowError):
+            with suppress(*_CONVERSION_ERRORS):
                 return pa.chunked_array([pa.array(values, arrow_type)])
     return to_table({name: values})[name]
 

@@ -124,6 +124,22 @@ def test_a_map_may_be_a_dict():
     ]
 
 
+def test_a_dict_for_a_map_may_have_the_keys_key_and_value():
+    data = Dataset({"m": pa.array([[("a", "b")]], pa.map_(pa.string(), pa.string()))})
+    served = Pipeline([], dataset=data)({"m": [{"key": "u", "b": "v"}, {"value": "w"}]})
+    assert rows_of([served]) == [
+        {"m.key": ["key", "b"], "m.value": ["u", "v"]},
+        {"m.key": ["value"], "m.value": ["w"]},
+    ]
+
+
+def test_a_struct_that_lacks_its_field_called_value_is_not_taken_for_a_map():
+    data = Dataset({"tag": [{"name": "colour", "value": ["red"]}]})
+    request = {"tag": [{"name": "size"}, {"name": "shape", "value": ["round"]}]}
+    served = Pipeline([], dataset=data)(request)
+    assert served["tag.value"].tolist() == [[], ["round"]]
+
+
 def test_a_large_vocabulary_is_served(tmp_path):
     words = t.Vocabulary("word", [f"word {n}" for n in range(70_000)])
     numbers = t.Vocabulary("number", range(70_000))
@@ -162,6 +178,7 @@ def test_a_request_needs_no_target_and_gets_no_random_step(data, tmp_path):
         ({"id": [None]}, "has nulls"),
         ({"city": [3]}, "has int64 where the schema has string"),
         ({"city": "Oslo"}, "it is a str"),
+        ({"city": ["\ud800"]}, "column 'city' cannot be read"),
         ({"user": [3]}, "not a dict with the key 'name'"),
         ({"id": 3}, "cannot be read as an array"),
         ({"seen": [1, 2]}, "where the schema has list<int64>"),
