@@ -119,6 +119,13 @@ def test_the_correcting_weight_undoes_the_draw(data, device, name, shuffle):
     assert dataset.column("weight").sum() == pytest.approx(1000, 0.02)
 
 
+def test_the_weights_follow_their_rows_through_a_mix_of_one_dataset():
+    mixed = mix([Dataset({"id": range(6)})])
+    table = mixed.resample(6, weights=[0, 0, 0, 1, 2, 3], weight_column="weight")[:]
+    assert table["id"].tolist() == [3, 4, 4, 5, 5, 5]
+    assert table["weight"].tolist() == pytest.approx([1, 1 / 2, 1 / 2, 1 / 3, 1 / 3, 1 / 3])
+
+
 def test_a_weight_column_needs_a_new_name():
     with pytest.raises(ValueError, match="there is a column 'id' already"):
         Dataset(COLUMNS).resample(weight_column="id")

@@ -60,11 +60,12 @@ class MixedReader(TakingReader):
     def take(self, rows: Array) -> TensorTable:
         hands, places = dealt(rows, self._weights)
         tables, which = list[TensorTable](), np.empty(len(rows), np.uint32)
+        row_in_table = np.empty(len(rows), np.int64)
         for index, hand in enumerate(self._hands):
             for chosen, table in self._take_from(hand, np.flatnonzero(hands == index), places):
-                which[chosen], places[chosen] = len(tables), np.arange(len(chosen))
+                which[chosen], row_in_table[chosen] = len(tables), np.arange(len(chosen))
                 tables.append(to_plain(select_columns(table, self.schema)))
-        return take_from(tables, which, places) if tables else no_rows(self.schema)
+        return take_from(tables, which, row_in_table) if tables else no_rows(self.schema)
 
     def in_source_order(self) -> Reader:
         parents, hands = list(self.parents), []
