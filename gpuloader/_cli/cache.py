@@ -1,4 +1,4 @@
-"""`gpuloader cache`."""
+"""The `gpuloader cache` commands, which build, describe and verify caches on disk."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from gpuloader._base.cores import cores_for_rank
 from gpuloader._base.errors import needs_extra
 from gpuloader._base.progress import map_with_progress
 from gpuloader._cli.shared import data_options, number, open_dataset, print_pairs
-from gpuloader._dataset.cache import CachedReader, cache_folders, opened
+from gpuloader._dataset.cache import CachedReader, cache_folders, open_cache
 from gpuloader._dataset.cache.manifest import VERSION
 from gpuloader._dataset.cache.part import DamagedCacheError
 from gpuloader._dataset.cache.part_cache import PartCache
 
-_FOLDER = click.argument("folder", type=click.Path(exists=True, file_okay=False))
+_folder_argument = click.argument("folder", type=click.Path(exists=True, file_okay=False))
 
 
 @click.group()
@@ -42,7 +42,8 @@ def build(
     **options: Any,
 ) -> None:
     """Decode PATH into a cache, or finish one."""
-    dataset, client = open_dataset(paths, columns, **options), None
+    dataset = open_dataset(paths, columns, **options)
+    client = None
     with ExitStack() as stack:
         if scheduler:
             with needs_extra("dask", "distributed"):
@@ -50,23 +51,26 @@ def build(
             client = stack.enter_context(Client(scheduler))
         reader = dataset.cache(to, client=client)._reader
     assert isinstance(reader, CachedReader)
-    _print([_report(Path(to).expanduser().absolute() / reader.part_cache.folder)], as_json)
+    folder = Path(to).expanduser().absolute() / reader.part_cache.folder
+    _print_reports([_make_report(folder)], as_json)
 
 
 @cache.command()
-@_FOLDER
+@_folder_argument
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for machines.")
 def describe(folder: str, as_json: bool) -> None:
     """Print the size and columns of each cache in FOLDER."""
-    _print(list(map(_report, _caches_in(folder))), as_json)
+    _print_reports([_make_report(cache_folder) for cache_folder in _caches_in(folder)], as_json)
 
 
 @cache.command()
-@_FOLDER
+@_folder_argument
 @click.option("--remove", is_flag=True, help="Delete damaged parts, so that a build mends them.")
 def verify(folder: str, remove: bool) -> None:
     """Check every byte of each cache in FOLDER."""
-    problems = [problem for each in _caches_in(folder) for problem in _problems(each, remove)]
+    problems: list[str] = []
+    for cache_folder in _caches_in(folder):
+        problems += _verify_cache(cache_folder, remove)
     for problem in problems:
         click.echo(problem)
     if problems:
@@ -76,53 +80,64 @@ def verify(folder: str, remove: bool) -> None:
 
 
 def _caches_in(folder: str) -> list[Path]:
-    if not (folders := cache_folders(folder)):
+    folders = cache_folders(folder)
+    if not folders:
         raise ValueError(f"{folder} holds no cache of rows; make one with `gpuloader cache build`")
     return folders
 
 
-def _problems(folder: Path, remove: bool) -> Iterator[str]:
+def _verify_cache(folder: Path, remove: bool) -> Iterator[str]:
+    """Yield a line for each problem in one cache. With `remove`, delete the damaged parts."""
     try:
-        part_cache = opened(folder).part_cache
+        part_cache = open_cache(folder).part_cache
     except DamagedCacheError as error:
         yield str(error)
         return
-    parts = range(len(part_cache.manifest.part_bytes))
-    found = map_with_progress(partial(_problem, part_cache), parts, cores_for_rank(), "Verifying")
-    for part, problem in enumerate(found):
+    indices = range(part_cache.manifest.num_parts)
+    verify_part = partial(_verify_part, part_cache)
+    problems = map_with_progress(verify_part, indices, cores_for_rank(), "Verifying")
+    for index, problem in enumerate(problems):
         if problem:
-            path = folder / part_cache.manifest.name_of(part)
+            path = folder / part_cache.manifest.file_name(index)
             if remove:
                 path.unlink(missing_ok=True)
             yield f"{path}: {problem}"
 
 
-def _problem(part_cache: PartCache, index: int) -> str | None:
+def _verify_part(part_cache: PartCache, index: int) -> str | None:
+    """Return what is wrong with a part, or None if it is sound."""
     try:
-        if (part := part_cache.load(index)) is None:
+        part = part_cache.load(index)
+        if part is None:
             return "it is missing"
-        part.prepare(0, part.table.num_rows)
+        part.verify_rows(0, part.table.num_rows)
     except DamagedCacheError as error:
         return str(error)
     return None
 
 
-def _report(folder: Path) -> dict[str, Any]:
+def _make_report(folder: Path) -> dict[str, Any]:
+    """Describe one cache, in the form that `--json` prints."""
     sizes = [path.stat().st_size for path in folder.glob("rows-*.arrow")]
     report = {"folder": str(folder), "parts": len(sizes), "bytes": sum(sizes)}
     try:
-        reader = opened(folder)
+        reader = open_cache(folder)
     except DamagedCacheError as error:
         return {**report, "problem": str(error)}
     columns = {name: field.type for name, field in reader.schema.items()}
     return {**report, "rows": reader.rows, "version": VERSION, "columns": columns}
 
 
-def _print(reports: list[dict[str, Any]], as_json: bool) -> None:
+def _print_reports(reports: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(reports))
         return
     for report in reports:
         columns = report.pop("columns", {})
-        pairs = [(k, f"{v:,}" if isinstance(v, int) else v) for k, v in report.items()]
-        print_pairs([*pairs, *((f"  {name}", kind) for name, kind in columns.items()), ("", "")])
+        pairs = []
+        for label, value in report.items():
+            pairs.append((label, f"{value:,}" if isinstance(value, int) else value))
+        for name, column_type in columns.items():
+            pairs.append((f"  {name}", column_type))
+        pairs.append(("", ""))  # a blank line after each cache
+        print_pairs(pairs)

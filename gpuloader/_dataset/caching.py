@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from gpuloader._base.arguments import whole_number
-from gpuloader._dataset import cache as _cache
+from gpuloader._dataset.cache import (
+    DiskStore,
+    cache_key,
+    folder_name,
+    has_all_parts,
+    make_cache,
+    open_cache,
+    open_store,
+    try_open_cache,
+    with_raw_bytes,
+)
 from gpuloader._dataset.opening import DatasetArguments, OpenedDataset
 from gpuloader._dataset.readers.redrawn import require_fixed_rows
 from gpuloader._sources.python.queries import query_of
@@ -25,7 +35,7 @@ _OPTIONS_IN_KEY = (
 )
 
 
-def cached(
+def cache_dataset(
     origin: OpenedDataset | DatasetArguments,
     path: Any,
     max_bytes: int | None,
@@ -34,44 +44,65 @@ def cached(
     raw: bool,
     client: Any,
 ) -> OpenedDataset:
-    max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes, 0)
-    store = _cache.open_store(path, max_bytes, None if device is None else ordinal_of(device))
-    if isinstance(store, _cache.DiskStore) and not raw:
+    """Return the cached form of a dataset. `Dataset.cache` describes the arguments."""
+    if max_bytes is not None:
+        max_bytes = whole_number("max_bytes", max_bytes, 0)
+    ordinal = None if device is None else ordinal_of(device)
+    store = open_store(path, max_bytes, ordinal)
+    if isinstance(store, DiskStore) and not raw:
         if isinstance(origin, DatasetArguments) and client is None:
-            return _of_generator(origin, store, version)
+            return _cache_stream(origin, store, version)
     elif client is not None:
         raise ValueError("client builds a cache of decoded rows in a folder; pass a path")
-    reader, targets = origin.opened()
+
+    reader, targets = origin.open()
     if raw:
-        return OpenedDataset(_cache.with_raw_bytes(reader, store), targets)
+        return OpenedDataset(with_raw_bytes(reader, store), targets)
     require_fixed_rows(reader, "a cache")
     if reader.is_random:
         raise ValueError(
             "a random transform comes before this cache, which would freeze its draws; map it "
             "after the cache, or give it to the loader's transforms="
         )
-    key = "" if path is None else _cache.key_of(reader.cache_key_parts(), version)
-    return OpenedDataset(_cache.cached(reader, targets, store, key, client), targets)
+    key = "" if path is None else cache_key(reader.cache_key_parts(), version)
+    return OpenedDataset(make_cache(reader, targets, store, key, client), targets)
 
 
-def _of_generator(
-    recipe: DatasetArguments, store: _cache.DiskStore, version: str | None
+def _cache_stream(
+    arguments: DatasetArguments, store: DiskStore, version: str | None
 ) -> OpenedDataset:
-    """With a version and a finished cache, the generator is not run at all."""
+    """Cache a generator or a query on disk. With a version and a finished cache, it is not run."""
     store.root.mkdir(parents=True, exist_ok=True)
-    options = [getattr(recipe, name) for name in _OPTIONS_IN_KEY]
-    options = [str(each) if each is recipe.filter else each for each in options]
-    if dense := recipe._selection.dense:  # only if given, so that existing caches keep their keys
-        options.append(dense)
-    if (query := query_of(recipe.source)) and (text := query.text()):
-        options.append(text)
-    makings = recipe.opened(store.root).reader.cache_key_parts() if version is None else [options]
-    folder = _cache.folder_of(key := _cache.key_of(makings, version))
+    options = _options_for_key(arguments)
+    if version is None:
+        reader, _ = arguments.open(store.root)
+        key = cache_key(reader.cache_key_parts(), version)
+    else:
+        key = cache_key([options], version)
+    folder = folder_name(key)
     with store.claim(f"{folder}/generator", wait=True):
-        found = _cache.found_on_disk(store.root / folder)
-        if not (found and _cache.has_all_parts(found)):
+        existing = try_open_cache(store.root / folder)
+        if existing is None or not has_all_parts(existing):
             # Two runs of a generator may differ, so their parts must not be mixed.
-            store.clear(folder)
-            _cache.cached(*recipe.opened(store.root), store, key, None)
-    reader = _cache.opened(store.root / folder)
-    return OpenedDataset(reader, reader.part_cache.manifest.targets)
+            store.delete_parts(folder)
+            reader, targets = arguments.open(store.root)
+            make_cache(reader, targets, store, key, client=None)
+    cache = open_cache(store.root / folder)
+    return OpenedDataset(cache, cache.part_cache.manifest.targets)
+
+
+def _options_for_key(arguments: DatasetArguments) -> list[object]:
+    """List what is known of a stream's rows without running it. Existing keys depend on this."""
+    options: list[object] = []
+    for name in _OPTIONS_IN_KEY:
+        value = getattr(arguments, name)
+        # A filter is hashed as its text. Without one, every option that is None becomes "None".
+        options.append(str(value) if value is arguments.filter else value)
+    dense = arguments._selection.dense
+    if dense:  # only if given, so that existing caches keep their keys
+        options.append(dense)
+    query = query_of(arguments.source)
+    query_text = query.text() if query else None
+    if query_text:
+        options.append(query_text)
+    return options

@@ -11,11 +11,18 @@ import numpy as np
 from gpuloader._base.arguments import explaining_merlin_names, name_list, shares_of, whole_number
 from gpuloader._base.errors import unknown_column
 from gpuloader._dataset.cache import CacheStore
-from gpuloader._dataset.caching import cached
+from gpuloader._dataset.caching import cache_dataset
 from gpuloader._dataset.indexing import row_numbers
 from gpuloader._dataset.opening import DatasetArguments, OpenedDataset
-from gpuloader._dataset.readers import MixedReader, PackedReader, Picks, Reader, draws, subset_of
-from gpuloader._dataset.readers.mapped import mapped
+from gpuloader._dataset.readers import (
+    MixedReader,
+    PackedReader,
+    Reader,
+    SelectionVector,
+    draws,
+    subset_of,
+)
+from gpuloader._dataset.readers.mapped import with_transform
 from gpuloader._sources.base import Format
 from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using_device
@@ -81,8 +88,9 @@ class Dataset:
     ) -> None:
         if isinstance(source, list | tuple) and source and isinstance(source[0], Dataset | Format):
             raise TypeError("a list holds paths or rows; to combine datasets, use gpuloader.mix")
-        source = source._origin.opened() if isinstance(source, Dataset) else source
-        recipe = DatasetArguments(
+        if isinstance(source, Dataset):
+            source = source._origin.open()
+        arguments = DatasetArguments(
             source,
             columns=columns,
             targets=targets,
@@ -97,7 +105,7 @@ class Dataset:
             dense=dense,
             skip_bad_files=skip_bad_files,
         )
-        self._origin: OpenedDataset | DatasetArguments = recipe.opened_if_cheap()
+        self._origin: OpenedDataset | DatasetArguments = arguments.open_unless_stream()
 
     @property
     def schema(self) -> Schema:
@@ -107,7 +115,7 @@ class Dataset:
     @property
     def targets(self) -> tuple[str, ...]:
         """The columns that framework loaders yield apart from the features."""
-        return self._origin.opened().targets
+        return self._origin.open().targets
 
     def __len__(self) -> int:
         return self._reader.rows
@@ -117,7 +125,7 @@ class Dataset:
         return f"Dataset({summary(len(self), self.schema)}{targets})"
 
     def __getitem__(self, rows: Any) -> Any:
-        """One row as a dict; or for a slice, a mask or several numbers, what `take` gives.
+        """Return one row as a dict. A slice, a mask or several numbers give what `take` does.
 
         >>> data = Dataset({"x": [5, 6, 7], "items": [[1], [], [2, 3]]})
         >>> data[-1]["items"].tolist(), data[1:]["x"].tolist()
@@ -130,13 +138,13 @@ class Dataset:
         return self.__getitems__([whole_number("a row", rows)])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        """For torch's `DataLoader`, which then fetches a batch at once."""
+        """Return several rows as dicts, so that torch's `DataLoader` fetches a batch at once."""
         if isinstance(rows, list) and not rows:
             return rows  # the very list, which may be a ticket from a loader's `batch_sampler`
         return list(rows_as_dicts(self.take(rows)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Row by row, for a look at the data. A loader is far faster."""
+        """Yield each row as a dict, for a look at the data. A loader is far faster."""
         reader = self._reader.in_pieces()
         for partition in np.flatnonzero(reader.partition_rows).tolist():
             first, stop = reader.first_rows[partition : partition + 2]
@@ -145,7 +153,7 @@ class Dataset:
                 yield from rows_as_dicts(self.take(range(start, min(start + step, stop))))
 
     def take(self, rows: Any) -> TensorTable:
-        """Rows by number, slice or mask, in the order asked. Only their row groups are read.
+        """Return rows by number, slice or mask, in the order asked. Only their row groups are read.
 
         >>> Dataset({"x": [5, 6, 7]}).take([2, 0, 2])["x"].tolist()
         [7, 5, 7]
@@ -153,10 +161,10 @@ class Dataset:
         numbers = row_numbers(rows, len(self))
         if isinstance(numbers, range):
             numbers = np.arange(numbers.start, numbers.stop, numbers.step)
-        return _as_batch(self._reader, numbers, self.schema)
+        return _take_as_batch(self._reader, numbers, self.schema)
 
     def column(self, name: str) -> Column:
-        """One whole column, read without the others.
+        """Read one whole column, without the others.
 
         >>> Dataset({"x": [5, 6], "y": [0, 1]}).column("y").tolist()
         [0, 1]
@@ -164,15 +172,16 @@ class Dataset:
         if name not in self.schema:
             raise unknown_column(name, self.schema, "column", "the dataset")
         schema = Schema([self.schema[name]])
-        return _as_batch(self._reader.project([name]), np.arange(len(self)), schema)[name]
+        table = _take_as_batch(self._reader.project([name]), np.arange(len(self)), schema)
+        return table[name]
 
     def subset(self, rows: Any) -> Dataset:
-        """The rows that `take` would give, as a dataset. Nothing is read.
+        """Return the rows that `take` would give, as a dataset. Nothing is read.
 
         >>> Dataset({"x": [5, 6, 7]}).subset([True, False, True]).column("x").tolist()
         [5, 7]
         """
-        return self._of(row_numbers(rows, len(self)))
+        return self._subset(row_numbers(rows, len(self)))
 
     def split(
         self,
@@ -182,7 +191,7 @@ class Dataset:
         stratify: str | None = None,
         by: str | None = None,
     ) -> list[Dataset]:
-        """Random parts that have each row once, and keep the rows' order.
+        """Split the rows at random into parts, which have each row once and keep the rows' order.
 
         Args:
             fractions: They add up to 1. The parts' sizes are exact to a row.
@@ -196,20 +205,20 @@ class Dataset:
         shares = shares_of("fractions", fractions)
         if abs(sum(shares) - 1) > 1e-6:
             raise ValueError(f"fractions must add up to 1, not to {sum(shares):g}")
-        picks = draws.split(self._reader, shares, whole_number("seed", seed), stratify, by)
-        return list(map(self._of, picks))
+        parts = draws.split(self._reader, shares, whole_number("seed", seed), stratify, by)
+        return [self._subset(part) for part in parts]
 
     def folds(
         self, count: int, *, seed: int = 0, stratify: str | None = None, by: str | None = None
     ) -> Iterator[tuple[Dataset, Dataset]]:
-        """For k-fold validation: each of `count` equal parts, as `(the rest, the part)`.
+        """Yield `(the rest, the part)` for each of `count` equal parts, for k-fold validation.
 
         >>> [(len(train), len(test)) for train, test in Dataset({"x": range(9)}).folds(3)]
         [(6, 3), (6, 3), (6, 3)]
         """
         shares = [1.0] * whole_number("count", count, 2)
-        picks = draws.split(self._reader, shares, whole_number("seed", seed), stratify, by)
-        return ((self._of(part.others(len(self))), self._of(part)) for part in picks)
+        parts = draws.split(self._reader, shares, whole_number("seed", seed), stratify, by)
+        return ((self._subset(part.complement(len(self))), self._subset(part)) for part in parts)
 
     def resample(
         self,
@@ -221,7 +230,7 @@ class Dataset:
         each_epoch: bool = False,
         weight_column: str | None = None,
     ) -> Dataset:
-        """A draw of `num_rows` rows, by default as many as there are, in their order here.
+        """Draw `num_rows` rows, by default as many as there are. They keep their order.
 
         A row comes its expected number of times, rounded up or down at random.
 
@@ -239,11 +248,13 @@ class Dataset:
         seed = whole_number("seed", seed)
         if not isinstance(weight_column, str | None):
             raise TypeError(f"weight_column must be a new column's name, not {weight_column!r:.60}")
-        options = weights, balance, weight_column, bool(each_epoch)
-        return self._with(draws.resampled(self._reader, rows, seed, *options))
+        reader = draws.resample(
+            self._reader, rows, seed, weights, balance, weight_column, bool(each_epoch)
+        )
+        return self._with_reader(reader)
 
     def map(self, fn: Callable[..., Any]) -> Dataset:
-        """Rows as `fn(table)` makes them, or `fn(table, rng)` if it is random.
+        """Transform the rows with `fn(table)`, or with `fn(table, rng)` if it is random.
 
         It gets many rows at once, on a background thread, and must keep their count. It is called
         now on the first few, to learn its types.
@@ -251,10 +262,10 @@ class Dataset:
         >>> Dataset({"x": [1, 2]}).map(lambda table: {**table, "half": table["x"] / 2})
         Dataset(2 rows, x: int64, half: float64)
         """
-        return self._with(mapped(self._reader, fn))
+        return self._with_reader(with_transform(self._reader, fn))
 
     def pack(self, columns: str | Iterable[str], length: int, *, end: int | None = None) -> Dataset:
-        """Lists laid end to end and cut into rows of `length`, for a language model.
+        """Lay lists end to end and cut them into rows of `length`, for a language model.
 
         Beside the first column come `name__segments`, which numbers a row's lists from 1 and is 0
         where the last row is padded, and `name__positions`, each token's place in its list.
@@ -267,8 +278,9 @@ class Dataset:
         >>> packed["ids"].tolist(), packed["ids__segments"].tolist()
         ([[1, 2, 3, 4], [5, 0, 0, 0]], [[1, 1, 1, 2], [1, 0, 0, 0]])
         """
-        names, length = name_list("columns", columns), whole_number("length", length, 1)
-        return self._with(PackedReader(self._reader, names, length, end))
+        names = name_list("columns", columns)
+        length = whole_number("length", length, 1)
+        return self._with_reader(PackedReader(self._reader, names, length, end))
 
     def cache(
         self,
@@ -280,7 +292,7 @@ class Dataset:
         raw: bool = False,
         client: Any = None,
     ) -> Dataset:
-        """The same rows, decoded and transformed only once.
+        """Return a dataset of the same rows, which are decoded and transformed only once.
 
         Args:
             path: A folder, in which the cache is built now unless it is there already. Without
@@ -294,17 +306,19 @@ class Dataset:
         >>> Dataset({"x": [1, 2]}).cache()
         Dataset(2 rows, x: int64)
         """
-        return _dataset(cached(self._origin, path, max_bytes, device, version, raw, client))
+        opened = cache_dataset(self._origin, path, max_bytes, device, version, raw, client)
+        return _from_opened(opened)
 
     @property
     def _reader(self) -> Reader:
-        return self._origin.opened().reader
+        return self._origin.open().reader
 
-    def _with(self, reader: Reader) -> Dataset:
-        return _dataset(OpenedDataset(reader, self.targets))
+    def _with_reader(self, reader: Reader) -> Dataset:
+        """Return a dataset of another reader's rows, with the same targets."""
+        return _from_opened(OpenedDataset(reader, self.targets))
 
-    def _of(self, rows: Picks | range | Array) -> Dataset:
-        return self._with(subset_of(self._reader, rows))
+    def _subset(self, rows: SelectionVector | range | Array) -> Dataset:
+        return self._with_reader(subset_of(self._reader, rows))
 
 
 def mix(
@@ -315,7 +329,7 @@ def mix(
     seed: int = 0,
     each_epoch: bool = False,
 ) -> Dataset:
-    """Datasets with the same columns, interleaved so that any stretch has each one's share.
+    """Interleave datasets with the same columns, so that any run of rows has each one's share.
 
     Args:
         weights: Each dataset's share of the rows; by default, its size.
@@ -329,28 +343,30 @@ def mix(
     """
     if not isinstance(datasets, list | tuple) or not datasets:
         raise TypeError("mix takes a list of one or more datasets")
-    opened = list(map(as_dataset, datasets))
-    if len({each.targets for each in opened}) > 1:
-        raise ValueError(f"mix: the targets differ, {[list(each.targets) for each in opened]}")
-    sizes = list(map(len, opened))
+    inputs = [as_dataset(dataset) for dataset in datasets]
+    targets = [dataset.targets for dataset in inputs]
+    if len(set(targets)) > 1:
+        raise ValueError(f"mix: the targets differ, {[list(names) for names in targets]}")
+    sizes = [len(dataset) for dataset in inputs]
     shares = shares_of("weights", sizes if weights is None else weights)
     rows = sum(sizes) if num_rows is None else whole_number("num_rows", num_rows, 0)
-    readers = [each._reader for each in opened]
+    readers = [dataset._reader for dataset in inputs]
     seed = whole_number("seed", seed)
-    return opened[0]._with(MixedReader(readers, shares, rows, seed, bool(each_epoch)))
+    return inputs[0]._with_reader(MixedReader(readers, shares, rows, seed, bool(each_epoch)))
 
 
 def as_dataset(source: Any) -> Dataset:
     return source if isinstance(source, Dataset) else Dataset(source)
 
 
-def _dataset(opened: OpenedDataset) -> Dataset:
+def _from_opened(opened: OpenedDataset) -> Dataset:
     dataset = Dataset.__new__(Dataset)
     dataset._origin = opened
     return dataset
 
 
-def _as_batch(reader: Reader, rows: Array, schema: Schema) -> TensorTable:
+def _take_as_batch(reader: Reader, rows: Array, schema: Schema) -> TensorTable:
+    """Take rows in the form that users get: with any padding applied, and text as Python's."""
     with using_device(reader.device):
         table = to_plain(select_columns(reader.take(rows), schema))
         return with_python_text(*with_padding(table, schema))

@@ -1,4 +1,4 @@
-"""The ways to spell a choice of rows."""
+"""The ways in which a user can name a dataset's rows."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from gpuloader._table.devices import as_array, to_device
 
 
 def row_numbers(rows: Any, count: int) -> range | Array:
-    """From a slice, a mask, or numbers that may count from the end. An array is our own."""
+    """Return checked row numbers from a slice, a mask, or numbers that may count from the end.
+
+    `count` is the dataset's length. An array that is returned is a new one.
+    """
     if isinstance(rows, slice):
         return range(count)[rows]
-    if (
-        isinstance(rows, range)
-        and rows
-        and 0 <= min(rows[0], rows[-1]) <= max(rows[0], rows[-1]) < count
-    ):
+    if isinstance(rows, range) and rows and 0 <= rows[0] < count and 0 <= rows[-1] < count:
         return rows
     array = to_device(as_array(rows), None)
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
@@ -27,9 +26,10 @@ def row_numbers(rows: Any, count: int) -> range | Array:
         if len(array) != count:
             raise IndexError(f"the mask has {len(array)} entries, and the dataset {count} rows")
         return np.flatnonzero(array)
-    for row in (int(array.min()), int(array.max())) if len(array) else ():
-        if not -count <= row < count:
-            raise IndexError(f"there is no row {row} in a dataset of {count} rows")
+    if len(array):
+        for row in (int(array.min()), int(array.max())):
+            if not -count <= row < count:
+                raise IndexError(f"there is no row {row} in a dataset of {count} rows")
     array = array.astype(np.int64)
     array[array < 0] += count
     return array

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from gpuloader._base.arguments import name_list
 from gpuloader._base.errors import unknown_column
-from gpuloader._dataset import cache as _cache
+from gpuloader._dataset.cache import only_cache_in, open_cache
 from gpuloader._dataset.readers import Reader
-from gpuloader._dataset.readers.mapped import with_only
-from gpuloader._dataset.readers.vectors import dense_reader
+from gpuloader._dataset.readers.mapped import project_exactly
+from gpuloader._dataset.readers.vectors import make_dense_reader
 from gpuloader._sources import (
     BaseSource,
     FilteredSource,
@@ -31,18 +31,28 @@ from gpuloader._sources.filtered import KeptRows
 from gpuloader._sources.image_folder import ImageSource
 from gpuloader._sources.splits import warn_of_splits
 
+# The only arguments that a dataset of another dataset, or of a cache, accepts.
+_ARGUMENTS_FOR_EXISTING_ROWS = ("source", "columns", "targets")
+
 
 class OpenedDataset(NamedTuple):
+    """What a `Dataset` is once its source has been opened."""
+
     reader: Reader
     targets: tuple[str, ...]
 
-    def opened(self) -> OpenedDataset:
+    def open(self) -> OpenedDataset:
+        """Return itself, so that callers need not tell it from `DatasetArguments`."""
         return self
 
 
 @dataclass
 class DatasetArguments:
-    """A dataset's arguments. A generator is left alone until needed: a cache may have its rows."""
+    """The arguments of `Dataset`, which can be opened later.
+
+    A stream, such as a generator or a query, is not run until it is needed, since a cache may
+    already have its rows.
+    """
 
     source: Any
     columns: str | Iterable[str] | None
@@ -77,13 +87,17 @@ class DatasetArguments:
         )
         self._outcome: OpenedDataset | BaseException | None = None
 
-    def opened_if_cheap(self) -> OpenedDataset | DatasetArguments:
-        return self if is_stream(self.source) and self.index is None else self.opened()
+    def open_unless_stream(self) -> OpenedDataset | DatasetArguments:
+        if is_stream(self.source) and self.index is None:
+            return self
+        return self.open()
 
-    def opened(self, scratch: Path | None = None) -> OpenedDataset:
+    def open(self, scratch: Path | None = None) -> OpenedDataset:
+        """Open the source, only once. A stream is written to a temporary file in `scratch`."""
         if self._outcome is None:
             try:
-                self._outcome = self._from_settled() or self._from_source(scratch)
+                existing = self._open_existing()
+                self._outcome = self._open_source(scratch) if existing is None else existing
             except BaseException as error:
                 # Another try would find only the rest of a generator.
                 self._outcome = RuntimeError(f"opening failed ({error!r}); make a new Dataset")
@@ -92,41 +106,51 @@ class DatasetArguments:
             raise self._outcome
         return self._outcome
 
-    def _from_source(self, scratch: Path | None) -> OpenedDataset:
-        selection, row_filter = self._selection, None
-        if self.filter is not None:
-            row_filter = RowFilter(self.filter)
+    def _open_source(self, scratch: Path | None) -> OpenedDataset:
+        """Open files, a table or a stream, and apply the filter and the column arguments."""
+        row_filter = None if self.filter is None else RowFilter(self.filter)
         if self.index is None:
-            kept = None
-            source, names = open_source(
-                self.source,
-                selection.may_need,
-                row_filter,
-                self.storage_options or {},
-                self.row_index is not None,
-                selection.casts(self.dtypes),
-                scratch,
-                self.skip_bad_files,
-            )
-            if isinstance(self.source, Format) and self.source._places:
-                warn_of_splits(self.source._places, source)
-            if self.skip_bad_files and isinstance(source, ImageSource):
-                message = "skip_bad_files has no effect on images, which are opened only when read"
-                warnings.warn(message, stacklevel=1)
+            source, names = self._open_without_index(row_filter, scratch)
+            kept_rows = None
         else:
-            source, kept = self._through_index(row_filter)
+            source, kept_rows = self._open_with_index(row_filter)
             names = column_names(source)
-        selected, targets = selection.resolve(
+        selected, targets = self._selection.resolve(
             source, names, self.dtypes, self.fill_null, self.null_masks
         )
         selected = with_class_names(selected, source, self.source)
-        coarse = {each.path[0] for each in selected if each.field.unit not in (None, "ns")}
         if row_filter or source.deletions:
-            source = FilteredSource(source, row_filter, kept)
-        source.narrow(stored_paths(selected), coarse)
-        return OpenedDataset(dense_reader(source, selected, self.row_index), targets)
+            source = FilteredSource(source, row_filter, kept_rows)
+        coarser_than_nanoseconds = {
+            column.path[0] for column in selected if column.field.unit not in (None, "ns")
+        }
+        source.narrow(stored_paths(selected), coarser_than_nanoseconds)
+        return OpenedDataset(make_dense_reader(source, selected, self.row_index), targets)
 
-    def _through_index(self, row_filter: RowFilter | None) -> tuple[BaseSource, KeptRows | None]:
+    def _open_without_index(
+        self, row_filter: RowFilter | None, scratch: Path | None
+    ) -> tuple[BaseSource, list[str]]:
+        """Return the source and the names of its columns."""
+        counts_every_row = self.row_index is not None
+        source, names = open_source(
+            self.source,
+            self._selection.may_need,
+            row_filter,
+            self.storage_options or {},
+            counts_every_row,
+            self._selection.casts(self.dtypes),
+            scratch,
+            self.skip_bad_files,
+        )
+        if isinstance(self.source, Format) and self.source._places:
+            warn_of_splits(self.source._places, source)
+        if self.skip_bad_files and isinstance(source, ImageSource):
+            message = "skip_bad_files has no effect on images, which are opened only when read"
+            warnings.warn(message, stacklevel=1)
+        return source, names
+
+    def _open_with_index(self, row_filter: RowFilter | None) -> tuple[BaseSource, KeptRows | None]:
+        """Return the source, and what the index knows of the rows that the filter keeps."""
         from gpuloader._sources.index.opening import indexable, open_index
         from gpuloader._sources.index.request import Request
 
@@ -141,24 +165,32 @@ class DatasetArguments:
         )
         return open_index(self.index, request)
 
-    def _from_settled(self) -> OpenedDataset | None:
-        """Of another dataset or a cache, only the columns and the targets can be chosen."""
+    def _open_existing(self) -> OpenedDataset | None:
+        """Open a source that is another dataset or a cache's folder. None if it is neither."""
         if isinstance(self.source, OpenedDataset):
-            (reader, targets), place = self.source, "the dataset"
-        elif self.index is not None and os.path.lexists(os.path.expanduser(self.index)):
+            return self._select_from(self.source, "the dataset")
+        if self.index is not None and os.path.lexists(os.path.expanduser(self.index)):
             return None  # looking for a cache would list the folder
-        elif folder := _cache.only_cache_in(self.source):
-            reader = cache = _cache.opened(folder)
-            targets, place = cache.part_cache.manifest.targets, f"the cache {folder}"
-        else:
+        folder = only_cache_in(self.source)
+        if folder is None:
             return None
-        for each in fields(self)[3:]:
-            if (value := getattr(self, each.name)) is not None and value is not False:
+        cache = open_cache(folder)
+        existing = OpenedDataset(cache, cache.part_cache.manifest.targets)
+        return self._select_from(existing, f"the cache {folder}")
+
+    def _select_from(self, existing: OpenedDataset, place: str) -> OpenedDataset:
+        """Apply `columns` and `targets`, and refuse any other argument. Errors name `place`."""
+        for argument in fields(self):
+            value = getattr(self, argument.name)
+            is_given = value is not None and value is not False
+            if is_given and argument.name not in _ARGUMENTS_FOR_EXISTING_ROWS:
                 raise ValueError(
-                    f"{each.name}: the rows of {place} are settled; pass it to the dataset that "
-                    "they come from, or use map or subset"
+                    f"{argument.name}: the rows of {place} are settled; pass it to the dataset "
+                    "that they come from, or use map or subset"
                 )
-        targets = targets if self.targets is None else tuple(name_list("targets", self.targets))
+        reader, targets = existing
+        if self.targets is not None:
+            targets = tuple(name_list("targets", self.targets))
         if self.columns is None:
             return OpenedDataset(reader, targets)
         names = name_list("columns", self.columns)
@@ -168,4 +200,4 @@ class DatasetArguments:
         names += [name for name in targets if name in reader.schema and name not in names]
         if not names:
             raise ValueError(f"no columns to load from {place}; name at least one")
-        return OpenedDataset(with_only(reader, names), targets)
+        return OpenedDataset(project_exactly(reader, names), targets)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -21,17 +21,24 @@ from gpuloader._table.devices import device_of, namespace_of, to_device
 from gpuloader._table.rows import copy_column, to_plain, with_padding, with_python_text
 from gpuloader._table.text import as_arrow
 
-# What a random transform's generator is derived from.
+# The values that a random generator is derived from, such as a seed, an epoch and a row's number.
 Purpose: TypeAlias = tuple[int | str, ...]
 
 
 class Transform(ABC):
-    """One of ours. It changes some columns, writes to none, and takes text as Arrow arrays."""
+    """The base class of the built-in transforms.
+
+    A subclass implements `_fields`, `_columns` and `_cache_key_parts`. It gets text as Arrow
+    arrays, and never writes to its input.
+    """
 
     _saves_gathering = False  # whether a shuffle is cheaper after it than before
+    # For a class that has been renamed: the name by which existing caches' keys know it.
+    _name_in_cache_key: ClassVar[str | None] = None
 
     @property
     def _label(self) -> str:
+        """The words that its errors begin with."""
         return f"transform {type(self).__name__}"
 
     def __call__(self, table: Mapping[str, Any]) -> TensorTable:
@@ -41,6 +48,7 @@ class Transform(ABC):
     def _on_users_table(
         self, table: Mapping[str, Any], rng: np.random.Generator | None
     ) -> TensorTable:
+        """Check a table from outside, transform it, and return it in the form that batches have."""
         if not isinstance(table, Mapping):
             raise TypeError(
                 f"{type(self).__name__} is called on a TensorTable or a dict, not on a "
@@ -48,15 +56,15 @@ class Transform(ABC):
             )
         # The caller may be a training loop, which must not be made to wait for its GPU.
         table = TensorTable(checked_lists(table, waits_for_gpu=False))
-        given = table.schema
-        schema = self._schema(given)
-        result = self._apply(_with_arrow_text(table, given), schema, rng)
+        input_schema = table.schema
+        schema = self._schema(input_schema)
+        result = self._apply(_with_arrow_text(table, input_schema), schema, rng)
         return with_python_text(*with_padding(result, schema))
 
     def _apply(
         self, table: TensorTable, schema: Schema, rng: np.random.Generator | None
     ) -> TensorTable:
-        """The whole result, whose columns are those of `schema`."""
+        """Return the whole result, whose columns are those of `schema`."""
         with error_context(self._label, "in"):
             columns = {**table._columns, **self._new_columns(table, rng)}
         return TensorTable._unchecked({name: columns[name] for name in schema}, table.num_rows)
@@ -64,26 +72,27 @@ class Transform(ABC):
     def _new_columns(
         self, table: TensorTable, rng: np.random.Generator | None
     ) -> Mapping[str, Column]:
+        """Return the columns that it adds or changes. Only a random transform uses `rng`."""
         return self._columns(table)
 
     @abstractmethod
     def _fields(self, schema: Schema) -> Mapping[str, Field | None]:
-        """The columns that it adds or changes, and None for those that it drops."""
+        """Return the field of each column that it adds or changes, and None for each it drops."""
 
     @abstractmethod
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        """Those added or changed. No two share their values, with each other or with the rest."""
+        """Return the columns that it adds or changes. None may share values with another column."""
 
     def _id_map(self) -> IdMap | None:
-        """How it maps a dictionary's entries, if all it does is turn its `columns` into ids."""
+        """Return how it maps a dictionary's entries, if it only turns its `columns` into ids."""
         return None
 
     def _ids(self, values: Array, name: str) -> Array:
-        """With an `_id_map`: the ids of one column's values."""
+        """Return the ids of one column's values. A transform with an `_id_map` implements it."""
         raise NotImplementedError
 
     def _cache_key_parts(self) -> Any:
-        """Everything that its results depend on, for a cache's key.
+        """Return everything that its results depend on, for a cache's key.
 
         The class's name, these values, their order and any dict keys among them all go into the
         key. To change any of them makes users' caches unreachable.
@@ -91,16 +100,19 @@ class Transform(ABC):
         raise NotImplementedError
 
     def _field(self, schema: Schema, name: str) -> Field:
+        """Return an input column's field, or raise an error that names this transform."""
         if name not in schema:
             raise unknown_column(name, schema, type(self).__name__, "its input")
         return schema[name]
 
     def _schema(self, given: Schema) -> Schema:
-        return Schema(filter(None, {**given, **self._fields(given)}.values()))
+        """Return the schema of its result, for an input with the schema `given`."""
+        fields = {**given, **self._fields(given)}
+        return Schema(field for field in fields.values() if field is not None)
 
 
 class RandomTransform(Transform):
-    """A built-in transform that draws random numbers. It has `_draw` in the place of `_columns`."""
+    """A built-in transform that draws random numbers. It implements `_draw`, not `_columns`."""
 
     def __call__(self, table: Mapping[str, Any], rng: np.random.Generator) -> Any:  # type: ignore[override]
         """Transform a table of your own, with a generator from `numpy.random.default_rng`."""
@@ -113,7 +125,7 @@ class RandomTransform(Transform):
 
     @abstractmethod
     def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
-        """The columns that it adds or changes, under the rules of `_columns`."""
+        """Return the columns that it adds or changes, under the rules of `_columns`."""
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         raise NotImplementedError
@@ -126,84 +138,120 @@ class RandomTransform(Transform):
 
 
 class Chain(ABC):
-    """Several transforms as one. Datasets and loaders take it apart, and run each on its own."""
+    """A sequence of transforms. Datasets and loaders take it apart, and run each on its own."""
 
     _transforms: Sequence[Any]
 
     @abstractmethod
     def _require_same_inputs(self, selected: Sequence[SelectedColumn]) -> None:
-        """Refuse a dataset whose columns are loaded otherwise than the chain expects."""
+        """Refuse a dataset whose columns are not loaded in the way that the chain expects."""
 
 
 class TransformStep:
-    """A transform, and the `schema` that it gave for a `sample` and must go on giving.
+    """A transform that has been tried on a sample, and must go on giving the same types.
 
-    `growth` is how many times the bytes of its input it gave back.
+    Attributes:
+        transform: A built-in `Transform`, or a user's function.
+        given: The schema of its input.
+        schema: The schema of its result.
+        sample: Its result for the sample, which the next step can be tried on.
+        growth: The size of that result, divided by the size of the sample.
+        is_ours: Whether the transform is built in.
+        is_random: Whether it takes a random generator.
+        saves_gathering: Whether a shuffle is cheaper after it than before.
+        id_map: How it maps a dictionary's entries, if all that it does is turn columns into ids.
     """
 
     def __init__(self, transform: Any, given: Schema, sample: TensorTable) -> None:
         if not callable(transform) or isinstance(transform, type):
             raise TypeError(f"a transform is a function of a TensorTable, not {transform!r:.60}")
-        self.transform, self.given = transform, given
+        self.transform = transform
+        self.given = given
         self.is_ours = isinstance(transform, Transform)
-        self.is_random = isinstance(transform, RandomTransform) or (
-            not self.is_ours and takes_rng(transform)
-        )
-        self.saves_gathering = self.is_ours and transform._saves_gathering
-        self.id_map: IdMap | None = transform._id_map() if self.is_ours else None
-        self._place = transform._label if self.is_ours else f"transform {name_of(transform)}"
         if self.is_ours:
+            self.is_random = isinstance(transform, RandomTransform)
+            self.saves_gathering: bool = transform._saves_gathering
+            self.id_map: IdMap | None = transform._id_map()
+            self._label: str = transform._label
             self.schema: Schema = transform._schema(given)
             self.sample = self.apply(sample, ())
         else:
-            self.sample, self.schema = self._call(sample, ("sample",), None, False)
-        self.growth = _weight(self.sample, self.schema) / max(_weight(sample, given), 1)
+            self.is_random = takes_rng(transform)
+            self.saves_gathering = False
+            self.id_map = None
+            self._label = f"transform {name_of(transform)}"
+            self.sample, self.schema = self._call_function(
+                sample, purpose=("sample",), expected=None, is_private=False
+            )
+        self.growth = _batch_bytes(self.sample, self.schema) / max(_batch_bytes(sample, given), 1)
 
     def apply(self, table: TensorTable, purpose: Purpose, is_private: bool = False) -> TensorTable:
-        """Unless `table` `is_private`, a user's function gets a copy, as it may write to it."""
+        """Transform a table. `purpose` seeds the generator of a random transform.
+
+        A user's function may write to its input, so it gets a copy, unless `is_private` says that
+        nothing else uses `table`.
+        """
         if not self.is_ours:
-            return self._call(table, purpose, self.schema, is_private)[0]
+            result, _ = self._call_function(table, purpose, self.schema, is_private)
+            return result
         rng = generator_for(purpose) if self.is_random else None
         return self.transform._apply(to_plain(table), self.schema, rng)
 
-    def apply_to_those_present(self, table: TensorTable) -> TensorTable:
-        """With an `id_map`: for a table that may have only some of the columns."""
+    def apply_id_map(self, table: TensorTable) -> TensorTable:
+        """Turn into ids those of the transform's columns that `table` has. It needs an `id_map`."""
         columns = dict(table)
-        for name in filter(columns.__contains__, self.transform.columns):
-            values, offsets = unnested(columns[name])
-            with error_context(self._place, "in"):
-                columns[name] = nested(self.transform._ids(values, name), offsets)
+        for name in self.transform.columns:
+            if name in columns:
+                values, levels = unnested(columns[name])
+                with error_context(self._label, "in"):
+                    columns[name] = nested(self.transform._ids(values, name), levels)
         return TensorTable._unchecked(columns, table.num_rows)
 
-    def leaves_alone(self, names: Collection[str]) -> bool:
+    def leaves_unchanged(self, names: Collection[str]) -> bool:
+        """Tell whether it is known to neither add, change nor drop any of these columns."""
         return self.is_ours and self.transform._fields(self.given).keys().isdisjoint(names)
 
-    def _call(
+    def _call_function(
         self, table: TensorTable, purpose: Purpose, expected: Schema | None, is_private: bool
     ) -> tuple[TensorTable, Schema]:
-        table, given = with_padding(to_plain(table), self.given, fixed_only=True)
-        own = {name: c if is_private else _copied(c, given[name]) for name, c in table.items()}
-        table = with_python_text(TensorTable._unchecked(own, table.num_rows), given)
-        inputs, device = dict(table), _gpu_of(table)
-        with error_context(self._place, "in"):
-            rng = [generator_for(purpose)] if self.is_random else []
-            returned = self.transform(table, *rng)
+        """Call a user's function, and return its checked result with the schema of that.
+
+        The schema must be the `expected` one. For the sample that is None, and it is inferred.
+        """
+        table, input_schema = self._function_input(table, is_private)
+        inputs = dict(table)  # as they are now, since the function may replace some
+        device = _gpu_of(table)
+        with error_context(self._label, "in"):
+            if self.is_random:
+                returned = self.transform(table, generator_for(purpose))
+            else:
+                returned = self.transform(table)
             if not isinstance(returned, Mapping) or not returned:
                 raise TypeError(f"it must return a TensorTable or a dict, not {returned!r:.60}")
-            result = TensorTable(_beside(checked_lists(returned), device))
+            result = TensorTable(_move_numbers_to_gpu(checked_lists(returned), device))
             if result.num_rows != table.num_rows:
                 raise ValueError(
                     f"it made {result.num_rows} rows of {table.num_rows}, but must keep their "
                     "count; to leave rows out, use filter= or subset"
                 )
-            found = result.schema
+            actual = result.schema
             if expected is None:
-                expected = Schema(
-                    _inherited(field, given.get(name), returned[name] is inputs.get(name))
-                    for name, field in found.items()
-                )
-            _require_same(found, expected)
+                fields = []
+                for name, field in actual.items():
+                    is_same_array = returned[name] is inputs.get(name)
+                    fields.append(_inherit_metadata(field, input_schema.get(name), is_same_array))
+                expected = Schema(fields)
+            _require_same_types(actual, expected)
             return _with_arrow_text(result, expected), expected
+
+    def _function_input(self, table: TensorTable, is_private: bool) -> tuple[TensorTable, Schema]:
+        """Return a table in the form that a user's function gets, and its schema."""
+        table, schema = with_padding(to_plain(table), self.given, fixed_only=True)
+        if is_private:
+            columns = dict(table.items())
+        else:
+            columns = {name: _writable_copy(column, schema[name]) for name, column in table.items()}
+        return with_python_text(TensorTable._unchecked(columns, table.num_rows), schema), schema
 
 
 def generator_for(purpose: Purpose) -> np.random.Generator:
@@ -211,21 +259,30 @@ def generator_for(purpose: Purpose) -> np.random.Generator:
 
 
 def takes_rng(function: Any) -> bool:
+    """Tell whether a function has a second positional parameter that is required or named `rng`."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # compiled code may not tell
         return False
-    second = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][1:2]
-    return any(p.name == "rng" or p.default is p.empty for p in second)
+    positional = [
+        parameter
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    if len(positional) < 2:
+        return False
+    second = positional[1]
+    return second.name == "rng" or second.default is second.empty
 
 
 def name_of(function: Any) -> str:
+    """Return the name of a function or other callable, for messages."""
     if isinstance(function, partial):
         return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _copied(column: Column, field: Field) -> Column:
+def _writable_copy(column: Column, field: Field) -> Column:
     if not field.is_text:
         return copy_column(column)
     values, levels = unnested(column)  # the text itself is copied as it becomes Python's
@@ -233,52 +290,68 @@ def _copied(column: Column, field: Field) -> Column:
 
 
 def _gpu_of(table: TensorTable) -> int | None:
-    values = (unnested(column)[0] for column in table.values())
-    return next((device for device in map(device_of, values) if device is not None), None)
+    """Return the GPU of the first column that is on one."""
+    for column in table.values():
+        values, _ = unnested(column)
+        device = device_of(values)
+        if device is not None:
+            return device
+    return None
 
 
-def _beside(result: Mapping[str, Any], device: int | None) -> dict[str, Any]:
-    """Host arrays of numbers, such as an `rng` gives, join the others on their GPU."""
+def _move_numbers_to_gpu(result: Mapping[str, Any], device: int | None) -> dict[str, Any]:
+    """Move host arrays of numbers, such as an `rng` gives, to the input's GPU if it has one."""
     columns = dict(result)
-    for name, column in result.items() if device is not None else ():
-        values, offsets = unnested(column)
+    if device is None:
+        return columns
+    for name, column in result.items():
+        values, levels = unnested(column)
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-            columns[name] = nested(
-                to_device(values, device), [to_device(o, device) for o in offsets]
-            )
+            values = to_device(values, device)
+            columns[name] = nested(values, [to_device(offsets, device) for offsets in levels])
     return columns
 
 
-def _inherited(found: Field, before: Field | None, is_same_array: bool) -> Field:
-    if before is None or replace(before, padding=None) != found:
-        return found
+def _inherit_metadata(field: Field, input_field: Field | None, is_same_array: bool) -> Field:
+    """Return a result's field, with what still holds of the input column of the same name.
+
+    A column that was passed through keeps everything. A new array of the same type keeps the
+    padding, and the fact that its text stands for Python objects.
+    """
+    if input_field is None or replace(input_field, padding=None) != field:
+        return field
     if is_same_array:
-        return before
-    kind = "object" if before.kind == "object" else found.kind
-    return replace(found, kind=kind, padding=before.padding)
+        return input_field
+    kind = "object" if input_field.kind == "object" else field.kind
+    return replace(field, kind=kind, padding=input_field.padding)
 
 
-def _require_same(found: Schema, expected: Schema) -> None:
-    for name in found.keys() | expected.keys():
-        now, first = found.get(name), expected.get(name)
-        if not (now and first and now == replace(first, padding=None)):
+def _require_same_types(actual: Schema, expected: Schema) -> None:
+    for name in actual.keys() | expected.keys():
+        now = actual.get(name)
+        at_first = expected.get(name)
+        if now is None or at_first is None or now != replace(at_first, padding=None):
+            type_at_first = at_first.type if at_first else "absent"
+            type_now = now.type if now else "absent"
             raise ValueError(
-                f"column {name!r} was {first.type if first else 'absent'} at first, and is now "
-                f"{now.type if now else 'absent'}; it must give the same types for any rows"
+                f"column {name!r} was {type_at_first} at first, and is now {type_now}; it must "
+                "give the same types for any rows"
             )
 
 
 def _with_arrow_text(table: TensorTable, schema: Schema) -> TensorTable:
+    """Return a user's table in the form that readers give: contiguous, with text as Arrow's."""
     columns = {}
     for name, field in schema.items():
-        values, offsets = unnested(table[name])
+        values, levels = unnested(table[name])
         if not field.is_text:
             values = namespace_of(values).ascontiguousarray(values)
-        offsets = [namespace_of(each).ascontiguousarray(each) for each in offsets]
-        columns[name] = as_arrow(nested(values, offsets), field)
+        levels = [namespace_of(offsets).ascontiguousarray(offsets) for offsets in levels]
+        columns[name] = as_arrow(nested(values, levels), field)
     return TensorTable._unchecked(columns, table.num_rows)
 
 
-def _weight(table: TensorTable, schema: Schema) -> float:
-    """As batches will have it."""
-    return with_padding(table, schema, fixed_only=True)[0].nbytes
+def _batch_bytes(table: TensorTable, schema: Schema) -> float:
+    """Return a table's size as batches will have it, with any fixed padding."""
+    padded, _ = with_padding(table, schema, fixed_only=True)
+    return padded.nbytes

@@ -1,17 +1,21 @@
-"""Decoded rows, kept in memory or on disk. `docs/formats.md` describes the format."""
+"""Decoded rows, kept in memory or on disk. `docs/formats.md` describes the format.
 
-from gpuloader._dataset.cache.disk import DiskStore
-from gpuloader._dataset.cache.interface import CacheStore
-from gpuloader._dataset.cache.key import key_of
-from gpuloader._dataset.cache.making import (
-    cached,
-    found_on_disk,
+A cache is cut into **parts** of consecutive rows, which a **store** keeps by name. `PartCache`
+opens and builds the parts, and `CachedReader` reads rows from them.
+"""
+
+from gpuloader._dataset.cache.building import (
     has_all_parts,
+    make_cache,
+    open_cache,
     open_store,
-    opened,
+    try_open_cache,
     with_raw_bytes,
 )
-from gpuloader._dataset.cache.manifest import cache_folders, folder_of, only_cache_in
+from gpuloader._dataset.cache.disk import DiskStore
+from gpuloader._dataset.cache.interface import CacheStore
+from gpuloader._dataset.cache.key import cache_key
+from gpuloader._dataset.cache.manifest import cache_folders, folder_name, only_cache_in
 from gpuloader._dataset.cache.reader import CachedReader
 
 __all__ = [
@@ -19,13 +23,13 @@ __all__ = [
     "CachedReader",
     "DiskStore",
     "cache_folders",
-    "cached",
-    "folder_of",
-    "found_on_disk",
+    "cache_key",
+    "folder_name",
     "has_all_parts",
-    "key_of",
+    "make_cache",
     "only_cache_in",
+    "open_cache",
     "open_store",
-    "opened",
+    "try_open_cache",
     "with_raw_bytes",
 ]

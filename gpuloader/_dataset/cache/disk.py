@@ -14,18 +14,23 @@ from typing import Any
 import pyarrow as pa
 
 from gpuloader._base.memory import with_huge_pages
-from gpuloader._dataset.cache.part import encode
-from gpuloader._dataset.cache.stores import PartStore
+from gpuloader._dataset.cache.part import encode_part
+from gpuloader._dataset.cache.stores import PartStore, base_name
 from gpuloader._sources.storage.writing import locked
 from gpuloader._table import TensorTable
 
-_RUNS_AT_ONCE = 1024  # the most that `writev` takes
+_MAX_WRITEV_BUFFERS = 1024
+_NO_ROOM_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ROW_NUMBER_GLOB = "[0-9]" * 12
 
 
 class DiskStore(PartStore):
-    """A file appears by a rename, whole. It is not synced: checksums catch a loss of power."""
+    """A store of memory-mapped files under the folder `root`.
 
-    is_at_hand = True
+    A file appears whole, by a rename. It is not synced: checksums catch a loss of power.
+    """
+
+    keeps_parts_open = True
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -39,39 +44,43 @@ class DiskStore(PartStore):
             return None
 
     def put(self, name: str, data: bytes) -> None:
-        self._write(name, [data])
+        self._write_atomically(name, [data])
 
-    @contextmanager
-    def claim(self, name: str, wait: bool) -> Iterator[bool]:
-        """Whether no other thread or process is making `name`. A claim ends with its process."""
-        path = self._beside(name, "lock")
-        with locked(path, wait) as descriptor:
-            try:
-                yield descriptor is not None
-            finally:
-                if descriptor is not None:
-                    path.unlink()
-
-    def clear(self, folder: str) -> None:
-        for path in (self.root / folder).glob(f"rows-{'[0-9]' * 12}-{'[0-9]' * 12}.arrow"):
-            path.unlink()
+    def save(self, name: str, table: TensorTable) -> None:
+        self._write_atomically(name, encode_part(table, base_name(name)))
 
     def describe(self, name: str) -> str:
         return str(self.root / name)
 
-    def save(self, name: str, table: TensorTable) -> None:
-        self._write(name, encode(table, name.rpartition("/")[2]))
+    @contextmanager
+    def claim(self, name: str, wait: bool) -> Iterator[bool]:
+        """Lock `name` against other threads and processes, and yield whether that succeeded.
 
-    def _write(self, name: str, runs: Sequence[Any]) -> None:
-        unfinished = self._beside(name, "unfinished")
+        With `wait` it always does. A claim ends when its process dies.
+        """
+        path = self._hidden_sibling(name, "lock")
+        with locked(path, wait) as descriptor:
+            is_claimed = descriptor is not None
+            try:
+                yield is_claimed
+            finally:
+                if is_claimed:
+                    path.unlink()
+
+    def delete_parts(self, folder: str) -> None:
+        for path in (self.root / folder).glob(f"rows-{_ROW_NUMBER_GLOB}-{_ROW_NUMBER_GLOB}.arrow"):
+            path.unlink()
+
+    def _write_atomically(self, name: str, buffers: Sequence[Any]) -> None:
+        unfinished = self._hidden_sibling(name, "unfinished")
         with locked(unfinished, wait=True) as descriptor:
             assert descriptor is not None
             try:
                 os.ftruncate(descriptor, 0)
-                _write_all(descriptor, runs)
+                _write_all(descriptor, buffers)
             except BaseException as error:
                 unfinished.unlink()
-                if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                if getattr(error, "errno", None) in _NO_ROOM_ERRORS:
                     raise OSError(
                         errno.ENOSPC,
                         f"no room for the cache in {self.root}; free some, and run again to go on "
@@ -80,18 +89,19 @@ class DiskStore(PartStore):
                 raise
             unfinished.replace(self.root / name)
 
-    def _beside(self, name: str, suffix: str) -> Path:
+    def _hidden_sibling(self, name: str, suffix: str) -> Path:
+        """Return the path `.NAME.SUFFIX` beside a file, after making their folder."""
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.with_name(f".{path.name}.{suffix}")
 
 
-def _write_all(descriptor: int, runs: Sequence[Any]) -> None:
-    """In few calls, so that the page cache takes huge pages."""
-    left = deque(memoryview(run).cast("B") for run in runs if len(run))
-    while left:
-        written = os.writev(descriptor, list(islice(left, _RUNS_AT_ONCE)))
-        while left and written >= len(left[0]):
-            written -= len(left.popleft())
+def _write_all(descriptor: int, buffers: Sequence[Any]) -> None:
+    """Write the buffers in few system calls, so that the page cache takes huge pages."""
+    pending = deque(memoryview(buffer).cast("B") for buffer in buffers if len(buffer))
+    while pending:
+        written = os.writev(descriptor, list(islice(pending, _MAX_WRITEV_BUFFERS)))
+        while pending and written >= len(pending[0]):
+            written -= len(pending.popleft())
         if written:
-            left[0] = left[0][written:]
+            pending[0] = pending[0][written:]

@@ -7,9 +7,9 @@ from typing import Any
 
 
 class CacheStore(ABC):
-    """A place of your own for a cache: named runs of bytes, asked for from several threads at once.
+    """A place of your own for a cache. It maps names to bytes, for several threads at once.
 
-    What `get` returns is checked, and made anew if it is absent or damaged, so a store may refuse
+    What `get` returns is checked, and is rebuilt if it is absent or damaged, so a store may refuse
     or forget whatever it likes.
 
     >>> class Dictionary(CacheStore):
@@ -25,8 +25,8 @@ class CacheStore(ABC):
 
     @abstractmethod
     def get(self, name: str, /) -> Any:
-        """Bytes or another buffer, or None. A name is a relative path, such as `a/b.arrow`."""
+        """Return bytes or another buffer, or None. A name is a relative path, like `a/b.arrow`."""
 
     @abstractmethod
     def put(self, name: str, data: bytes, /) -> None:
-        """Keep `data`, in the place of whatever has that name."""
+        """Keep `data`, replacing whatever has that name."""

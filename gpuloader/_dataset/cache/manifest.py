@@ -1,4 +1,4 @@
-"""What a cache holds. On disk it is written last, and so marks the cache as whole."""
+"""What a cache holds. On disk the manifest is written last, to show that the cache is whole."""
 
 from __future__ import annotations
 
@@ -19,76 +19,108 @@ VERSION = 1
 # Parquet readers, ours among them, pass over names that begin with an underscore.
 FOLDER_PREFIX = "_gpuloader-"
 KEY_LENGTH = 20
-MANIFEST = "_manifest.json"
+MANIFEST_NAME = "_manifest.json"
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`borders` has each part's first row, and then the number of rows."""
+    """The description of a cache.
+
+    Attributes:
+        key: The hash of what the rows depend on. It is empty for a cache in memory.
+        borders: Each part's first row, followed by the number of rows.
+        part_bytes: Each part's size as batches have it.
+        data_digest: The `digest_of_data` of the reader that was cached, for a loader's state.
+        columns_digest: Its `digest_of_columns`.
+    """
 
     key: str
     schema: Schema
     targets: tuple[str, ...]
     borders: list[int]
     part_bytes: list[int]
-    data: str
-    columns: str
+    data_digest: str
+    columns_digest: str
 
-    def name_of(self, part: int) -> str:
+    @property
+    def num_parts(self) -> int:
+        return len(self.part_bytes)
+
+    def file_name(self, part: int) -> str:
         return f"rows-{self.borders[part]:012}-{self.borders[part + 1]:012}.arrow"
 
     def to_json(self) -> bytes:
-        contents = {**vars(self), "schema": list(map(_field_to_json, self.schema.values()))}
-        summed = {"version": VERSION, "checksum": _checksum(contents), "contents": contents}
-        # Beside the contents, where earlier releases of this version pass over them.
-        if names := {f.name: f.class_names for f in self.schema.values() if f.class_names}:
-            summed |= {"class_names": names, "class_names_checksum": _checksum(names)}
-        return json.dumps(summed).encode()
+        fields = self.schema.values()
+        contents = {
+            "key": self.key,
+            "schema": [_field_to_json(field) for field in fields],
+            "targets": self.targets,
+            "borders": self.borders,
+            "part_bytes": self.part_bytes,
+            "data": self.data_digest,
+            "columns": self.columns_digest,
+        }
+        document = {"version": VERSION, "checksum": _json_checksum(contents), "contents": contents}
+        # Class names lie beside the contents, where earlier releases of this version ignore them.
+        class_names = {field.name: field.class_names for field in fields if field.class_names}
+        if class_names:
+            document["class_names"] = class_names
+            document["class_names_checksum"] = _json_checksum(class_names)
+        return json.dumps(document).encode()
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
+        """Read a cache's manifest, or raise `DamagedCacheError` if it is missing or damaged."""
+        path = folder / MANIFEST_NAME
         try:
-            summed = json.loads((folder / MANIFEST).read_bytes())
-            version, contents = summed["version"], summed["contents"]
-            names = summed.get("class_names", {})
-            is_sound = version != VERSION or (
-                _checksum(contents) == summed["checksum"]
-                and _checksum(names) == summed.get("class_names_checksum", _checksum({}))
-            )
+            document = json.loads(path.read_bytes())
+            version = document["version"]
+            contents = document["contents"]
+            class_names = document.get("class_names", {})
+            # Another version may be checksummed differently, and is refused below.
+            is_damaged = version == VERSION and not _checksums_match(document)
         except FileNotFoundError:
             raise DamagedCacheError(f"{folder} is unfinished; build it again to go on") from None
         except (ValueError, KeyError, TypeError):
-            is_sound = False
-        if not is_sound:
-            raise DamagedCacheError(f"{folder / MANIFEST} is damaged; build the cache again")
+            is_damaged = True
+        if is_damaged:
+            raise DamagedCacheError(f"{path} is damaged; build the cache again")
         require_version(folder, version, VERSION)
-        schema = Schema(_field_from_json(stored, names) for stored in contents["schema"])
-        return cls(**{**contents, "schema": schema, "targets": tuple(contents["targets"])})
+        return cls(
+            key=contents["key"],
+            schema=Schema(_field_from_json(stored, class_names) for stored in contents["schema"]),
+            targets=tuple(contents["targets"]),
+            borders=contents["borders"],
+            part_bytes=contents["part_bytes"],
+            data_digest=contents["data"],
+            columns_digest=contents["columns"],
+        )
 
 
-def folder_of(key: str) -> str:
+def folder_name(key: str) -> str:
     return FOLDER_PREFIX + key
 
 
 def cache_folders(path: Any) -> list[Path]:
-    """`path` if it is a cache, or else the caches in it."""
+    """Return `path` itself if it is a cache, or else the caches directly in it."""
     if not isinstance(path, str | os.PathLike) or not os.path.isdir(os.path.expanduser(path)):
         return []
     folder = Path(path).expanduser().absolute()
-    if folder.name.startswith(FOLDER_PREFIX) or _has_manifest(folder):
+    if folder.name.startswith(FOLDER_PREFIX) or _has_manifest_and_parts(folder):
         return [folder]
-    return sorted(folder.glob(folder_of("?" * KEY_LENGTH)))
+    return sorted(folder.glob(folder_name("?" * KEY_LENGTH)))
 
 
 def only_cache_in(path: Any) -> Path | None:
-    """The cache that `path` stands for. A folder with data of its own stands for that."""
-    if not (folders := cache_folders(path)):
+    """Return the one cache that `path` stands for. A folder with other data stands for none."""
+    folders = cache_folders(path)
+    if not folders:
         return None
-    beside = (
-        os.listdir(folders[0].parent) if not folders[0].samefile(os.path.expanduser(path)) else []
-    )
-    if not all(name.startswith((".", "_")) for name in beside):
-        return None
+    is_cache_itself = folders[0].samefile(os.path.expanduser(path))
+    if not is_cache_itself:
+        siblings = os.listdir(folders[0].parent)
+        if not all(name.startswith((".", "_")) for name in siblings):
+            return None
     if len(folders) > 1:
         names = ", ".join(folder.name for folder in folders)
         raise ValueError(
@@ -98,12 +130,19 @@ def only_cache_in(path: Any) -> Path | None:
     return folders[0]
 
 
-def _has_manifest(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() and any(folder.glob("rows-*.arrow"))
+def _has_manifest_and_parts(folder: Path) -> bool:
+    return (folder / MANIFEST_NAME).is_file() and any(folder.glob("rows-*.arrow"))
 
 
-def _checksum(contents: Any) -> str:
-    return checksum(json.dumps(contents).encode())
+def _json_checksum(value: object) -> str:
+    return checksum(json.dumps(value).encode())
+
+
+def _checksums_match(document: dict[str, Any]) -> bool:
+    if _json_checksum(document["contents"]) != document["checksum"]:
+        return False
+    expected = document.get("class_names_checksum", _json_checksum({}))
+    return _json_checksum(document.get("class_names", {})) == expected
 
 
 def _field_to_json(field: Field) -> dict[str, Any]:
@@ -113,11 +152,13 @@ def _field_to_json(field: Field) -> dict[str, Any]:
 
 
 def _field_from_json(stored: dict[str, Any], class_names: dict[str, list[str]]) -> Field:
-    typed = {
+    padding = stored["padding"]
+    names = class_names.get(stored["name"])
+    converted = {
         "dtype": np.dtype(stored["dtype"]),
         "shape": tuple(stored["shape"]),
         "tags": frozenset(stored["tags"]),
-        "padding": stored["padding"] and Padding(*stored["padding"]),
-        "class_names": tuple(class_names.get(stored["name"], ())) or None,
+        "padding": None if padding is None else Padding(*padding),
+        "class_names": tuple(names) if names else None,
     }
-    return Field(**{**stored, **typed})
+    return Field(**{**stored, **converted})

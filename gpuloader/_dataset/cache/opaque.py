@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-# Libraries whose functions depend on their arguments alone, but for the names below.
-_PURE = {"builtins", "collections", "cupy", "functools", "gpuloader", "hashlib", "itertools"}
-_PURE |= {"json", "math", "numpy", "operator", "pyarrow", "re", "string", "unicodedata", "zlib"}
+# Libraries whose functions depend on their arguments alone, except for `IMPURE_NAMES`.
+_PURE_PACKAGES = {"builtins", "collections", "cupy", "functools", "gpuloader", "hashlib"}
+_PURE_PACKAGES |= {"itertools", "json", "math", "numpy", "operator", "pyarrow", "re", "string"}
+_PURE_PACKAGES |= {"unicodedata", "zlib"}
 
 _RUNS_UNSEEN_CODE = {"__import__", "__builtins__", "__globals__", "eval", "exec", "getattr"}
 _RUNS_UNSEEN_CODE |= {"globals", "call_tabular_function", "ctypeslib", "f2py", "substrait"}
@@ -28,24 +29,26 @@ IMPURE_NAMES = _RUNS_UNSEEN_CODE | _DIFFERS_BY_RUN | _READS_FILES
 # Modules whose subclasses of plain types hold nothing beyond what the key reads of them.
 _PLAIN_MODULES = {"builtins", "collections", "enum", "functools", "numpy", "numpy.dtypes", "re"}
 _PLAIN_MODULES |= {"abc", "typing"}  # bases of our own classes
-_HEAP_TYPE = 1 << 9  # a flag of every class that Python code defines
+_HEAP_TYPE_FLAG = 1 << 9  # Py_TPFLAGS_HEAPTYPE, which every class defined in Python has
 
-# NumPy reads the clock or the time zone when it is given one of these words for a date.
-_CLOCK_WORD = re.compile(r"(np\.str_\()?'\s*(now|today|local)\s*'\)?", re.IGNORECASE)
+# NumPy reads the clock or the time zone when it is given one of these words for a date. The
+# pattern matches the word's repr, as a string of Python's or NumPy's.
+_CLOCK_WORD = re.compile(r"(np\.str_\()?'\s*(?P<word>now|today|local)\s*'\)?", re.IGNORECASE)
 _DATES = re.compile(r"datetime|busday|\bM8\b")
 
 
 def is_pure_name(name: str) -> bool:
-    """Whether this dotted name is a library's, and depends on nothing but its arguments."""
+    """Tell whether this dotted name is a library's, and depends on nothing but its arguments."""
     package, *rest = name.split(".")
     if package in sys.stdlib_module_names:
         package = package.lstrip("_")  # `_operator` is the compiled half of `operator`
     # A library may define `csv.read_csv` in `_csv`.
-    return package in _PURE and IMPURE_NAMES.isdisjoint([*rest, *(n.lstrip("_") for n in rest)])
+    public_forms = [member.lstrip("_") for member in rest]
+    return package in _PURE_PACKAGES and IMPURE_NAMES.isdisjoint([*rest, *public_forms])
 
 
 def pure_library_name(value: Any) -> str | None:
-    """The dotted name of a pure module, or of one of its functions or classes."""
+    """Return the dotted name of a pure module, or of one of its functions or classes; else None."""
     if isinstance(value, ModuleType):
         name = value.__name__
     elif isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType):
@@ -62,28 +65,31 @@ def pure_library_name(value: Any) -> str | None:
 
 
 def may_hide_something(cls: type) -> bool:
-    """Whether a subclass of a plain type may have code or state that its value does not show.
+    """Tell whether a subclass of a plain type may have code or state that its value does not show.
 
     A named tuple or an enum that only lists its fields or members has none.
     """
-    own_classes = [base for base in cls.__mro__ if not _is_plain_class(base)]
+    custom_classes = [base for base in cls.__mro__ if not _is_plain_class(base)]
     if issubclass(cls, Enum):
-        listed = set(cls.__members__)
-    elif issubclass(cls, tuple) and len(own_classes) == 1 and "_fields" in vars(cls):
-        listed = {*vars(cls)["_fields"], "_fields", "_field_defaults"}
+        declared = set(cls.__members__)
+    elif issubclass(cls, tuple) and len(custom_classes) == 1 and "_fields" in vars(cls):
+        declared = {*vars(cls)["_fields"], "_fields", "_field_defaults"}
     else:
-        return bool(own_classes)
-    members = (member for base in own_classes for member in vars(base).items())
-    return any(name not in listed and not _is_generated(name, value) for name, value in members)
+        return bool(custom_classes)
+    for base in custom_classes:
+        for name, member in vars(base).items():
+            if name not in declared and not _is_generated(name, member):
+                return True
+    return False
 
 
 def is_special_name(name: str) -> bool:
-    """Whether it is Python's own, as `__doc__` and an enum's `_value_` are."""
+    """Tell whether a name is Python's own, as `__doc__` and an enum's `_value_` are."""
     return name.startswith("_") and name.endswith("_")
 
 
-class ClockCalls:
-    """Finds calls such as `np.datetime64("now")` in the texts that a function is hashed as.
+class ClockDetector:
+    """A detector of calls such as `np.datetime64("now")` among the tokens of a function.
 
     The word may come from a variable or another function, so it counts wherever dates are used too.
     """
@@ -92,26 +98,29 @@ class ClockCalls:
         self._word: str | None = None
         self._uses_dates = False
 
-    def note(self, text: str) -> None:
-        if match := _CLOCK_WORD.fullmatch(text):
-            self._word = match[2]
-        elif _DATES.search(text):
+    def scan(self, token: str) -> None:
+        if match := _CLOCK_WORD.fullmatch(token):
+            self._word = match["word"]
+        elif _DATES.search(token):
             self._uses_dates = True
 
     @property
-    def found(self) -> str | None:
+    def clock_word(self) -> str | None:
+        """The word for the current time, if the tokens so far have one and also use dates."""
         return self._word if self._uses_dates else None
 
 
 def _is_plain_class(cls: type) -> bool:
+    """Tell whether a class is Python's, NumPy's, Arrow's or ours, and so hides nothing."""
     module = cls.__module__
     if module == "builtins":  # also the module of a class that `exec` defines
-        return not cls.__flags__ & _HEAP_TYPE
-    return module in _PLAIN_MODULES or module.partition(".")[0] in ("gpuloader", "pyarrow")
+        return not cls.__flags__ & _HEAP_TYPE_FLAG
+    package, _, _ = module.partition(".")
+    return module in _PLAIN_MODULES or package in ("gpuloader", "pyarrow")
 
 
 def _is_generated(name: str, member: Any) -> bool:
-    """Whether `namedtuple` or `Enum` put this member into a class."""
+    """Tell whether `namedtuple` or `Enum` put this member into a class."""
     function = getattr(member, "__func__", member)
     if isinstance(function, FunctionType):
         module = function.__module__ or ""

@@ -11,6 +11,7 @@ from gpuloader._sources.python.stream import QuerySource
 
 
 def warn_of_unordered_queries(reader: Reader, consequence: str) -> None:
+    """Warn of each such query beneath `reader`. The message goes on with `consequence`."""
     if isinstance(reader, CachedReader) and reader.part_cache.parent:
         warn_of_unordered_queries(reader.part_cache.parent, consequence)
     for parent in reader.parents:
@@ -18,7 +19,8 @@ def warn_of_unordered_queries(reader: Reader, consequence: str) -> None:
     if not isinstance(reader, SourceReader):
         return
     source = reader.source
-    source = source.unfiltered if isinstance(source, FilteredSource) else source
+    if isinstance(source, FilteredSource):
+        source = source.unfiltered
     if isinstance(source, QuerySource) and source.may_reorder:
         warnings.warn(
             f"{source.describe()} may give its rows in another order each time it runs, "

@@ -1,4 +1,4 @@
-"""Rows from a cache, or from its source where they do not fit."""
+"""Rows from a cache, or from the reader that it caches where they do not fit."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from gpuloader._base.workers import Background
+from gpuloader._dataset.cache.part import Part
 from gpuloader._dataset.cache.part_cache import PartCache
 from gpuloader._dataset.readers import LaneDemand, PassSettings, Reader
-from gpuloader._dataset.readers.base import digest, piece_bounds
+from gpuloader._dataset.readers.digests import short_digest
+from gpuloader._dataset.readers.pieces import piece_bounds, piece_row_numbers
 from gpuloader._plan import Slice
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Schema, TensorTable
@@ -31,94 +32,153 @@ from gpuloader._table.rows import (
 
 
 class CachedReader(Reader):
-    """One that is expected to hold everything is seekable. Others keep their source's partitions.
+    """A reader of a cache's parts. The reader that is cached is not among its `parents`.
 
-    That is settled from metadata, so the order of an epoch does not depend on what is held.
+    A cache that is expected to hold all its rows is seekable, and its parts are its partitions.
+    Any other keeps the partitions of the reader that it caches. That is decided from metadata, so
+    the order of an epoch does not depend on what is held.
     """
 
-    def __init__(self, part_cache: PartCache, is_whole: bool) -> None:
+    def __init__(self, part_cache: PartCache, holds_all_rows: bool) -> None:
         super().__init__(part_cache.manifest.schema)
-        self.part_cache, self.is_seekable = part_cache, is_whole
+        self.part_cache = part_cache
         self.device = part_cache.store.device
-        self._source = part_cache.parent  # for rows that do not fit
+        self.is_seekable = holds_all_rows
+        self.is_in_memory = holds_all_rows
         self.is_row_major = self.device is None
-        self.is_in_memory = is_whole
-        self.fills_blocks = self.is_row_major and is_whole
-        self._borders = np.array(part_cache.manifest.borders, np.int64)
-        if is_whole or part_cache.parent is None:
-            self._set_partitions(np.diff(self._borders), np.array(part_cache.manifest.part_bytes))
+        self.fills_blocks = self.is_row_major and holds_all_rows
+        self._uncached = part_cache.parent  # it reads the rows that do not fit
+        manifest = part_cache.manifest
+        if holds_all_rows or self._uncached is None:
+            self._set_partitions(np.diff(manifest.borders), np.array(manifest.part_bytes))
         else:
-            self._set_partitions(
-                part_cache.parent.partition_rows, part_cache.parent.partition_bytes
-            )
+            self._set_partitions(self._uncached.partition_rows, self._uncached.partition_bytes)
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
-        first, borders = int(self.first_rows[slice_.partition]), self.part_cache.manifest.borders
-        for start, stop in piece_bounds(slice_, piece_rows):
-            start, stop = first + start, first + stop
-            wanted = range(bisect_right(borders, start) - 1, bisect_left(borders, stop))
-            if (parts := self.part_cache.fetch(wanted, background)) is None:
-                rest = slice_._replace(start=start - first)
-                yield from self._from_source(rest, piece_rows, background)
+        first_row = int(self.first_rows[slice_.partition])
+        borders = self.part_cache.manifest.borders
+        for piece_start, piece_stop in piece_bounds(slice_, piece_rows):
+            start = first_row + piece_start
+            stop = first_row + piece_stop
+            indices = range(bisect_right(borders, start) - 1, bisect_left(borders, stop))
+            parts = self.part_cache.get_parts(indices, background)
+            if parts is None:
+                rest = slice_._replace(start=piece_start)
+                yield from self._read_uncached(rest, piece_rows, background)
                 return
             tables = []
-            for index, part in zip(wanted, parts, strict=True):
-                begins, ends = borders[index : index + 2]
-                own = max(start, begins) - begins, min(stop, ends) - begins
-                table = slice_rows(self.part_cache.checked(index, part, *own), *own)
-                tables.append(select_columns(table, self.schema))
+            for index, part in zip(indices, parts, strict=True):
+                part_start, part_stop = borders[index : index + 2]
+                begin = max(start, part_start) - part_start
+                end = min(stop, part_stop) - part_start
+                table = self.part_cache.verified_table(index, part, begin, end)
+                tables.append(select_columns(slice_rows(table, begin, end), self.schema))
             yield concat(tables)
 
+    def _read_uncached(
+        self, slice_: Slice, piece_rows: int, background: Background
+    ) -> Iterator[TensorTable]:
+        uncached = self._uncached
+        assert uncached
+        if self.is_seekable:
+            # The size was underestimated. The partitions are not those of `uncached`.
+            row_arrays = piece_row_numbers(slice_, piece_rows, self.first_rows[slice_.partition])
+            pieces: Iterator[TensorTable] = map(uncached.take, row_arrays)
+        else:
+            pieces = uncached.read(slice_, piece_rows, background)
+        return map(self._to_cached_form, pieces)
+
+    def _to_cached_form(self, table: TensorTable) -> TensorTable:
+        """Give uncached rows the device, layout and columns that cached rows have."""
+        table = to_plain(table)._on(self.device)
+        if self.is_row_major:
+            table = to_row_major(table)
+        return select_columns(table, self.schema)
+
     def take(self, rows: Array) -> TensorTable:
-        return self._take(rows, False) if self.is_seekable else super().take(rows)
+        if self.is_seekable:
+            return self._take_from_parts(rows, as_plain=False)
+        return super().take(rows)
 
     def take_block(self, rows: Array) -> TensorTable:
-        return self._take(rows, True)
+        return self._take_from_parts(rows, as_plain=True)
 
-    def _take(self, numbers: Array, as_plain: bool) -> TensorTable:
-        if not len(numbers):
+    def _take_from_parts(self, rows: Array, as_plain: bool) -> TensorTable:
+        """Gather rows from the parts. With `as_plain`, the result is not row-major."""
+        if not len(rows):
             return no_rows(self.schema)
-        which, rows = self.part_cache.locator.locate(numbers.copy())
-        is_needed = np.zeros(len(self._borders), bool)
-        is_needed[which] = True
-        wanted = np.flatnonzero(is_needed).tolist()
-        if (parts := self.part_cache.fetch(wanted)) is None:
-            assert self.part_cache.parent
-            table = self._like_ours(self.part_cache.parent.take(numbers.astype(np.int64)))
-            if as_plain:  # a copy, since a block must be aligned and its own
-                return take_from([table], which * 0, np.arange(len(rows)), as_plain)
+        # `locate` may overwrite its argument.
+        part_of_row, row_in_part = self.part_cache.locator.locate(rows.copy())
+        is_needed = np.zeros(len(self.part_cache.manifest.borders), bool)
+        is_needed[part_of_row] = True
+        indices = np.flatnonzero(is_needed).tolist()
+        parts = self.part_cache.get_parts(indices)
+        if parts is None:
+            return self._take_uncached(rows, as_plain)
+
+        # From here on, a row's part is its place in `parts`.
+        skips_some_part = indices[-1] >= len(indices)
+        if skips_some_part:
+            place_of_part = np.cumsum(is_needed, dtype=np.uint32) - 1
+            part_of_row = place_of_part[part_of_row]
+        if all(part.is_verified for part in parts):
+            tables = [part.table for part in parts]
+        else:
+            tables = self._verified_tables(indices, parts, part_of_row, row_in_part)
+        table = take_from(self._drop_unused_columns(tables), part_of_row, row_in_part, as_plain)
+        return select_columns(table, self.schema)
+
+    def _take_uncached(self, rows: Array, as_plain: bool) -> TensorTable:
+        assert self.part_cache.parent
+        table = self._to_cached_form(self.part_cache.parent.take(rows.astype(np.int64)))
+        if not as_plain:
             return table
-        if len(wanted) <= wanted[-1]:
-            which = (np.cumsum(is_needed, dtype=np.uint32) - 1)[which]
-        tables = [part.table for part in parts]
-        if not all(part.is_checked for part in parts):
-            lows, highs = np.full(len(parts), rows.max()), np.zeros(len(parts), np.int64)
-            np.minimum.at(lows, which, rows)
-            np.maximum.at(highs, which, rows + 1)
-            tables = list(
-                map(self.part_cache.checked, wanted, parts, lows.tolist(), highs.tolist())
-            )
-        return select_columns(take_from(self._narrowed(tables), which, rows, as_plain), self.schema)
+        # A copy, since a block must be aligned and own its memory.
+        return take_from([table], np.zeros(len(rows), np.uint32), np.arange(len(rows)), as_plain)
+
+    def _verified_tables(
+        self, indices: list[int], parts: list[Part], part_of_row: Array, row_in_part: Array
+    ) -> list[TensorTable]:
+        """Return the parts' tables, each verified from its lowest wanted row to its highest."""
+        starts = np.full(len(parts), row_in_part.max())
+        stops = np.zeros(len(parts), np.int64)
+        np.minimum.at(starts, part_of_row, row_in_part)
+        np.maximum.at(stops, part_of_row, row_in_part + 1)
+        verify = self.part_cache.verified_table
+        return list(map(verify, indices, parts, starts.tolist(), stops.tolist()))
+
+    def _drop_unused_columns(self, tables: list[TensorTable]) -> list[TensorTable]:
+        """Drop the columns that `project` left out, but keep a record whole if any is used."""
+        if len(self.schema) == len(tables[0]):
+            return tables
+        names = dict.fromkeys(self.schema)
+        for record_names in records_of(tables[0]):
+            if any(name in self.schema for name in record_names):
+                names |= dict.fromkeys(record_names)
+        return [select_columns(table, names) for table in tables]
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
+        """Cut each part into equal partitions of at most `rows`, if the cache is seekable."""
         if not self.is_seekable:
             return self
-        ends = pairwise(self.part_cache.manifest.borders)
-        cuts = [np.linspace(a, b, -(-(b - a) // rows) + 1)[1:].round() for a, b in ends]
-        borders = np.concatenate([[0], *cuts]).astype(np.int64)
+        stops_by_part = []
+        for start, stop in pairwise(self.part_cache.manifest.borders):
+            count = (stop - start + rows - 1) // rows
+            stops_by_part.append(np.linspace(start, stop, count + 1)[1:].round())
+        borders = np.concatenate([[0], *stops_by_part]).astype(np.int64)
         reader = copy.copy(self)
         reader._set_partitions(np.diff(borders), np.diff(self.bytes_before(borders)))
         return reader
 
     def most_lanes(self, demand: LaneDemand) -> float:
-        if self.is_seekable or self._source is None:
+        if self.is_seekable or self._uncached is None:
             return math.inf
-        return self._source.most_lanes(demand)
+        return self._uncached.most_lanes(demand)
 
-    def for_pass(self, reading: PassSettings) -> Reader:
+    def for_pass(self, settings: PassSettings) -> Reader:
         reader = copy.copy(self)
-        if reading.demand and self._source and not self.is_seekable:
-            reader._source = self._source.for_pass(reading._replace(cudf_piece_bytes=None))
+        if settings.demand and self._uncached and not self.is_seekable:
+            reader._uncached = self._uncached.for_pass(settings._replace(cudf_piece_bytes=None))
         return reader
 
     def project(self, names: Collection[str]) -> Reader:
@@ -131,45 +191,25 @@ class CachedReader(Reader):
             self.part_cache.parent.require_fills()
 
     def selected_columns(self) -> list[SelectedColumn] | None:
-        selected = self.part_cache.parent.selected_columns() if self.part_cache.parent else None
-        return selected and [column for column in selected if column.batch_name in self.schema]
+        parent = self.part_cache.parent
+        selected = None if parent is None else parent.selected_columns()
+        if selected is None:
+            return None
+        return [column for column in selected if column.batch_name in self.schema]
 
     def state_fingerprint(self) -> Iterable[bytes]:
         manifest = self.part_cache.manifest
-        return [repr(("cached", manifest.data, manifest.borders, self.is_seekable)).encode()]
+        return [repr(("cached", manifest.data_digest, manifest.borders, self.is_seekable)).encode()]
 
     def digest_of_columns(self) -> str:
-        return digest([repr((self.part_cache.manifest.columns, list(self.schema))).encode()])
+        manifest = self.part_cache.manifest
+        return short_digest([repr((manifest.columns_digest, list(self.schema))).encode()])
 
-    def cache_key_parts(self) -> Iterator[Any]:
+    def cache_key_parts(self) -> Iterator[object]:
         yield list(self.schema)
-        if key := self.part_cache.manifest.key:
+        key = self.part_cache.manifest.key
+        if key:
             yield key
-        else:
+        else:  # a cache in memory has no key
             assert self.part_cache.parent
             yield from self.part_cache.parent.cache_key_parts()
-
-    def _narrowed(self, tables: list[TensorTable]) -> list[TensorTable]:
-        """Without the columns and records that are not wanted at all."""
-        if len(self.schema) == len(tables[0]):
-            return tables
-        groups = (g for g in records_of(tables[0]) if any(name in self.schema for name in g))
-        names = dict.fromkeys([*self.schema, *(name for group in groups for name in group)])
-        return [select_columns(table, names) for table in tables]
-
-    def _from_source(
-        self, slice_: Slice, piece_rows: int, background: Background
-    ) -> Iterator[TensorTable]:
-        parent = self._source
-        assert parent
-        if self.is_seekable:  # the estimate was too low
-            first = self.first_rows[slice_.partition]
-            pieces = (
-                parent.take(first + np.arange(*cut)) for cut in piece_bounds(slice_, piece_rows)
-            )
-            return map(self._like_ours, pieces)
-        return map(self._like_ours, parent.read(slice_, piece_rows, background))
-
-    def _like_ours(self, table: TensorTable) -> TensorTable:
-        table = to_plain(table)._on(self.device)
-        return select_columns(to_row_major(table) if self.is_row_major else table, self.schema)

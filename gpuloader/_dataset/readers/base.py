@@ -1,232 +1,188 @@
-"""Rows in partitions of known size. That is all the plan needs, however the rows come about."""
+"""`Reader`: rows in partitions of known size, which is all that the plan needs to know."""
 
 from __future__ import annotations
 
 import copy
-import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from gpuloader._base.errors import DataError
 from gpuloader._base.workers import Background, no_background
+from gpuloader._dataset.readers.digests import column_types, short_digest
+from gpuloader._dataset.readers.pass_settings import LaneDemand, PassSettings
+from gpuloader._dataset.readers.pieces import piece_bounds as piece_bounds
+from gpuloader._dataset.readers.pieces import take_from_pieces
 from gpuloader._dataset.steps import TransformStep
 from gpuloader._plan import Slice
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Schema, TensorTable
-from gpuloader._table.rows import concat, no_rows, slice_rows, take
+from gpuloader._table.rows import concat, no_rows, take
 
-# What is decoded at once where no loader's buffer says otherwise.
+# The size of a piece where no loader's buffer sets one.
 PIECE_BYTES = 32 << 20
-# Without seeking, each partition of a `TakingReader` reader decodes some rows only to pass them over.
-_UNSEEKABLE_GRAIN = 16
-# So many threads may be in different partitions of it at once.
-_VIRTUAL_LANES = 8
-
-
-class LaneDemand(NamedTuple):
-    """A pass reads on from `lanes` places in turn, and takes a `share` of all rows each time round.
-
-    It allows `keep_bytes` for what is kept of a partition between its slices.
-    """
-
-    lanes: int
-    share: float
-    keep_bytes: int
-
-
-class PassSettings(NamedTuple):
-    """What is particular to a pass.
-
-    Attributes:
-        cudf_piece_bytes: If given, files are decoded on the GPU.
-        demand: Given if the pass comes back to partitions for further slices.
-        keep_bytes: For views that make such a demand of their own.
-    """
-
-    seed: int
-    epoch: int
-    cudf_piece_bytes: int | None = None
-    demand: LaneDemand | None = None
-    keep_bytes: int = 0
-
-
-class UnknownInput(NamedTuple):
-    """Among a reader's `cache_key_parts`: something that could change without our seeing it."""
-
-    what: str
 
 
 class Reader(ABC):
-    """Its tables have text as Arrow arrays, may be `RowMajorTable`, and may share a source's memory.
+    """A sequence of rows, in partitions whose sizes are known before any is read.
+
+    Readers form a tree. A leaf reads a source or a cache; a **view**, such as a subset, a mix or
+    a map, reads its `parents`. A subclass calls `_set_partitions` when it is made, and implements
+    `read` and `state_fingerprint`. The other methods are hooks whose defaults are always correct
+    for a leaf. No method changes a reader's rows: it returns another reader.
+
+    The tables that come out hold text as Arrow arrays, and may share a source's memory.
 
     Attributes:
-        first_rows: Of each partition, and then the number of rows.
-        partition_bytes: About what each partition weighs, once decoded.
-        device: The GPU that the rows are on, if they are.
-        is_seekable: Whether any row can be had without reading those around it.
-        is_in_memory: Whether its rows need only be copied.
-        decoded_share: Of `partition_bytes`; below 1 where text is turned into ids as it is read.
-        held_share: Of `partition_bytes`, what a window holds. Python strings come only in blocks.
-        is_redrawn: Whether it has other rows in each epoch.
-        has_own_borders: Whether its partitions end wherever they happen to in a source's own.
-        is_random: Whether a row's values depend on the pass, and on the rows read with it.
-        is_stored: Whether the tables are `RowMajorTable`.
-        fills_blocks: Whether it has `take_block`.
+        schema: The columns of its tables.
+        parents: The readers that a view gets its rows from.
+        partition_rows: The number of rows in each partition.
+        first_rows: The number of each partition's first row, followed by the total.
+        partition_bytes: An estimate of each partition's size once decoded, as batches have it.
+        device: The GPU that holds the rows, or None for the host.
+        is_seekable: Whether any row can be read without reading those around it.
+        is_in_memory: Whether reading is only a copy, with nothing to fetch or decode.
+        is_random: Whether a random transform applies, so that a row's values depend on the pass
+            and on the rows that are read with it.
+        is_redrawn: Whether it has different rows in each epoch. See `for_epoch`.
+        has_own_borders: Whether its partitions begin at arbitrary rows within those of a source
+            that cannot seek, which makes each one costly to enter.
+        is_row_major: Whether its tables are `RowMajorTable`s.
+        fills_blocks: Whether it implements `take_block`.
+        decoded_share: The fraction of `partition_bytes` that decoding really produces. It is
+            below 1 where text is turned into ids as it is read.
+        held_share: The fraction of `partition_bytes` that a window holds. It is below 1 for text,
+            which becomes Python strings only in blocks.
     """
 
     partition_rows: list[int]
     first_rows: Array
     partition_bytes: Array
-    is_row_major = fills_blocks = is_in_memory = False
-    decoded_share = held_share = 1.0
-    _demand: LaneDemand | None = None
+    is_in_memory = False
+    is_row_major = False
+    fills_blocks = False
+    decoded_share = 1.0
+    held_share = 1.0
+    _demand: LaneDemand | None = None  # set by `for_pass`
 
     def __init__(self, schema: Schema, *parents: Reader) -> None:
-        self.schema, self.parents = schema, parents
+        self.schema = schema
+        self.parents = parents
         self.device: int | None = parents[0].device if parents else None
         self.is_seekable: bool = all(parent.is_seekable for parent in parents)
         self.is_random: bool = any(parent.is_random for parent in parents)
         self.is_redrawn: bool = any(parent.is_redrawn for parent in parents)
         self.has_own_borders: bool = any(parent.has_own_borders for parent in parents)
 
+    # Sizes
+
     @property
     def rows(self) -> int:
         return int(self.first_rows[-1])
 
     @property
-    def resident(self) -> TensorTable | None:
-        """All the rows as one table, if they lie so on a GPU. Offsets need not start at 0."""
-        return None
-
-    @property
     def row_bytes(self) -> float:
+        """The estimated size of an average row, which is at least 1."""
         return max(float(self.partition_bytes.sum()) / max(self.rows, 1), 1)
+
+    def bytes_before(self, rows: Array) -> Array:
+        """Estimate the total size of the rows that come before each of these."""
+        return np.interp(rows, self.first_rows, np.cumsum([0, *self.partition_bytes]))
+
+    def work_bytes(self) -> int:
+        """Estimate the cost of a pass in bytes of data. A parent that cannot seek counts whole."""
+        scanned = [parent.work_bytes() for parent in self.parents if not parent.is_seekable]
+        return max([int(self.partition_bytes.sum()), *scanned])
+
+    def piece_rows(self, partition: int) -> int:
+        """Return how many of a partition's rows to decode at once when there is no loader."""
+        partition_bytes = max(int(self.partition_bytes[partition]), 1)
+        return max(self.partition_rows[partition] * 2 * PIECE_BYTES // partition_bytes, 1)
+
+    def best_piece_rows(self, partition: int, allowed: int) -> int:
+        """Return the fastest number of rows for a loader's pieces of this partition.
+
+        `allowed` is how many fit the loader's budget, going by `partition_bytes`. The result may
+        be higher if the rows decode to less than that.
+        """
+        return allowed
+
+    def most_lanes(self, demand: LaneDemand) -> float:
+        """Return how many lanes can read it in turn without decoding its data many times over."""
+        return min((parent.most_lanes(demand) for parent in self.parents), default=math.inf)
+
+    # Reading
 
     @abstractmethod
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
-        """A slice's rows, cut wherever its partition has a multiple of `piece_rows`.
+        """Return a slice's rows as pieces, cut at multiples of `piece_rows` within the partition.
 
-        The call may start downloads, but all other work waits until a piece is asked for.
+        The call may start downloads through `background`, but all other work must wait until a
+        piece is asked for.
         """
 
-    def best_piece_rows(self, partition: int, allowed: int) -> int:
-        """Going by `partition_bytes`, a piece is `allowed` so many rows. Others may be faster."""
-        return allowed
-
     def bytes_among_many(self, slice_: Slice) -> float:
-        """What `read_many` would decode for this slice; infinite if it cannot take the slice."""
+        """Estimate what `read_many` would decode for a slice. Infinity says to use `read`."""
         return math.inf
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
-        """As `read`, but one piece has all the slices."""
-        raise NotImplementedError
+        """Return one piece that holds all the slices, end to end. It is as lazy as `read`.
 
-    def fuse(self, step: TransformStep) -> Reader | None:
-        """One that applies `step` as it decodes, if that is cheaper. It serves only to read."""
-        return None
-
-    def work_bytes(self) -> int:
-        """About what a pass over everything costs, in bytes of data."""
-        return max(
-            [
-                int(self.partition_bytes.sum()),
-                *(parent.work_bytes() for parent in self.parents if not parent.is_seekable),
-            ]
-        )
-
-    @abstractmethod
-    def state_fingerprint(self) -> Iterable[bytes]:
-        """What tells these rows from others of the same parents. Stored states depend on it."""
-
-    def quick_fingerprint(self) -> Iterable[bytes]:
-        """As `state_fingerprint`, but at no cost for each row. States from version 2 on have it."""
-        return self.state_fingerprint()
-
-    def most_lanes(self, demand: LaneDemand) -> float:
-        """From how many places in turn it can be read, without decoding it many times over."""
-        return min((parent.most_lanes(demand) for parent in self.parents), default=math.inf)
-
-    def take(self, rows: Array) -> TensorTable:
-        """Some rows, in the order given and in memory of their own."""
-        is_rising = bool((rows[1:] >= rows[:-1]).all())
-        order = None if is_rising else np.argsort(rows, kind="stable")
-        rising = rows if order is None else rows[order]
-        cuts: Array = np.searchsorted(rising, self.first_rows)
-        tables: list[TensorTable] = []
-        for partition in np.flatnonzero(np.diff(cuts)).tolist():
-            own = rising[cuts[partition] : cuts[partition + 1]] - self.first_rows[partition]
-            slice_ = Slice(partition, int(own[0]), int(own[-1]) + 1)
-            pieces = self.read(slice_, min(slice_.stop, self.piece_rows(partition)), no_background)
-            tables += picked(pieces, slice_.start, [own])
-        if order is None:
-            return concat(tables) if tables else no_rows(self.schema)
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
-        return take(concat(tables), places)
-
-    def take_block(self, rows: Array) -> TensorTable:
-        """As `take`, but on the host, plain and aligned: fit to be handed over as it is."""
+        Each slice must have a finite `bytes_among_many`.
+        """
         raise NotImplementedError
 
     def span(
         self, start: int, stop: int, background: Background = no_background
     ) -> Iterator[TensorTable]:
-        """Rows `start` to `stop`, in pieces."""
-        first = int(np.searchsorted(self.first_rows, start, "right")) - 1
-        for partition in range(first, int(np.searchsorted(self.first_rows, stop))):
-            begins, ends = self.first_rows[partition : partition + 2].tolist()
-            if begins < ends:
-                slice_ = Slice(partition, max(start - begins, 0), min(stop, ends) - begins)
+        """Yield rows `start` to `stop` in pieces, from as many partitions as they cover."""
+        first_partition = int(np.searchsorted(self.first_rows, start, "right")) - 1
+        stop_partition = int(np.searchsorted(self.first_rows, stop))
+        for partition in range(first_partition, stop_partition):
+            begin, end = self.first_rows[partition : partition + 2].tolist()
+            if begin < end:
+                slice_ = Slice(partition, max(start, begin) - begin, min(stop, end) - begin)
                 yield from self.read(slice_, self.piece_rows(partition), background)
 
+    def take(self, rows: Array) -> TensorTable:
+        """Return these rows in the order given, in memory of their own. `rows` is not changed."""
+        is_sorted = (rows[1:] >= rows[:-1]).all()
+        if is_sorted:
+            return self._take_sorted(rows)
+        order = np.argsort(rows, kind="stable")
+        inverse_order = np.empty_like(order)
+        inverse_order[order] = np.arange(len(order))
+        return take(self._take_sorted(rows[order]), inverse_order)
+
+    def _take_sorted(self, rows: Array) -> TensorTable:
+        """Read each partition from its first wanted row to its last, and keep the wanted ones."""
+        cuts: Array = np.searchsorted(rows, self.first_rows)
+        tables: list[TensorTable] = []
+        for partition in np.flatnonzero(np.diff(cuts)).tolist():
+            local_rows = rows[cuts[partition] : cuts[partition + 1]] - self.first_rows[partition]
+            slice_ = Slice(partition, int(local_rows[0]), int(local_rows[-1]) + 1)
+            pieces = self.read(slice_, min(slice_.stop, self.piece_rows(partition)), no_background)
+            tables += take_from_pieces(pieces, slice_.start, [local_rows])
+        return concat(tables) if tables else no_rows(self.schema)
+
+    def take_block(self, rows: Array) -> TensorTable:
+        """Return these rows ready to be handed over: on the host, column by column, and aligned."""
+        raise NotImplementedError
+
+    @property
+    def resident(self) -> TensorTable | None:
+        """All the rows, if they already lie on a GPU as one table. Offsets need not start at 0."""
+        return None
+
     def describe(self, partition: int) -> str:
+        """Name a partition for an error message."""
         return f"rows {self.first_rows[partition]:,} to {self.first_rows[partition + 1]:,}"
 
-    def piece_rows(self, partition: int) -> int:
-        weight = max(int(self.partition_bytes[partition]), 1)
-        return max(self.partition_rows[partition] * 2 * PIECE_BYTES // weight, 1)
-
-    def bytes_before(self, rows: Array) -> Array:
-        return np.interp(rows, self.first_rows, np.cumsum([0, *self.partition_bytes]))
-
-    def repartition(self, rows: int, any_order: bool = False) -> Reader:
-        """In partitions of about `rows`, if it can be cut anywhere.
-
-        With `any_order`, the rows may also be put in an order that is cheaper to read or mixes
-        better.
-        """
-        return self
-
-    def in_source_order(self) -> Reader:
-        """The same rows, with any order undone that jumps about in a source."""
-        return self
-
-    def for_epoch(self, epoch: int) -> Reader:
-        """With that epoch's rows, if it `is_redrawn`."""
-        if not self.is_redrawn:
-            return self
-        return self._rebuilt([parent.for_epoch(epoch) for parent in self.parents])
-
-    def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
-        """Arranged for a pass over everything."""
-        return self.repartition(max(int(size / self.row_bytes), 1))
-
-    def project(self, names: Collection[str]) -> Reader:
-        """The same partitions, with these columns and as few others as possible."""
-        return self
-
-    def for_pass(self, reading: PassSettings) -> Reader:
-        reader = self._over(parent.for_pass(reading) for parent in self.parents)
-        reader._demand = reading.demand
-        return reader
-
     def require_fills(self) -> None:
-        """Fail now on nulls that metadata shows, and not an hour into training."""
+        """Raise now, not an hour into training, if metadata shows nulls that need `fill_null`."""
         errors = []
         for parent in self.parents:
             try:
@@ -239,160 +195,121 @@ class Reader(ABC):
         if errors:
             raise errors[0]
 
+    # Deriving other readers
+
+    def project(self, names: Collection[str]) -> Reader:
+        """Return a reader of the same partitions, with these columns and perhaps some others."""
+        return self
+
+    def repartition(self, rows: int, any_order: bool = False) -> Reader:
+        """Return a reader with partitions of about `rows` rows, if this one can be cut anywhere.
+
+        With `any_order`, the rows may also be put in an order that is cheaper to read or mixes
+        better.
+        """
+        return self
+
+    def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
+        """Repartition for a scan of all the rows, into partitions of about `size` bytes."""
+        return self.repartition(max(int(size / self.row_bytes), 1))
+
+    def in_source_order(self) -> Reader:
+        """Return a reader of the same rows, with any reordering of a source's rows undone."""
+        return self
+
+    def for_epoch(self, epoch: int) -> Reader:
+        """Return the reader of that epoch's rows, which is this one unless it `is_redrawn`."""
+        if not self.is_redrawn:
+            return self
+        return self._rebuild_on([parent.for_epoch(epoch) for parent in self.parents])
+
+    def for_pass(self, settings: PassSettings) -> Reader:
+        """Return the reader that one pass uses. It may keep data between reads while it lives."""
+        reader = self._with_parents(parent.for_pass(settings) for parent in self.parents)
+        reader._demand = settings.demand
+        return reader
+
+    def fuse(self, step: TransformStep) -> Reader | None:
+        """Return a reader that applies `step` as it decodes, or None if that would save nothing.
+
+        The result is fit only to be read from: `MappedReader` answers everything else.
+        """
+        return None
+
+    # Identity
+
+    @abstractmethod
+    def state_fingerprint(self) -> Iterable[bytes]:
+        """Return bytes that tell this reader's rows from other rows over the same parents.
+
+        Stored states hold a digest of them, so they must be the same in every release.
+        """
+
+    def quick_fingerprint(self) -> Iterable[bytes]:
+        """Return a fingerprint that costs nothing per row. States from version 2 on use it."""
+        return self.state_fingerprint()
+
     def digest_of_data(self, quick: bool = False) -> str:
-        """The same for the same rows, wherever they are kept."""
-        own = self.quick_fingerprint() if quick else self.state_fingerprint()
-        return digest([*own, *(parent.digest_of_data(quick).encode() for parent in self.parents)])
-
-    def selected_columns(self) -> list[SelectedColumn] | None:
-        """How its columns are loaded from the source. None if they are changed after that."""
-        first, *others = [parent.selected_columns() for parent in self.parents] or [None]
-        if first is None or any(repr(other) != repr(first) for other in others):  # NaN is a fill
-            return None
-        return [column for column in first if column.batch_name in self.schema]
-
-    def table_versions(self) -> list[tuple[str, int]]:
-        """The format and version of each Delta or Iceberg table that the rows come from."""
-        return [version for parent in self.parents for version in parent.table_versions()]
+        """Hash the fingerprints of the whole tree. Moving the data does not change the result."""
+        fingerprint = self.quick_fingerprint() if quick else self.state_fingerprint()
+        parent_digests = (parent.digest_of_data(quick).encode() for parent in self.parents)
+        return short_digest([*fingerprint, *parent_digests])
 
     def digest_of_columns(self) -> str:
-        inputs = [parent.digest_of_columns() for parent in self.parents]
-        return digest([repr((types_of(self.schema), inputs)).encode()])
+        """Hash the columns' names and types throughout the tree, for a stored state."""
+        parent_digests = [parent.digest_of_columns() for parent in self.parents]
+        return short_digest([repr((column_types(self.schema), parent_digests)).encode()])
 
-    def cache_key_parts(self) -> Iterator[Any]:
-        """Everything that the rows depend on, for a cache's key."""
+    def cache_key_parts(self) -> Iterator[object]:
+        """Yield everything that the rows depend on, for `cache/key.py` to hash."""
         yield from self.state_fingerprint()
         for parent in self.parents:
             yield from parent.cache_key_parts()
 
-    def _set_partitions(self, rows: Sequence[int] | Array, weights: Array) -> None:
+    def selected_columns(self) -> list[SelectedColumn] | None:
+        """Return how the columns are loaded from the source, or None if they change after that."""
+        if not self.parents:
+            return None
+        first, *others = [parent.selected_columns() for parent in self.parents]
+        # They are compared by repr because a fill may be NaN, which does not equal itself.
+        if first is None or any(repr(other) != repr(first) for other in others):
+            return None
+        return [column for column in first if column.batch_name in self.schema]
+
+    def table_versions(self) -> list[tuple[str, int]]:
+        """Return the format and version of each Delta or Iceberg table that the rows come from."""
+        return [version for parent in self.parents for version in parent.table_versions()]
+
+    # For subclasses
+
+    def _set_partitions(self, rows: Sequence[int] | Array, sizes: Array) -> None:
+        """Record each partition's number of rows and its estimated size in bytes."""
         self.partition_rows = np.asarray(rows, np.int64).tolist()
         self.first_rows = np.cumsum([0, *self.partition_rows], dtype=np.int64)
-        self.partition_bytes = np.ceil(weights).astype(np.int64)
+        self.partition_bytes = np.ceil(sizes).astype(np.int64)
 
-    def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
-        """The same view of these parents, whose partitions may differ from the old ones'."""
-        return self._over(parents)
-
-    def _over(self, parents: Iterable[Reader]) -> Self:
+    def _with_parents(self, parents: Iterable[Reader]) -> Self:
+        """Return a shallow copy that has other parents, and keeps its own partitions."""
         reader = copy.copy(self)
         reader.parents = tuple(parents)
         return reader
 
+    def _rebuild_on(self, parents: Sequence[Reader]) -> Reader:
+        """Return the same view of new parents, whose partitions may differ from the old ones'.
 
-class TakingReader(Reader):
-    """A reader that only knows how to `take`, and so can be cut anywhere."""
+        A view whose partitions follow from its parents' must override this.
+        """
+        return self._with_parents(parents)
 
-    def __init__(self, schema: Schema, rows: int, row_bytes: float, *parents: Reader) -> None:
-        super().__init__(schema, *parents)
-        self.has_own_borders = not self.is_seekable
-        self._cut(rows, max(int(PIECE_BYTES / row_bytes), 1), row_bytes)
+    def _widen_if_random(self, slice_: Slice, piece_rows: int) -> Slice:
+        """Return the slice to read for `slice_`: widened to whole pieces, if the rows are random.
 
-    @abstractmethod
-    def take(self, rows: Array) -> TensorTable: ...
-
-    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
-        first = self.first_rows[slice_.partition]
-        wider = whole_pieces(self, slice_, piece_rows)
-        pieces = (self.take(first + np.arange(*each)) for each in piece_bounds(wider, piece_rows))
-        return trim_pieces(pieces, wider, slice_)
-
-    def repartition(self, rows: int, any_order: bool = False) -> Reader:
-        reader = copy.copy(self)
-        grain = rows if self.is_seekable else rows * _UNSEEKABLE_GRAIN
-        reader._cut(self.rows, grain, self.row_bytes)
-        return reader
-
-    def for_pass(self, reading: PassSettings) -> Reader:
-        reader = self._over(
-            parent.for_pass(self._reading_of(index, reading))
-            for index, parent in enumerate(self.parents)
-        )
-        reader._demand = reading.demand
-        return reader
-
-    def most_lanes(self, demand: LaneDemand) -> float:
-        return min(
-            parent.most_lanes(self._demand_of(index, demand))
-            for index, parent in enumerate(self.parents)
-        )
-
-    def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
-        return super().in_pieces(size if self.is_seekable else size // _UNSEEKABLE_GRAIN)
-
-    def project(self, names: Collection[str]) -> Reader:
-        reader = self._over(parent.project(names) for parent in self.parents)
-        reader.schema = reader.parents[0].schema
-        return reader
-
-    def _reading_of(self, parent: int, reading: PassSettings) -> PassSettings:
-        """Even in order, each piece takes up a parent's partition where the last one left it."""
-        if self.is_seekable:
-            return reading
-        share = min(_VIRTUAL_LANES / max(_UNSEEKABLE_GRAIN * len(self.partition_rows), 1), 1)
-        demand = reading.demand or LaneDemand(_VIRTUAL_LANES, share, reading.keep_bytes)
-        return reading._replace(demand=self._demand_of(parent, demand))
-
-    def _demand_of(self, parent: int, demand: LaneDemand) -> LaneDemand:
-        return demand
-
-    def _cut(self, rows: int, each: int, row_bytes: float) -> None:
-        sizes = np.diff([*range(0, rows, each), rows])
-        self._set_partitions(sizes, sizes * row_bytes)
-
-
-def piece_bounds(slice_: Slice, piece_rows: int) -> Iterator[tuple[int, int]]:
-    inner = range(slice_.start - slice_.start % piece_rows + piece_rows, slice_.stop, piece_rows)
-    return pairwise([slice_.start, *inner, slice_.stop])
-
-
-def whole_pieces(reader: Reader, slice_: Slice, piece_rows: int) -> Slice:
-    """What to read for `slice_`. Random rows repeat only if they are read in the same company.
-
-    Lanes give the same slices after any resume, so those need no widening.
-    """
-    if not reader.is_random or reader._demand:
-        return slice_
-    partition, start, stop = slice_
-    stop = min(stop + -stop % piece_rows, reader.partition_rows[partition])
-    return Slice(partition, start - start % piece_rows, stop)
-
-
-def trim_pieces(pieces: Iterator[TensorTable], read: Slice, wanted: Slice) -> Iterator[TensorTable]:
-    if read == wanted:
-        yield from pieces
-        return
-    first = read.start
-    for piece in pieces:
-        yield slice_rows(
-            piece, max(wanted.start - first, 0), min(wanted.stop - first, piece.num_rows)
-        )
-        first += piece.num_rows
-
-
-def picked(
-    pieces: Iterator[TensorTable], first_row: int, wanted: Iterable[Array]
-) -> Iterator[TensorTable]:
-    """For each array of rows, a table of them. The rows never fall, so one piece is held."""
-    start = stop = first_row
-    for rows in wanted:
-        tables = []
-        while len(rows):
-            while rows[0] >= stop:
-                piece = next(pieces)
-                start, stop = stop, stop + piece.num_rows
-            count = np.searchsorted(rows, stop)
-            tables.append(take(piece, rows[:count] - start))
-            rows = rows[count:]
-        yield concat(tables)
-
-
-def types_of(schema: Schema) -> list[Any]:
-    return [(f.name, f.dtype.name, f.shape, f.depth, f.unit) for f in schema.values()]
-
-
-def digest(parts: Iterable[Any]) -> str:
-    state = hashlib.sha256()
-    for part in parts:
-        state.update(part)
-    return state.hexdigest()[:16]
+        A random transform repeats its results only for the same piece, and a resumed pass may
+        begin inside one. Lanes give the same slices after any resume, so those need no widening.
+        """
+        if not self.is_random or self._demand:
+            return slice_
+        partition, start, stop = slice_
+        rounded_start = start // piece_rows * piece_rows
+        rounded_stop = (stop + piece_rows - 1) // piece_rows * piece_rows
+        return Slice(partition, rounded_start, min(rounded_stop, self.partition_rows[partition]))

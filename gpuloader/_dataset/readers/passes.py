@@ -17,52 +17,69 @@ from gpuloader._table.rows import select_columns, to_plain
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_TASKS_AHEAD = 64
+_TASKS_AHEAD = 64  # submitted to a cluster, beyond two for each of its threads
 
 
 def over_partitions(
     reader: Reader,
     names: Sequence[str],
     function: Callable[[Iterator[TensorTable]], Result],
-    doing: str,
+    label: str,
     client: Any = None,
 ) -> Iterator[Result]:
-    """In order, what `function` makes of each partition's pieces, which are on the host."""
+    """Call `function` on the pieces of each partition that has rows, and give the results in order.
+
+    The pieces are on the host, and have just the columns `names`. See `run_jobs` for the rest.
+    """
     reader = reader.in_pieces().project(names)
     reader.require_fills()
     expect_job(reader.work_bytes())
     partitions = [index for index, rows in enumerate(reader.partition_rows) if rows]
-    return run_jobs(partial(_of_partition, reader, names, function), partitions, doing, client)
+    return run_jobs(partial(_run_on_partition, reader, names, function), partitions, label, client)
 
 
 def run_jobs(
-    job: Callable[[Item], Result], items: Sequence[Item], doing: str, client: Any
+    job: Callable[[Item], Result], items: Sequence[Item], label: str, client: Any
 ) -> Iterator[Result]:
-    results = (
-        on_threads(job, items, cores_for_rank())
-        if client is None
-        else _on_cluster(job, items, client)
-    )
-    return with_progress(results, len(items), doing)
+    """Call `job` on each item, and give the results in order under a progress bar with `label`.
+
+    The jobs run on the cluster of a Dask `client`, or on threads if that is None.
+    """
+    if client is None:
+        results = on_threads(job, items, cores_for_rank())
+    else:
+        results = _run_on_cluster(job, items, client)
+    return with_progress(results, len(items), label)
 
 
-def _of_partition(
-    reader: Reader, names: Sequence[str], function: Callable[[Any], Result], partition: int
+def _run_on_partition(
+    reader: Reader,
+    names: Sequence[str],
+    function: Callable[[Iterator[TensorTable]], Result],
+    partition: int,
 ) -> Result:
+    start, stop = reader.first_rows[partition : partition + 2].tolist()
     with using_device(reader.device):
-        pieces = reader.span(*reader.first_rows[partition : partition + 2].tolist())
+        pieces = reader.span(start, stop)
         pieces = (to_plain(select_columns(piece, names)) for piece in pieces)
-        return function(pieces if reader.device is None else map(TensorTable._on_host, pieces))
+        if reader.device is not None:
+            pieces = map(TensorTable._on_host, pieces)
+        return function(pieces)
 
 
-def _on_cluster(job: Callable[[Item], Result], items: Iterable[Item], client: Any) -> Iterator[Any]:
+def _run_on_cluster(
+    job: Callable[[Item], Result], items: Iterable[Item], client: Any
+) -> Iterator[Result]:
     if not hasattr(client, "scatter"):
         raise TypeError(f"client must be a dask.distributed.Client, not {client!r}")
-    (sent,) = client.scatter([job], hash=False)  # once, since it carries all the footers
-    futures = (client.submit(_call, sent, item, pure=False) for item in items)
-    running, count = deque[Any](), _TASKS_AHEAD + 2 * sum(client.nthreads().values())
+    # The job is sent only once, since it carries all the footers.
+    (remote_job,) = client.scatter([job], hash=False)
+    futures = (client.submit(_call, remote_job, item, pure=False) for item in items)
+    tasks_ahead = _TASKS_AHEAD + 2 * sum(client.nthreads().values())
+    running: deque[Any] = deque()
     try:
-        yield from (future.result() for future in run_ahead(futures, running, count))
+        for future in run_ahead(futures, running, tasks_ahead):
+            yield future.result()
     finally:
         client.cancel(list(running))
 

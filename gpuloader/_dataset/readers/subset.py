@@ -8,18 +8,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 
 from gpuloader._base.workers import Background
-from gpuloader._dataset.readers.base import (
-    PassSettings,
-    Reader,
-    TakingReader,
-    digest,
-    picked,
-    piece_bounds,
-    trim_pieces,
-    whole_pieces,
-)
+from gpuloader._dataset.readers.base import Reader
+from gpuloader._dataset.readers.digests import short_digest
 from gpuloader._dataset.readers.mapped import MappedReader
-from gpuloader._dataset.readers.picks import Picks
+from gpuloader._dataset.readers.pass_settings import PassSettings
+from gpuloader._dataset.readers.pieces import piece_bounds, take_from_pieces, trim_pieces
+from gpuloader._dataset.readers.selection_vector import SelectionVector
+from gpuloader._dataset.readers.take_based import TakeBasedReader
 from gpuloader._dataset.steps import TransformStep
 from gpuloader._plan import Permutation, Slice
 from gpuloader._plan.random import derive_keys
@@ -28,106 +23,154 @@ from gpuloader._table.rows import take
 from gpuloader._table.rows.order import permuted
 
 
-def subset_of(parent: Reader, rows: Picks | range | Array) -> Reader:
-    if isinstance(parent, ReorderedReader):  # so that a shuffle can still sort the rows
-        ranks = np.arange(len(rows))
-        rows = rows[ranks] if isinstance(rows, Picks) else np.asarray(rows, np.int64)
-        return subset_of(parent.parents[0], parent.order[rows])
+def subset_of(parent: Reader, rows: SelectionVector | range | Array) -> Reader:
+    """Return a view of these rows of `parent`, in the order given."""
+    if isinstance(parent, ReorderedReader):
+        # The two views become one, so that a shuffle can still sort the rows.
+        if isinstance(rows, SelectionVector):
+            numbers = rows[np.arange(len(rows))]
+        else:
+            numbers = np.asarray(rows, np.int64)
+        return subset_of(parent.parents[0], parent.order[numbers])
+    if isinstance(rows, SelectionVector):
+        return SubsetReader(parent, rows)
     if isinstance(rows, range) and rows.step < 0:
         rows = np.arange(rows.start, rows.stop, rows.step)
     if isinstance(rows, np.ndarray) and (rows[1:] < rows[:-1]).any():
         return ReorderedReader(parent, rows)
-    return SubsetReader(parent, rows if isinstance(rows, Picks) else Picks.of(rows))
+    return SubsetReader(parent, SelectionVector.of(rows))
 
 
-def _beneath_maps(parent: Reader, picks: Picks) -> Reader | None:
-    """The same subset, taken before the maps, if an order lies beneath those."""
+def _push_beneath_maps(parent: Reader, selection: SelectionVector) -> Reader | None:
+    """Return the same subset, taken before any maps, or None if no reordering is beneath them."""
+    if isinstance(parent, ReorderedReader):
+        return subset_of(parent, selection)
     if isinstance(parent, MappedReader):
-        inner = _beneath_maps(parent.parents[0], picks)
-        return inner and parent._rebuilt([inner])
-    return subset_of(parent, picks) if isinstance(parent, ReorderedReader) else None
+        subset = _push_beneath_maps(parent.parents[0], selection)
+        if subset is not None:
+            return parent._rebuild_on([subset])
+    return None
 
 
 class SubsetReader(Reader):
-    """Rows in their parent's order. A partition is what is picked from one of the parent's.
+    """A view of selected rows, in their parent's order.
 
-    With `any_order`, repeats that would swell a partition are dealt over several instead, so that
-    a shuffle can spread them over the epoch.
+    A partition is the rows that are selected from one of the parent's. Repeats can make that far
+    larger than the parent's. With `any_order` it is then split into several, which take its
+    entries in turn, so that a shuffle can spread the repeats over the epoch.
+
+    Row `i` of partition `p` is the selection's entry `_first_entries[p] + i * _strides[p]`, which
+    lies in the parent's partition `_parent_partitions[p]`.
     """
 
-    def __init__(self, parent: Reader, picks: Picks, any_order: bool = False) -> None:
+    def __init__(self, parent: Reader, selection: SelectionVector, any_order: bool = False) -> None:
         super().__init__(parent.schema, parent)
-        self.is_row_major, self._picks = parent.is_row_major, picks
-        self.fills_blocks, self.is_in_memory = parent.fills_blocks, parent.is_in_memory
-        self.decoded_share, self.held_share = parent.decoded_share, parent.held_share
-        below = picks.count_below(parent.first_rows)
-        counts, sizes = np.diff(below), np.maximum(parent.partition_rows, 1)
-        hands = np.maximum((counts + sizes // 2) // sizes * any_order, 1)
-        self._sources = np.repeat(np.arange(len(hands)), hands)
-        turns = np.arange(len(self._sources)) - np.repeat(np.cumsum(hands) - hands, hands)
-        self._first_ranks, self._steps = below[self._sources] + turns, hands[self._sources]
-        rows = -(-(counts[self._sources] - turns) // self._steps)
-        self._set_partitions(rows, rows * (parent.partition_bytes / sizes)[self._sources])
+        self._picks = selection
+        self.is_in_memory = parent.is_in_memory
+        self.is_row_major = parent.is_row_major
+        self.fills_blocks = parent.fills_blocks
+        self.decoded_share = parent.decoded_share
+        self.held_share = parent.held_share
+
+        # These have an item for each of the parent's partitions.
+        entries_before = selection.count_below(parent.first_rows)
+        entries = np.diff(entries_before)
+        parent_rows = np.maximum(parent.partition_rows, 1)
+        row_bytes = parent.partition_bytes / parent_rows
+        if any_order:
+            nearest_multiples = (entries + parent_rows // 2) // parent_rows
+            splits = np.maximum(nearest_multiples, 1)
+        else:
+            splits = np.ones(len(entries), np.int64)
+        splits_before = np.cumsum(splits) - splits
+
+        # These have an item for each of this reader's.
+        origins = np.repeat(np.arange(len(splits)), splits)
+        turns = np.arange(len(origins)) - splits_before[origins]
+        strides = splits[origins]
+        rows = (entries[origins] - turns + strides - 1) // strides
+        self._parent_partitions = origins
+        self._first_entries = entries_before[origins] + turns
+        self._strides = strides
+        self._set_partitions(rows, rows * row_bytes[origins])
 
     def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
-        parent, partition = self.parents[0], int(self._sources[slice_.partition])
-        first, step = self._first_ranks[slice_.partition], self._steps[slice_.partition]
-        wider = whole_pieces(self, slice_, piece_rows)
-        wanted = (
-            self._picks[first + step * np.arange(*cut)] for cut in piece_bounds(wider, piece_rows)
+        parent = self.parents[0]
+        widened = self._widen_if_random(slice_, piece_rows)
+        row_arrays = (
+            self._parent_rows(slice_.partition, np.arange(start, stop))
+            for start, stop in piece_bounds(widened, piece_rows)
         )
         if self.is_seekable:
-            return trim_pieces(map(parent.take, wanted), wider, slice_)
-        begins = parent.first_rows[partition]
-        start, last = self._picks[first + step * np.array([wider.start, wider.stop - 1])] - begins
-        pieces = parent.read(Slice(partition, int(start), int(last) + 1), piece_rows, background)
-        return trim_pieces(picked(pieces, begins + start, wanted), wider, slice_)
+            return trim_pieces(map(parent.take, row_arrays), widened, slice_)
+        parent_slice = self._tight_parent_slice(widened)
+        first_row = parent.first_rows[parent_slice.partition] + parent_slice.start
+        parent_pieces = parent.read(parent_slice, piece_rows, background)
+        return trim_pieces(take_from_pieces(parent_pieces, first_row, row_arrays), widened, slice_)
 
     def best_piece_rows(self, partition: int, allowed: int) -> int:
-        return self.parents[0].best_piece_rows(int(self._sources[partition]), allowed)
+        return self.parents[0].best_piece_rows(int(self._parent_partitions[partition]), allowed)
 
     def bytes_among_many(self, slice_: Slice) -> float:
-        parent, partition = self.parents[0], int(self._sources[slice_.partition])
-        own_rows, rows = self.partition_rows[slice_.partition], parent.partition_rows[partition]
-        share = (slice_.stop - slice_.start) / own_rows if self._demand else 1
-        alike = Slice(partition, 0, math.ceil(share * rows))
-        return parent.bytes_among_many(alike) * max(own_rows / rows, 1)
+        parent = self.parents[0]
+        parent_partition = int(self._parent_partitions[slice_.partition])
+        parent_rows = parent.partition_rows[parent_partition]
+        selected_rows = self.partition_rows[slice_.partition]
+        # Without lanes, assume that all of the parent's partition is decoded.
+        share = (slice_.stop - slice_.start) / selected_rows if self._demand else 1
+        similar_slice = Slice(parent_partition, 0, math.ceil(share * parent_rows))
+        growth_by_repeats = max(selected_rows / parent_rows, 1)
+        return parent.bytes_among_many(similar_slice) * growth_by_repeats
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
-        inner = list(map(self._around, slices))
+        parent = self.parents[0]
+        parent_slices = list(map(self._quick_parent_slice, slices))
 
-        def pick(table: TensorTable) -> TensorTable:
-            wanted, rows_before = [], 0
-            for (partition, start, stop), around in zip(slices, inner, strict=True):
-                rows = self._rows_at(partition, np.arange(start, stop))
-                wanted.append(rows - around.start + rows_before)
-                rows_before += around.stop - around.start
-            return take(table, np.concatenate(wanted))
+        def take_selected(table: TensorTable) -> TensorTable:
+            row_arrays = []
+            table_start = 0  # where the table has this parent slice
+            for (partition, start, stop), parent_slice in zip(slices, parent_slices, strict=True):
+                rows = self._parent_rows(partition, np.arange(start, stop))
+                first_row = parent.first_rows[parent_slice.partition] + parent_slice.start
+                row_arrays.append(rows - first_row + table_start)
+                table_start += parent_slice.stop - parent_slice.start
+            return take(table, np.concatenate(row_arrays))
 
-        return map(pick, self.parents[0].read_many(inner, background))
+        return map(take_selected, parent.read_many(parent_slices, background))
 
-    def _around(self, slice_: Slice) -> Slice:
-        """A slice of the parent that has these rows."""
+    def _quick_parent_slice(self, slice_: Slice) -> Slice:
+        """Return a slice of the parent that has these rows, and perhaps more at either end.
+
+        This runs on the training thread, which should not have to draw every row.
+        """
         partition, start, stop = slice_
-        source = int(self._sources[partition])
-        # This runs on the training thread, which should not have to draw every row.
-        if self._picks.is_drawn and stop - start == self.partition_rows[partition]:
-            return Slice(source, 0, self.parents[0].partition_rows[source])
-        first, last = self._rows_at(partition, np.array([start, stop - 1])).tolist()
-        return Slice(source, first, last + 1)
+        if self._picks.is_lazy and stop - start == self.partition_rows[partition]:
+            parent_partition = int(self._parent_partitions[partition])
+            return Slice(parent_partition, 0, self.parents[0].partition_rows[parent_partition])
+        return self._tight_parent_slice(slice_)
 
-    def _rows_at(self, partition: int, places: Array) -> Array:
-        """Counted from the start of the parent's partition."""
-        ranks = self._first_ranks[partition] + self._steps[partition] * places
-        return self._picks[ranks] - self.parents[0].first_rows[self._sources[partition]]
+    def _tight_parent_slice(self, slice_: Slice) -> Slice:
+        """Return the slice of the parent from the first of these rows to the last."""
+        partition, start, stop = slice_
+        parent_partition = int(self._parent_partitions[partition])
+        ends = self._parent_rows(partition, np.array([start, stop - 1]))
+        first, last = (ends - self.parents[0].first_rows[parent_partition]).tolist()
+        return Slice(parent_partition, first, last + 1)
+
+    def _parent_rows(self, partition: int, rows: Array) -> Array:
+        """Return the parent's numbers for these rows of one of this reader's partitions."""
+        return self._picks[self._first_entries[partition] + self._strides[partition] * rows]
 
     def fuse(self, step: TransformStep) -> Reader | None:
         # A value that has no id must not be an error in a row that is left out.
-        parent = self.parents[0].fuse(step) if step.id_map and not step.id_map.may_fail else None
+        if step.id_map is None or step.id_map.may_fail:
+            return None
+        parent = self.parents[0].fuse(step)
         if parent is None:
             return None
-        reader = self._over([parent])
-        reader.schema, reader.decoded_share = parent.schema, parent.decoded_share
+        reader = self._with_parents([parent])
+        reader.schema = parent.schema
+        reader.decoded_share = parent.decoded_share
         return reader
 
     def take(self, rows: Array) -> TensorTable:
@@ -137,19 +180,19 @@ class SubsetReader(Reader):
         return self.parents[0].take_block(self._picks[rows])
 
     def describe(self, partition: int) -> str:
-        return self.parents[0].describe(int(self._sources[partition]))
+        return self.parents[0].describe(int(self._parent_partitions[partition]))
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         parent = self.parents[0]
-        inner = parent.repartition(rows * max(parent.rows // max(self.rows, 1), 1))
-        return SubsetReader(inner, self._picks, any_order)
+        parent_rows_per_row = max(parent.rows // max(self.rows, 1), 1)
+        return SubsetReader(parent.repartition(rows * parent_rows_per_row), self._picks, any_order)
 
     def in_source_order(self) -> Reader:
-        reader = _beneath_maps(self.parents[0], self._picks)
-        return reader.in_source_order() if reader else self
+        reader = _push_beneath_maps(self.parents[0], self._picks)
+        return self if reader is None else reader.in_source_order()
 
     def project(self, names: Collection[str]) -> Reader:
-        reader = self._over([self.parents[0].project(names)])
+        reader = self._with_parents([self.parents[0].project(names)])
         reader.schema = reader.parents[0].schema
         return reader
 
@@ -159,11 +202,13 @@ class SubsetReader(Reader):
     def quick_fingerprint(self) -> Iterable[bytes]:
         return [b"subset", self._picks.quick_digest]
 
-    def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
+    def _rebuild_on(self, parents: Sequence[Reader]) -> Reader:
         return SubsetReader(parents[0], self._picks)
 
 
-class ReorderedReader(TakingReader):
+class ReorderedReader(TakeBasedReader):
+    """A view of the parent's rows `order`, which are not sorted and may repeat."""
+
     def __init__(self, parent: Reader, order: Array) -> None:
         super().__init__(parent.schema, len(order), parent.row_bytes, parent)
         self.order = order
@@ -173,47 +218,54 @@ class ReorderedReader(TakingReader):
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         if any_order:
-            return self._sorted().repartition(rows, True)
+            return self._sorted_subset().repartition(rows, any_order=True)
         return super().repartition(rows)
 
     def in_source_order(self) -> Reader:
-        return self._sorted().in_source_order()
+        return self._sorted_subset().in_source_order()
 
-    def _sorted(self) -> Reader:
-        return SubsetReader(self.parents[0], Picks.of(np.sort(self.order)))
+    def _sorted_subset(self) -> Reader:
+        return SubsetReader(self.parents[0], SelectionVector.of(np.sort(self.order)))
 
     def state_fingerprint(self) -> Iterable[bytes]:
-        return [b"reordered", digest([self.order]).encode()]
+        return [b"reordered", short_digest([self.order]).encode()]
 
 
-class PermutedReader(TakingReader):
-    """A true permutation, drawn anew for each pass."""
+class PermutedReader(TakeBasedReader):
+    """The view behind `shuffle="global"`: a permutation of all the rows, new for each pass."""
 
-    _order: Permutation
+    _permutation: Permutation  # set by `for_pass`
 
     def __init__(self, parent: Reader) -> None:
         super().__init__(parent.schema, parent.rows, parent.row_bytes, parent)
-        self.is_row_major, self.fills_blocks = parent.is_row_major, parent.fills_blocks
         self.is_in_memory = parent.is_in_memory
+        self.is_row_major = parent.is_row_major
+        self.fills_blocks = parent.fills_blocks
 
-    def for_pass(self, reading: PassSettings) -> Reader:
-        reader = self._over([self.parents[0].for_pass(reading)])
-        reader._order = Permutation(self.rows, derive_keys(reading.seed, reading.epoch, "global"))
+    def for_pass(self, settings: PassSettings) -> Reader:
+        reader = self._with_parents([self.parents[0].for_pass(settings)])
+        keys = derive_keys(settings.seed, settings.epoch, "global")
+        reader._permutation = Permutation(self.rows, keys)
         return reader
 
-    def _rebuilt(self, parents: Sequence[Reader]) -> Reader:
+    def _rebuild_on(self, parents: Sequence[Reader]) -> Reader:
         return PermutedReader(parents[0])
 
     def take(self, rows: Array) -> TensorTable:
-        """Only `read` calls it, and so the rows are consecutive."""
-        return self.parents[0].take(self._at(range(rows[0], rows[-1] + 1)).astype(np.int64))
+        """Return these rows, which must be consecutive. Only `read` calls this."""
+        parent_rows = self._parent_rows(range(rows[0], rows[-1] + 1))
+        return self.parents[0].take(parent_rows.astype(np.int64))
 
-    def block(self, stretches: Iterable[range]) -> TensorTable:
-        """If it `fills_blocks`: those positions, in one copy where reading pieces takes two."""
-        return self.parents[0].take_block(np.concatenate(list(map(self._at, stretches))))
+    def block(self, ranges: Iterable[range]) -> TensorTable:
+        """Return these ranges of rows as a block, in one copy where reading pieces takes two.
 
-    def _at(self, positions: range) -> Array:
-        return permuted(self._order, positions.start, len(positions))
+        It needs `fills_blocks`.
+        """
+        parent_rows = np.concatenate(list(map(self._parent_rows, ranges)))
+        return self.parents[0].take_block(parent_rows)
+
+    def _parent_rows(self, rows: range) -> Array:
+        return permuted(self._permutation, rows.start, len(rows))
 
     def state_fingerprint(self) -> Iterable[bytes]:
         return [b"permuted"]

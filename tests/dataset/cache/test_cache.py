@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pytest
 
 from gpuloader import CacheStore, DataError, Dataset, Loader
-from gpuloader._dataset.cache import making
+from gpuloader._dataset.cache import building
 from gpuloader.transforms import Hash, Pad
 from tests.helpers import (
     Counting,
@@ -40,7 +40,7 @@ class Dictionary(CacheStore):
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(making, "_PART_BYTES", 3000)
+    monkeypatch.setattr(building, "_PART_BYTES", 3000)
 
 
 def parts_in(folder):

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._dataset.cache import making
+from gpuloader._dataset.cache import building
 from tests.helpers import Counting, column_of, run_script, run_together, write
 from tests.oracle import loaded_columns
 
 BUILD = """
     import os, resource, signal, sys, time
     from gpuloader import Dataset
-    from gpuloader._dataset.cache import making
+    from gpuloader._dataset.cache import building
     from tests.helpers import Counting
 
-    making._PART_BYTES, folder, trouble = 3000, sys.argv[1], sys.argv[2]
+    building._PART_BYTES, folder, trouble = 3000, sys.argv[1], sys.argv[2]
 
     class Troubled(Counting):
         def describe(self, partition=None):
@@ -44,7 +44,7 @@ BUILD = """
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(making, "_PART_BYTES", 3000)
+    monkeypatch.setattr(building, "_PART_BYTES", 3000)
 
 
 def names_in(folder):
