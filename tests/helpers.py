@@ -18,6 +18,8 @@ from gpuloader import Loader, Source
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
+# Earlier versions can neither write nor read a null in the place of a fixed-size list.
+ARROW_TAKES_NULL_FIXED_LISTS = int(pa.__version__.partition(".")[0]) >= 27
 NUMBERS = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 NUMBERS += ["float16", "float32", "float64"]
 
@@ -67,9 +69,23 @@ def write_randomly(rng, table, folder):
     return folder
 
 
+def skip_unless_arrow_takes_null_fixed_lists(*arrays):
+    """With arrays, only if one of them has such a null."""
+    is_needed = not arrays or any(
+        pa.types.is_fixed_size_list(array.type) and array.null_count for array in arrays
+    )
+    if is_needed and not ARROW_TAKES_NULL_FIXED_LISTS:
+        import pytest
+
+        pytest.skip("this pyarrow cannot store a null fixed-size list in Parquet")
+
+
 def write(path, columns, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.table(columns), path, **options)
+    table = pa.table(columns)
+    if table.columns:
+        skip_unless_arrow_takes_null_fixed_lists(*table.columns)
+    pq.write_table(table, path, **options)
     return path
 
 

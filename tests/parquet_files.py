@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.helpers import NUMBERS, random_numbers
+from tests.helpers import ARROW_TAKES_NULL_FIXED_LISTS, NUMBERS, random_numbers
 
 LEAVES = [*NUMBERS, "string", "binary", "uuid", "timestamp"]
 # From the outside in. A number is a list of that fixed size.
@@ -54,6 +54,7 @@ def random_array(rng, count, kind, nesting):
     )
     if isinstance(outer, int):
         nulls &= not inner  # Arrow fills in for a null around further fixed sizes
+        nulls &= ARROW_TAKES_NULL_FIXED_LISTS
         array = pa.FixedSizeListArray.from_arrays(
             items, type=pa.list_(field, outer), mask=pa.array(nulls)
         )

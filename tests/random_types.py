@@ -5,6 +5,8 @@ import random
 
 import pyarrow as pa
 
+from tests.helpers import ARROW_TAKES_NULL_FIXED_LISTS
+
 WORDS = ["", "a", "bc", "naïve ☃", "zero\0inside\0", "long " * 30]
 LEAVES = {
     pa.bool_(): lambda r: r.random() < 0.5,
@@ -38,7 +40,7 @@ def random_type(r, depth=3):
     return {
         "list": lambda: pa.list_(inner),
         "large": lambda: pa.large_list(inner),
-        "fixed": lambda: pa.list_(inner, 2),
+        "fixed": lambda: pa.list_(inner, 2 if ARROW_TAKES_NULL_FIXED_LISTS else -1),
         "struct": lambda: pa.struct({"a": inner, "b": random_type(r, depth - 1)}),
         "map": lambda: pa.map_(pa.string(), inner),
     }[form]()

@@ -121,6 +121,20 @@ def leaves_in(schema: Iterable[pa.Field]) -> list[Leaf]:
     return [leaf for column in schema for leaf in leaves_of(column.name, column.type)]
 
 
+def find_map_steps(arrow_type: pa.DataType, path: Path) -> list[int]:
+    """Return the positions in a column's `path` where "key" or "value" leads into a map.
+
+    A struct may have fields with those names too, so the path alone does not tell.
+    """
+    steps = []
+    node = Leaf(path[:1], (), arrow_type)
+    while on_path := [c for c in _children_of(node) if c.path == path[: len(c.path)]]:
+        if isinstance(node.type, pa.MapType):
+            steps.append(len(node.path))
+        node = on_path[0]
+    return steps
+
+
 def _children_of(node: Leaf) -> list[Leaf]:
     """Unwrap one layer of a nested or encoded type. A true leaf has no children."""
     path, levels, arrow_type, separable, nullable = node

@@ -145,6 +145,7 @@ def _map_dict(convert: _Convert, values: Mapping[str, Any]) -> dict[str, Any]:
 def _encode_input(column: SelectedColumn, encode: _Convert) -> dict[str, Any]:
     return {
         "path": column.path,
+        "map_steps": column.map_steps,
         "field": encode(column.field),
         "name": column.batch_name,
         "fill": encode(column.fill),
@@ -163,6 +164,7 @@ def _decode_input(stored: Mapping[str, Any], decode: _Convert) -> SelectedColumn
         is_masked=stored["null_masks"],
         stored=decode(stored["before_dense"]),
         is_cast=stored["cast"],
+        map_steps=tuple(stored["map_steps"]),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,19 +19,7 @@ from gpuloader._table.devices import to_device
 _FEW_ROWS = 32  # up to so many, checking each value in Python is quicker than calling Arrow
 _MAP_ENTRY = "key", "value"
 _LARGE_STRING = pa.large_string()
-_SCALARS = (str, bytes, int, float, np.generic)
 _CONVERSION_ERRORS = (pa.ArrowException, TypeError, OverflowError, UnicodeError)
-
-
-class _PathStep(NamedTuple):
-    """One name on the way from a source's column to a leaf.
-
-    A path does not tell a map from a struct. So the parent `may_be_map` if all the fields that are
-    loaded from it are called "key" or "value".
-    """
-
-    name: str
-    may_be_map: bool
 
 
 class RequestReader:
@@ -40,7 +28,6 @@ class RequestReader:
     def __init__(self, inputs: list[SelectedColumn]) -> None:
         self._inputs = [(column, _ScalarFastPath.for_column(column)) for column in inputs]
         self._source_names = dict.fromkeys(column.path[0] for column in inputs)
-        self._steps_by_path = _steps_by_path([column.path for column in inputs])
 
     def read(self, request: Mapping[str, Any]) -> tuple[TensorTable, list[SelectedColumn]]:
         """Return the request as a table, and those of the inputs that it has."""
@@ -54,8 +41,7 @@ class RequestReader:
             values = request[path[0]]
             array = fast_path.convert(values) if fast_path else None
             if array is None:
-                steps = self._steps_by_path.get(path, [])
-                columns.update(_read_column(column, path, steps, values))
+                columns.update(_read_column(column, path, values))
             else:
                 columns[column.batch_name] = array
         if not present:
@@ -151,32 +137,14 @@ def read_with_inferred_types(
     return TensorTable._unchecked(columns, table.num_rows), inputs
 
 
-def _steps_by_path(paths: list[Path]) -> dict[Path, list[_PathStep]]:
-    """Return the steps of each path, after the column's name that it begins with."""
-    struct_paths = set()
-    for path in paths:
-        for index in range(1, len(path)):
-            if path[index] not in _MAP_ENTRY:
-                struct_paths.add(path[:index])
-    steps_by_path = {}
-    for path in paths:
-        steps_by_path[path] = [
-            _PathStep(path[index], may_be_map=path[:index] not in struct_paths)
-            for index in range(1, len(path))
-        ]
-    return steps_by_path
-
-
-def _read_column(
-    column: SelectedColumn, path: Path, steps: list[_PathStep], values: Any
-) -> dict[str, Column]:
+def _read_column(column: SelectedColumn, path: Path, values: Any) -> dict[str, Column]:
     """Convert one column of a request. Return it and its null masks, by their names in a batch."""
     name = path[0]
     field = column.field
-    if type(values) is list and steps:
+    if type(values) is list and len(path) > 1:
         # Arrow cannot infer a map's type from Python values, so the leaf is picked out first.
         levels = field.depth + len(field.shape)
-        values = [_extract_leaf(value, steps, levels, name) for value in values]
+        values = [_extract_leaf(value, column, 1, levels) for value in values]
         path = (name,)
     data = _as_arrow(name, values, field)
     is_dense = column.stored is not None
@@ -185,25 +153,26 @@ def _read_column(
     return dict(zip(batch_names, map(_copy_to_host, [loaded, *masks]), strict=True))
 
 
-def _extract_leaf(value: Any, steps: list[_PathStep], levels: int, column: str) -> Any:
-    """Follow `steps` through structs and maps, keeping up to `levels` lists around the leaf.
+def _extract_leaf(value: Any, column: SelectedColumn, step: int, levels: int) -> Any:
+    """Follow the column's path from position `step`, keeping up to `levels` lists around the leaf.
 
     A struct is a dict. A map is a dict too, or a list of `(key, value)` tuples.
     """
-    if value is None or not steps:
+    if value is None or step == len(column.path):
         return value
-    name, may_be_map = steps[0]
-    if isinstance(value, Mapping):
-        # If the leaf needs more lists, a struct would have them in its field. A map gives one.
-        is_map = may_be_map and levels and (name not in value or isinstance(value[name], _SCALARS))
-        if not is_map:
-            return _extract_leaf(value.get(name), steps[1:], levels, column)
-        value = list(value.items())
-    if may_be_map and isinstance(value, tuple) and len(value) == 2:
-        return _extract_leaf(value[_MAP_ENTRY.index(name)], steps[1:], levels, column)
+    name = column.path[step]
+    if step in column.map_steps:
+        if isinstance(value, Mapping):
+            value = list(value.items())
+        elif isinstance(value, tuple) and len(value) == 2:
+            return _extract_leaf(value[_MAP_ENTRY.index(name)], column, step + 1, levels)
+    elif isinstance(value, Mapping):
+        return _extract_leaf(value.get(name), column, step + 1, levels)
     if not (levels and isinstance(value, list | tuple | np.ndarray)):
-        raise DataError(f"column {column!r} has {value!r:.60}, not a dict with the key {name!r}")
-    return [_extract_leaf(item, steps, levels - 1, column) for item in value]
+        raise DataError(
+            f"column {column.path[0]!r} has {value!r:.60}, not a dict with the key {name!r}"
+        )
+    return [_extract_leaf(item, column, step, levels - 1) for item in value]
 
 
 def _as_arrow(name: str, values: Any, field: Field) -> Any:

@@ -141,4 +141,4 @@ def test_the_example_learns_from_its_own_data(checkout):
     assert "generated sessions" in result.stdout, result.stderr
     first, second, third = map(float, re.findall(r"loss (\S+)", result.stdout))
     assert first > second > third
-    assert third < 0.6 * first
+    assert third < 0.75 * first

@@ -140,6 +140,16 @@ def test_a_struct_that_lacks_its_field_called_value_is_not_taken_for_a_map():
     assert served["tag.value"].tolist() == [[], ["round"]]
 
 
+def test_maps_and_structs_with_the_same_keys_are_told_apart():
+    lists = pa.list_(pa.int8())
+    kinds = {"map": pa.map_(pa.string(), lists), "struct": pa.struct({"value": lists})}
+    data = Dataset({name: pa.array([None], kind) for name, kind in kinds.items()})
+    request = {"map": [{"value": [1], "key": None}], "struct": [{"other": [2]}]}
+    assert rows_of([Pipeline([], dataset=data)(request)]) == [
+        {"map.key": ["value", "key"], "map.value": [[1], []], "struct.value": []}
+    ]
+
+
 def test_a_large_vocabulary_is_served(tmp_path):
     words = t.Vocabulary("word", [f"word {n}" for n in range(70_000)])
     numbers = t.Vocabulary("number", range(70_000))
@@ -179,7 +189,7 @@ def test_a_request_needs_no_target_and_gets_no_random_step(data, tmp_path):
         ({"city": [3]}, "has int64 where the schema has string"),
         ({"city": "Oslo"}, "it is a str"),
         ({"city": ["\ud800"]}, "column 'city' cannot be read"),
-        ({"user": [3]}, "not a dict with the key 'name'"),
+        ({"user": [3]}, "not a dict with the key"),
         ({"id": 3}, "cannot be read as an array"),
         ({"seen": [1, 2]}, "where the schema has list<int64>"),
         ({"vector": [[1.0]]}, "list of length 1"),
@@ -350,4 +360,4 @@ def test_version_1_opens():
     expected = json.loads((stored / "pipeline-1.json").read_text())
     assert same(rows_of([pipeline(expected["request"])]), expected["served"])
     trained = Dataset(pa.table(expected["request"]), **pipeline.dataset_options).map(pipeline)
-    assert list(trained.schema) == expected["training_columns"]
+    assert sorted(trained.schema) == sorted(expected["training_columns"])

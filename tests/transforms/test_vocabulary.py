@@ -63,6 +63,7 @@ def test_nothing_to_count():
 
 
 def test_a_cluster_gives_the_same(tmp_path):
+    pytest.importorskip("distributed")
     _, dataset = sessions(tmp_path)
     with local_cluster() as client:
         theirs = Vocabulary.fit(dataset, "history", client=client)

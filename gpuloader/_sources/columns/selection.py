@@ -28,6 +28,7 @@ from gpuloader._table import Field, Item, Path
 from gpuloader._table.arrow import ColumnWithMasks, column_from_arrow
 from gpuloader._table.casting import as_item
 from gpuloader._table.dataframes import is_pandas_index
+from gpuloader._table.leaves import find_map_steps
 from gpuloader._table.schema import level_name
 
 
@@ -45,6 +46,7 @@ class SelectedColumn:
         is_vector: Whether it is a Spark vector that `dense=` names. `path` then leads to a struct,
             whose fields are the real leaves.
         is_cast: Whether `dtypes=` names it.
+        map_steps: The positions in `path` that lead into a map, and not into a struct.
     """
 
     path: Path
@@ -55,6 +57,7 @@ class SelectedColumn:
     stored: Field | None = None
     is_vector: bool = False
     is_cast: bool = False
+    map_steps: tuple[int, ...] = ()
 
     @property
     def refuses_null_lists(self) -> bool:
@@ -293,9 +296,20 @@ def _select(
             fill=fills.value_for(path, field),
             is_masked=null_masks is True or path in masked_leaves,
             is_cast=path in casts,
+            map_steps=_map_steps_in(source, path),
         )
         selected.append(column)
     return selected
+
+
+def _map_steps_in(source: BaseSource, path: Path) -> tuple[int, ...]:
+    if {"key", "value"}.isdisjoint(path[1:]):
+        return ()
+    steps = set()
+    for schema in source.schemas().values():
+        for index in schema.get_all_field_indices(path[0]):
+            steps.update(find_map_steps(schema.field(index).type, path))
+    return tuple(sorted(steps))
 
 
 def _with_metadata(field: Field, path: Path, source: BaseSource) -> Field:

@@ -88,9 +88,12 @@ class RowGroup:
                 raise
             name = self._find_undecodable_column()
             column = "" if name is None else f"column {name!r} of "
+            remedy = "restore or rewrite the file, or leave it out"
+            if "Expected all lists to be of size" in str(error):
+                remedy = "if a fixed-size list is null there, upgrade pyarrow to version 27"
             raise UnreadableError(
                 f"{self._file.name}: {column}row group {self._index} cannot be decoded "
-                f"({one_line(error)}); restore or rewrite the file, or leave it out"
+                f"({one_line(error)}); {remedy}"
             ) from None
 
     def _find_undecodable_column(self) -> str | None:

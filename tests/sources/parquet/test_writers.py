@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from tests.helpers import SHARED_DATA, column_of, write
+from tests.helpers import SHARED_DATA, column_of, skip_unless_arrow_takes_null_fixed_lists, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 from tests.random_types import table_of_any_types
 
@@ -83,6 +83,7 @@ def test_duckdb(tmp_path):
 
 
 def test_polars(tmp_path):
+    skip_unless_arrow_takes_null_fixed_lists()
     frame = pl.DataFrame(
         {
             "n": pl.Series([1, None, 3], dtype=pl.UInt32),

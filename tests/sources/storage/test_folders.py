@@ -113,6 +113,7 @@ def test_many_files_open_with_a_bar_and_few_descriptors(tmp_path):
         (tmp_path / f"{index}.parquet").write_bytes(content)
     script = """
         import resource, sys, gpuloader, pyarrow.compute as pc
+        sys.stderr.isatty = lambda: True
         gpuloader.Loader({"id": [1]}, 1).peek()
         resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20))
         data = gpuloader.Dataset(sys.argv[1], filter=pc.field("id") > 0)
