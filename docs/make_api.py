@@ -1,4 +1,4 @@
-"""Writes `reference/api.md` from the docstrings: `python -m docs.make_api`. It needs the test extras."""
+"""Writes the API page from the docstrings: `python -m docs.make_api`. It needs the test extras."""
 
 from __future__ import annotations
 
