@@ -1,4 +1,4 @@
-"""What makes a loader something that Keras 3 takes in `fit`, `evaluate` and `predict`.
+"""Makes a loader a data adapter, which Keras 3 takes in `fit`, `evaluate` and `predict`.
 
 Keras's public forms will not do: a generator cannot restart, a `PyDataset` needs random access, and
 on TensorFlow both pass through `tf.data`, and so through the host.
@@ -7,7 +7,7 @@ on TensorFlow both pass through `tf.data`, and so through the host.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuloader._loader.adapter import FrameworkLoader
 from gpuloader._loader.cursor import Pass
@@ -17,12 +17,19 @@ try:
 except ImportError:  # it is not public, and the TensorFlow loader must outlive a move
     DataAdapter = object
 
-__all__ = ["DataAdapter", "KerasInput", "Restarting"]
+__all__ = ["DataAdapter", "KerasInput", "RestartableBatches"]
 
 _PROBED_BATCHES = 2  # one to build the model, and one that JAX's trainer may fetch ahead
 
 
-class Restarting:
+class _Probe(NamedTuple):
+    """A pass that Keras seems to have begun only to build the model, and the batches it took."""
+
+    probed_pass: Pass
+    taken: int
+
+
+class RestartableBatches:
     """An iterable that Keras may start as often as it likes."""
 
     def __init__(self, loader: KerasInput) -> None:
@@ -33,10 +40,10 @@ class Restarting:
 
 
 class KerasInput(FrameworkLoader, DataAdapter):  # type: ignore[misc]
-    """Its methods are for Keras to call."""
+    """A loader with the methods that Keras calls on a data adapter."""
 
-    _has_fresh_iterator = False
-    _probe: tuple[Pass, int] | None = None
+    _has_fresh_iterator = False  # one that Keras has made and not yet started
+    _probe: _Probe | None = None
 
     @property
     def num_batches(self) -> int:
@@ -45,18 +52,18 @@ class KerasInput(FrameworkLoader, DataAdapter):  # type: ignore[misc]
     def on_epoch_end(self) -> None:
         # Keras calls this after building the model from a first batch too. After a real epoch, it
         # has already made the iterator for the next.
-        latest = self._cursor.latest
-        if latest and latest.taken <= _PROBED_BATCHES and not self._has_fresh_iterator:
-            self._probe = latest, latest.taken
+        current = self._cursor.current
+        if current and current.taken <= _PROBED_BATCHES and not self._has_fresh_iterator:
+            self._probe = _Probe(current, current.taken)
 
     def get_tf_dataset(self) -> Any:
-        raise _other_backend()
+        raise _wrong_backend_error()
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Any:
-        raise _other_backend()
+        raise _wrong_backend_error()
 
     def get_torch_dataloader(self) -> Any:
-        raise _other_backend()
+        raise _wrong_backend_error()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_probe": None}
@@ -66,12 +73,13 @@ class KerasInput(FrameworkLoader, DataAdapter):  # type: ignore[misc]
         return self._keras_batches()
 
     def _keras_batches(self) -> Iterator[Any]:
+        """Yields one pass. If the previous one was only a probe, it starts where that did."""
         self._has_fresh_iterator = False
-        if self._probe and self._probe[0].taken == self._probe[1]:
-            self._cursor.undo(self._probe[0])
-        self._leave_finished_epoch()
+        if self._probe and self._probe.probed_pass.taken == self._probe.taken:
+            self._cursor.undo(self._probe.probed_pass)
+        self._skip_empty_pass()
         yield from self
 
 
-def _other_backend() -> TypeError:
+def _wrong_backend_error() -> TypeError:
     return TypeError("this loader is not for Keras's backend; use gpuloader.keras.Loader")

@@ -1,4 +1,4 @@
-"""A loader as a `tf.data.Dataset`."""
+"""Presents a loader as a `tf.data.Dataset`."""
 
 from __future__ import annotations
 
@@ -18,22 +18,27 @@ _PROBED_BATCHES = 8  # a look at the first batch, and what a strategy's iterator
 
 
 def as_dataset(loader: FrameworkLoader) -> tf.data.Dataset:
+    """Returns a dataset that runs one of the loader's passes each time it is iterated.
+
+    TensorFlow starts some iterators only to look at a few batches. Those passes are undone.
+    """
     spec = _element_spec(loader)
-    alike: list[Pass] = []  # the latest passes, which all began at one place
-    starting = threading.Lock()  # a strategy's old iterator may start beside its new one
+    recent_passes: list[Pass] = []  # which all began at the same place
+    start_lock = threading.Lock()  # a strategy's old iterator may start beside its new one
 
     def batches() -> Iterator[Any]:
-        with starting:
-            if alike and all(each.taken < min(each.steps, _PROBED_BATCHES + 1) for each in alike):
-                loader._cursor.undo(alike[-1])
+        with start_lock:
+            if recent_passes and all(map(_is_probe, recent_passes)):
+                loader._cursor.undo(recent_passes[-1])
             else:
-                alike.clear()
-            loader._leave_finished_epoch()
+                recent_passes.clear()
+            loader._skip_empty_pass()
             rest = iter(loader)
-            first = list(islice(rest, 1))
-            alike.extend(filter(None, [loader._cursor.latest]))
-        while first:
-            yield first.pop()
+            first = list(islice(rest, 1))  # a pass takes its place at its first batch
+            if current := loader._cursor.current:
+                recent_passes.append(current)
+        if first:
+            yield first.pop()  # `pop`, so that the batch does not stay alive here
         yield from rest
 
     options = tf.data.Options()
@@ -43,14 +48,16 @@ def as_dataset(loader: FrameworkLoader) -> tf.data.Dataset:
     return tf.data.Dataset.from_generator(batches, output_signature=spec).with_options(options)
 
 
-class Direct(tf.data.Dataset):  # type: ignore[misc]
-    """A dataset to a distribution strategy, and to anyone else the loader's own tensors.
+class DirectDataset(tf.data.Dataset):  # type: ignore[misc]
+    """A dataset that gives the loader's own tensors when it is iterated, bypassing `tf.data`.
 
-    The dataset is made only if it is used, since that calls the user's `map` functions.
+    To a distribution strategy it is a real dataset. That is made only if it is used, since making
+    it calls the user's `map` functions.
     """
 
     def __init__(self, loader: FrameworkLoader, batches: Callable[[], Iterator[Any]]) -> None:
-        self._loader, self._batches = loader, batches
+        self._loader = loader
+        self._batches = batches
 
     @cached_property
     def _dataset(self) -> tf.data.Dataset:
@@ -75,58 +82,74 @@ class Direct(tf.data.Dataset):  # type: ignore[misc]
         return self._batches()
 
 
-def _element_spec(loader: FrameworkLoader) -> Any:
-    planner, schema = loader._planner, loader.schema
-    rows = planner.batch_size if planner.drop_last else None
-    columns = {
-        name: _specs(field, loader._layout.forms.get(name), rows) for name, field in schema.items()
-    }
-    features, targets = loader._features_and_targets(columns)
-    spec = features, targets if len(targets) > 1 else next(iter(targets.values()), None)
-    if not loader._functions:
-        return tf.nest.map_structure(lambda each: each or _spec_of(None), spec)
+def _is_probe(recent_pass: Pass) -> bool:
+    return recent_pass.taken <= _PROBED_BATCHES and recent_pass.taken < recent_pass.steps
 
-    def mapped(batch: Any) -> Any:
-        for function in loader._functions:
+
+def _element_spec(loader: FrameworkLoader) -> Any:
+    """Returns the spec of the loader's batches, after the functions of `map`."""
+    spec = _unmapped_spec(loader)
+    if not loader._map_functions:
+        return tf.nest.map_structure(lambda part: _spec_of(None) if part is None else part, spec)
+
+    def apply_maps(batch: Any) -> Any:
+        for function in loader._map_functions:
             batch = function(batch)
         return batch
 
     try:
-        traced = tf.function(mapped, autograph=False).get_concrete_function(spec)
+        traced = tf.function(apply_maps, autograph=False).get_concrete_function(spec)
         return tf.nest.map_structure(_spec_of, traced.structured_outputs)
     except Exception:  # a function that needs real values, as one with NumPy in it does
-        return tf.nest.map_structure(_of_any_size, loader.peek())
+        return tf.nest.map_structure(_spec_of_any_size, loader.peek())
 
 
-def _specs(field: Field, form: str | int | None, rows: int | None) -> dict[str, Any]:
+def _unmapped_spec(loader: FrameworkLoader) -> tuple[Any, Any]:
+    """Returns the specs of the features and of the targets, which is None if there are none."""
+    rows = loader.batch_size if loader._planner.drop_last else None
+    forms = loader._layout.forms
+    specs_by_column = {
+        name: _column_specs(field, forms.get(name), rows) for name, field in loader.schema.items()
+    }
+    features, targets = loader._separate_targets(specs_by_column)
+    if len(targets) > 1:
+        return features, targets
+    return features, next(iter(targets.values()), None)
+
+
+def _column_specs(field: Field, form: str | int | None, rows: int | None) -> dict[str, Any]:
+    """Returns the spec of each tensor that a column has in a batch. None is an unknown length."""
     dtype = tf.string if field.is_text else tf.as_dtype(field.dtype)
-    widths = [form if isinstance(form, int) else None] * field.depth
-    if form == "ragged":
-        return {field.name: tf.RaggedTensorSpec([rows, *widths, *field.shape], dtype, field.depth)}
     if form != "flat":
-        return {field.name: tf.TensorSpec([rows, *widths, *field.shape], dtype)}
-    sizes = [rows and rows + 1, *widths[1:]]
-    specs = [
-        tf.TensorSpec([None, *field.shape], dtype),
-        *(tf.TensorSpec([n], tf.int64) for n in sizes),
-    ]
-    return dict(zip(flat_names(field.name, field.depth), specs, strict=True))
+        width = form if isinstance(form, int) else None
+        shape = [rows] + [width] * field.depth + list(field.shape)
+        if form == "ragged":
+            return {field.name: tf.RaggedTensorSpec(shape, dtype, field.depth)}
+        return {field.name: tf.TensorSpec(shape, dtype)}
+
+    values_name, outer_offsets_name, *inner_offsets_names = flat_names(field.name, field.depth)
+    specs = {
+        values_name: tf.TensorSpec([None, *field.shape], dtype),
+        outer_offsets_name: tf.TensorSpec([None if rows is None else rows + 1], tf.int64),
+    }
+    for name in inner_offsets_names:
+        specs[name] = tf.TensorSpec([None], tf.int64)
+    return specs
 
 
 def _spec_of(value: Any) -> Any:
-    return (
-        tf.data.Dataset.from_tensors((0, None)).element_spec[1]
-        if value is None
-        else tf.type_spec_from_value(value)
-    )
+    if value is None:
+        # Take the spec that `tf.data` itself gives to None.
+        _, none_spec = tf.data.Dataset.from_tensors((0, None)).element_spec
+        return none_spec
+    return tf.type_spec_from_value(value)
 
 
-def _of_any_size(value: Any) -> Any:
+def _spec_of_any_size(value: Any) -> Any:
+    """Returns the value's spec, with the length of every axis unknown."""
     spec = _spec_of(value)
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec([None] * spec.shape.rank, spec.dtype, spec.ragged_rank)
-    return (
-        tf.TensorSpec([None] * spec.shape.rank, spec.dtype)
-        if isinstance(spec, tf.TensorSpec)
-        else spec
-    )
+    if isinstance(spec, tf.TensorSpec):
+        return tf.TensorSpec([None] * spec.shape.rank, spec.dtype)
+    return spec

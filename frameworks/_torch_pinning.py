@@ -1,4 +1,4 @@
-"""Host blocks in torch's pinned memory, and from there on a GPU with no help from CuPy.
+"""Copies host blocks into torch's pinned memory, and from there to a GPU without CuPy.
 
 Each dtype has its own tensor, since `torch.save` refuses views of one storage as several dtypes.
 The targets have their own too, since loops often keep them.
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,38 +24,55 @@ from gpuloader._loader.delivery import Delivery
 from gpuloader._table import Array, is_text
 
 
-class Pinning(Delivery):
-    """`targets` has the names of the targets' columns and of their arrays in a batch."""
+class _PinnedArrays(NamedTuple):
+    """Arrays of one dtype, a flat pinned tensor with their copies, and where each starts in it."""
+
+    arrays: list[Array]
+    tensor: torch.Tensor
+    starts: list[int]
+
+
+class PinnedDelivery(Delivery):
+    """Replaces a block's arrays with tensors in pinned memory.
+
+    `targets` has the names of the targets' columns, and of their arrays in a batch.
+    """
 
     calls_cuda = True
 
     def __init__(self, gpu: int, targets: Collection[str]) -> None:
-        self._gpu, self._targets = gpu, targets
+        self._gpu = gpu
+        self._targets = targets
 
     def prepare(self, block: Block, cutter: Cutter) -> Block:
         with timing("transfer"):
-            # For good: going back to a new thread's GPU 0 would make a context there.
+            # It is never set back: going back to a new thread's GPU 0 would make a context there.
             torch.cuda.set_device(self._gpu)
-            block = block._replace(bundles=[bundle.trimmed() for bundle in block.bundles])
+            block = block._replace(bundles=[bundle.trim() for bundle in block.bundles])
             groups = defaultdict(list)
             for name, array in block.arrays():
                 if not is_text(array):
-                    groups[array.dtype, name in self._targets].append(array)
-            packs = [_packed(arrays, cutter) for arrays in groups.values()]
-            placed = self._placed([pinned for pinned, _ in packs])
+                    is_target = name in self._targets
+                    groups[array.dtype, is_target].append(array)
+            pinned_groups = [_pin(arrays, cutter) for arrays in groups.values()]
+            flat_tensors = self._to_destination([group.tensor for group in pinned_groups])
 
-            tensors = {}
-            for arrays, (_, starts), whole in zip(groups.values(), packs, placed, strict=True):
-                for array, start in zip(arrays, starts, strict=True):
-                    tensors[id(array)] = whole[start : start + array.size].view(array.shape)
-            return block.with_arrays(lambda array: tensors.get(id(array), array))
+            tensors_by_id = {}
+            for group, flat in zip(pinned_groups, flat_tensors, strict=True):
+                for array, start in zip(group.arrays, group.starts, strict=True):
+                    tensors_by_id[id(array)] = flat[start : start + array.size].view(array.shape)
+            return block.map_arrays(lambda array: tensors_by_id.get(id(array), array))
 
-    def _placed(self, pinned: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _to_destination(self, pinned: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the tensors on the device where the batches are to be."""
         return pinned
 
 
-class Uploading(Pinning):
-    """The copies run on a side stream, and are complete before the loop gets the block."""
+class UploadDelivery(PinnedDelivery):
+    """Replaces a block's arrays with tensors on a GPU.
+
+    The copies run on a side stream, and are complete before the loop gets the block.
+    """
 
     def __init__(self, gpu: int, targets: Collection[str], buffer_bytes: int) -> None:
         super().__init__(gpu, targets)
@@ -68,11 +85,11 @@ class Uploading(Pinning):
             if not is_text(array):
                 array.record_stream(stream)
 
-    def _placed(self, pinned: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _to_destination(self, pinned: list[torch.Tensor]) -> list[torch.Tensor]:
         stream = _side_stream(self._gpu)
         torch.cuda.set_stream(stream)
         try:
-            copies = [each.to(stream.device, non_blocking=True) for each in pinned]
+            copies = [tensor.to(stream.device, non_blocking=True) for tensor in pinned]
         except torch.OutOfMemoryError as error:
             raise out_of_memory(self._gpu, self._buffer_bytes) from error
         copied = torch.cuda.Event(blocking=True)  # so that this thread sleeps, and does not spin
@@ -83,20 +100,21 @@ class Uploading(Pinning):
 
 @cache
 def _side_stream(gpu: int) -> Any:
-    """One for the process, since torch keeps its free memory by stream."""
+    """Returns the process's one stream for uploads, since torch keeps its free memory by stream."""
     return torch.cuda.Stream(gpu)
 
 
-def _packed(arrays: list[Array], cutter: Cutter) -> tuple[torch.Tensor, list[int]]:
-    """Arrays of one dtype in a flat pinned tensor, and where each starts in it."""
-    dtype, sizes = arrays[0].dtype, np.array([array.nbytes for array in arrays])
-    rooms = round_up(sizes, LINE)
-    places = rooms.cumsum() - rooms
+def _pin(arrays: list[Array], cutter: Cutter) -> _PinnedArrays:
+    """Copies arrays of one dtype to aligned places in one pinned tensor."""
+    dtype = arrays[0].dtype
+    array_bytes = np.array([array.nbytes for array in arrays])
+    slot_bytes = round_up(array_bytes, LINE)
+    byte_offsets = slot_bytes.cumsum() - slot_bytes
     pinned = torch.empty(
-        int(rooms.sum()) // dtype.itemsize,
+        int(slot_bytes.sum()) // dtype.itemsize,
         dtype=getattr(torch, dtype.name),
         device="cpu",
         pin_memory=True,
     )
-    cutter.copy_runs(addresses_of(arrays), pinned.data_ptr() + places, sizes)
-    return pinned, (places // dtype.itemsize).tolist()
+    cutter.copy_runs(addresses_of(arrays), pinned.data_ptr() + byte_offsets, array_bytes)
+    return _PinnedArrays(arrays, pinned, (byte_offsets // dtype.itemsize).tolist())

@@ -1,36 +1,36 @@
-"""What trainers look for on a `DataLoader`, made to work on our loader."""
+"""The samplers that trainers look for on a `DataLoader`, made to work on our loader."""
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from gpuloader._plan.state import Position
+from gpuloader._plan.state import PassStart
 
-if TYPE_CHECKING:
-    from .torch import Loader
+from ._torch_workers import WorkerAwareLoader
 
 
 class EpochSampler:
-    """Lightning announces epochs only to a loader's `sampler`."""
+    """A `sampler` for Lightning, which announces epochs only to that attribute of a loader."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: WorkerAwareLoader) -> None:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
-        loader, cursor = self._loader, self._loader._cursor
+        loader = self._loader
+        cursor = loader._cursor
         # A short loader makes several passes in one epoch of Lightning's, and its state says which.
         if cursor.loaded_trainer_epoch is None:
             loader.set_epoch(epoch)
         elif cursor.loaded_trainer_epoch != epoch:
-            cursor.move_to(Position(epoch))
-        cursor.trainer_epoch, cursor.loaded_trainer_epoch = epoch, None
+            cursor.move_to(PassStart(epoch))
+        cursor.trainer_epoch = epoch
+        cursor.loaded_trainer_epoch = None
 
-        upcoming = loader._next_pass()
-        if upcoming.steps_before + upcoming.steps > len(loader):
+        next_pass = loader._next_pass()
+        if next_pass.steps_skipped + next_pass.steps > len(loader):
             warnings.warn(
                 "Lightning counts steps itself, so at this world and batch size it will end the "
                 "epoch before all its rows have come; resume from an epoch's end to lose none",
@@ -39,7 +39,10 @@ class EpochSampler:
 
 
 class Ticket(list[int]):
-    """It stands for a batch. As a list of no rows, it passes through a dataset unchanged."""
+    """A stand-in for a batch, which `redeem` reads.
+
+    It is an empty list of row indices, so it passes through a dataset unchanged.
+    """
 
     def __init__(self, redeem: Callable[[], Any]) -> None:
         self.redeem = redeem
@@ -53,7 +56,7 @@ class TicketSampler:
     pass, and `collate_fn` redeems it. So the batches that are skipped are never read.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: WorkerAwareLoader) -> None:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
@@ -63,67 +66,20 @@ class TicketSampler:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Ticket]:
-        upcoming = self._loader._next_pass()
+        next_pass = self._loader._next_pass()
         batches: Iterator[Any] | None = None
 
         def batch_at(step: int) -> Any:
             nonlocal batches
             if batches is None:
                 # A loaded state may have passed over these batches already.
-                self._loader.skip(max(step - upcoming.steps_before, 0))
-                batches = self._loader._in_this_process()
+                self._loader.skip(max(step - next_pass.steps_skipped, 0))
+                batches = self._loader._pass_in_this_process()
             return next(batches)
 
-        for step in range(upcoming.steps_before + upcoming.steps):
+        for step in range(next_pass.steps_skipped + next_pass.steps):
             yield Ticket(partial(batch_at, step))
-        if batches is None:
-            self._loader._cursor.move_to(upcoming.following)
+        if batches is None:  # every batch was skipped
+            self._loader._cursor.move_to(next_pass.next_start)
         else:
             next(batches, None)  # so that the pass ends
-
-
-class Callers(NamedTuple):
-    """Who is asking for batches through a `DataLoader`. Only the call stack shows it.
-
-    Attributes:
-        is_accelerate: Whether Accelerate has prepared that `DataLoader`.
-        blind_trainer: The trainer that is training from it, and so cannot see the loader's state.
-    """
-
-    is_accelerate: bool = False
-    blind_trainer: str | None = None
-
-    @classmethod
-    def on_stack(cls) -> Callers:
-        modules, functions = set(), set()
-        frame: Any = sys._getframe()
-        while frame:
-            name = str(frame.f_globals.get("__name__"))
-            modules.add(name.replace("pytorch_lightning", "lightning.pytorch"))
-            functions.add(frame.f_code.co_name)
-            frame = frame.f_back
-
-        is_wrapped = "torch.utils.data.dataloader" in modules
-        keeps_state = "torchdata.stateful_dataloader.stateful_dataloader" in modules
-        is_evaluating = (
-            "lightning.pytorch.loops.evaluation_loop" in modules or "evaluation_loop" in functions
-        )
-        trainer = None
-        if is_wrapped and not keeps_state and not is_evaluating:
-            trainer = next((name for module, name in _TRAINERS.items() if module in modules), None)
-        return cls("accelerate.data_loader" in modules, trainer)
-
-    def warn_of_hidden_state(self) -> None:
-        if self.blind_trainer:
-            warnings.warn(
-                f"a DataLoader hides the loader's state and epoch from {self.blind_trainer}, so a "
-                f"resumed run would repeat rows; {_REMEDIES[self.blind_trainer]}",
-                stacklevel=3,
-            )
-
-
-_TRAINERS = {"lightning.pytorch.loops.fit_loop": "Lightning", "transformers.trainer": "Trainer"}
-_REMEDIES = {
-    "Lightning": "pass the loader itself to fit",
-    "Trainer": "pass the loader itself to gpuloader.transformers.Trainer",
-}

@@ -1,4 +1,4 @@
-"""Batches as JAX arrays."""
+"""The loader whose batches are JAX arrays."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ with needs_extra("jax", "jax"):
 
 __all__ = ["Loader"]
 
-_COPIES_AT_ONCE, _WORTH_COMPILING, _WORTH_COPYING_BYTES = 8, 32, 1 << 16
-_SHAPE = attrgetter("shape")
+# Many small host arrays of one shape are copied by a compiled function, this many in each call.
+_ARRAYS_PER_CALL = 8
+_MIN_ARRAYS_TO_COMPILE = 32
+_MAX_BYTES_TO_COPY = 1 << 16
 
 jax.tree_util.register_pytree_node(
     Ragged,
@@ -32,14 +34,18 @@ jax.tree_util.register_pytree_node(
 
 
 class _Jax(Consumer):
+    """Describes JAX's GPUs and arrays to the loader."""
+
     memory_advice = (
         ". JAX reserves most of the GPU when it starts: set XLA_PYTHON_CLIENT_PREALLOCATE=false"
     )
     needs_alignment = True
 
     def why_no_gpu(self, device: int) -> str | None:
-        found = [each.local_hardware_id for each in jax.local_devices() if each.platform == "gpu"]
-        return None if device in found else f"JAX has {'other GPUs' if found else 'no GPU'}"
+        gpus = [local.local_hardware_id for local in jax.local_devices() if local.platform == "gpu"]
+        if device in gpus:
+            return None
+        return "JAX has other GPUs" if gpus else "JAX has no GPU"
 
     def current_gpu(self) -> int:
         return jax.local_devices()[0].local_hardware_id or 0
@@ -81,24 +87,24 @@ class Loader(FrameworkLoader):
 
     _consumer = _Jax()
 
-    def _split(self, dense: Dense) -> Iterable[Any]:
-        # Cut before they cross: JAX would compile its own split anew for each set of sizes.
-        return _arrays(dense.views())
-
-    def _unbundle(self, bundle: Bundle) -> Iterable[Sequence[Any]]:
+    def _split_bundle(self, bundle: Bundle) -> Iterable[Sequence[Any]]:
         views = bundle.views()
         if not isinstance(bundle.arena, np.ndarray):
-            return bundle.by_batch(_from_gpu(views))
-        are_alike = len(set(map(_SHAPE, views))) == 1
-        if are_alike and len(views) >= _WORTH_COMPILING and views[0].nbytes <= _WORTH_COPYING_BYTES:
-            return bundle.by_batch(_copies(views))
-        return bundle.by_batch(_arrays(views))
+            return bundle.group_by_batch(_from_gpu(views))
+        if _are_worth_a_compiled_copy(views):
+            return bundle.group_by_batch(_copy_in_compiled_calls(views))
+        return bundle.group_by_batch(_to_jax(views))
 
-    def _grids(self, padded: Padded) -> Iterable[Any]:
-        return _arrays(list(padded.views()))
+    def _split_dense(self, dense: Dense) -> Iterable[Any]:
+        # Split before converting, since JAX would compile its own split for each set of sizes.
+        return _to_jax(dense.views())
+
+    def _split_padded(self, padded: Padded) -> Iterable[Any]:
+        return _to_jax(list(padded.views()))
 
 
-def _arrays(views: list[Array]) -> Iterable[Any]:
+def _to_jax(views: list[Array]) -> Iterable[Any]:
+    """Returns NumPy or CuPy arrays as JAX arrays. Text stays as it is."""
     if is_text(views[0]):
         return views
     if not isinstance(views[0], np.ndarray):
@@ -108,20 +114,28 @@ def _arrays(views: list[Array]) -> Iterable[Any]:
         return jax.device_put(views)
 
 
-_copy = jax.jit(lambda *arrays: list(map(jax.numpy.asarray, arrays)))
+_compiled_copy = jax.jit(lambda *arrays: list(map(jax.numpy.asarray, arrays)))
 
 
-def _copies(views: list[Array]) -> list[Any]:
-    """Arrays of one shape cross in a compiled call, which costs far less than `device_put`."""
-    whole, arrays = len(views) - len(views) % _COPIES_AT_ONCE, []
+def _are_worth_a_compiled_copy(views: list[Array]) -> bool:
+    if len(views) < _MIN_ARRAYS_TO_COMPILE or views[0].nbytes > _MAX_BYTES_TO_COPY:
+        return False
+    shapes = set(map(attrgetter("shape"), views))
+    return len(shapes) == 1
+
+
+def _copy_in_compiled_calls(views: list[Array]) -> list[Any]:
+    """Returns host arrays of one shape as JAX arrays, at far less cost than `device_put`."""
+    in_full_calls = len(views) - len(views) % _ARRAYS_PER_CALL
+    arrays = []
     with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.transfer_guard("allow"):
-        for first in range(0, whole, _COPIES_AT_ONCE):
-            arrays += _copy(*views[first : first + _COPIES_AT_ONCE])
-        return arrays + jax.device_put(views[whole:])
+        for first in range(0, in_full_calls, _ARRAYS_PER_CALL):
+            arrays += _compiled_copy(*views[first : first + _ARRAYS_PER_CALL])
+        return arrays + jax.device_put(views[in_full_calls:])
 
 
-class _Complete:
-    """A CuPy array for which JAX's stream need not wait."""
+class _ReadyArray:
+    """Wraps a CuPy array that has been written already, so that JAX's stream does not wait."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -134,11 +148,16 @@ class _Complete:
 
 
 def _from_gpu(views: list[Array]) -> Iterable[Any]:
-    arrays = [jax.dlpack.from_dlpack(_Complete(view)) for view in views]
+    """Returns CuPy arrays as JAX arrays on the same memory."""
+    arrays = [jax.dlpack.from_dlpack(_ReadyArray(view)) for view in views]
     # As with JAX's own arrays, only those on another device than the default one are committed.
-    return map(_uncommitted, arrays) if arrays[0].device == jax.local_devices()[0] else arrays
+    is_on_default_device = arrays[0].device == jax.local_devices()[0]
+    return map(_uncommit, arrays) if is_on_default_device else arrays
 
 
-def _uncommitted(array: Any) -> Any:
-    """The same memory, which a `jit` over a mesh may now shard. JAX has no public call for this."""
+def _uncommit(array: Any) -> Any:
+    """Returns an array on the same memory that a `jit` over a mesh may shard.
+
+    JAX has no public call for this.
+    """
     return type(array)(array.aval, array.sharding, [array], committed=False, _skip_checks=True)

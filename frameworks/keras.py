@@ -13,7 +13,8 @@ try:
     with needs_extra("keras", "keras"):
         import keras
 except ModuleNotFoundError as error:
-    if (_missing := str(error.name).partition(".")[0]) in _BACKENDS:
+    _missing = str(error.name).partition(".")[0]
+    if _missing in _BACKENDS:
         error.msg = (
             f"Keras is set to run on {_missing}, which is not installed; install the extra "
             f"gpuloader[{_missing}], or set KERAS_BACKEND to one that is"
@@ -39,7 +40,7 @@ class Loader(_Base, _keras.KerasInput):  # type: ignore[misc]
     """
 
     def get_torch_dataloader(self) -> Any:
-        return _keras.Restarting(self)
+        return _keras.RestartableBatches(self)
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Any:
         if not super_batch:

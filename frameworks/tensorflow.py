@@ -1,4 +1,4 @@
-"""Batches as TensorFlow tensors.
+"""The loader whose batches are TensorFlow tensors.
 
 TensorFlow takes any memory through DLPack, but its kernels abort the process on a tensor that
 is not aligned to 64 bytes. So all that we give it is aligned, and its own split takes care of
@@ -29,15 +29,17 @@ with needs_extra("tensorflow", "tensorflow"):
     import tensorflow as tf
 
 from ._keras import KerasInput
-from ._tf_data import Direct, as_dataset
+from ._tf_data import DirectDataset, as_dataset
 
 __all__ = ["Loader"]
 
 _ALIGNMENT = 64
-_WORTH_A_SPLIT = 8  # batches of one array
+_MIN_BATCHES_TO_SPLIT = 8  # fewer batches of an array are cheaper to convert one by one
 
 
 class _TensorFlow(Consumer):
+    """Describes TensorFlow's GPUs and tensors to the loader."""
+
     memory_advice = (
         ". TensorFlow reserves nearly the whole GPU when it starts: make the loader before any "
         "tensor or model, or set TF_FORCE_GPU_ALLOW_GROWTH=true"
@@ -50,9 +52,8 @@ class _TensorFlow(Consumer):
         if device >= len(visible):
             return f"TensorFlow finds {len(visible) or 'no'} GPU(s)"
         # DLPack gives CUDA's number for a GPU, which TensorFlow takes for its own.
-        if visible != tf.config.list_physical_devices("GPU")[: len(visible)] or any(
-            len(tf.config.get_logical_device_configuration(gpu) or ()) > 1 for gpu in visible
-        ):
+        are_renumbered = visible != tf.config.list_physical_devices("GPU")[: len(visible)]
+        if are_renumbered or any(map(_has_several_logical_devices, visible)):
             return "TensorFlow numbers its GPUs unlike CUDA; choose them with CUDA_VISIBLE_DEVICES"
         return None
 
@@ -98,28 +99,26 @@ class Loader(KerasInput):
     _consumer = _TensorFlow()
 
     def as_tf_dataset(self, context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        """A dataset on the host, with an exact element spec and cardinality. Each pass is an epoch.
+        """Returns a dataset on the host, with an exact element spec and cardinality.
 
-        It suits `strategy.distribute_datasets_from_function(loader.as_tf_dataset)`, which passes
-        the `context`. The cardinality is unknown if the first pass is to resume an epoch.
+        Each pass over it is an epoch. The cardinality is unknown if the first pass is to resume an
+        epoch. It suits `strategy.distribute_datasets_from_function(loader.as_tf_dataset)`, which
+        passes the `context`.
 
         >>> Loader({"x": [1, 2, 3]}, batch_size=2).as_tf_dataset().cardinality().numpy().item()
         2
         """
-        loader = self._for_tf_data()
+        loader = self._copy_for_tf_data()
         if context is not None and context.num_input_pipelines > 1 and not self._given_ranks:
             loader._given_ranks = Ranks(context.input_pipeline_id, context.num_input_pipelines)
-        loader._leave_finished_epoch()
+        loader._skip_empty_pass()
         dataset = as_dataset(loader)
-        is_whole = loader._next_pass().steps == len(loader)
-        return (
-            dataset.apply(tf.data.experimental.assert_cardinality(len(loader)))
-            if is_whole
-            else dataset
-        )
+        if loader._next_pass().steps != len(loader):
+            return dataset
+        return dataset.apply(tf.data.experimental.assert_cardinality(len(loader)))
 
     def get_tf_dataset(self) -> tf.data.Dataset:
-        return Direct(self._for_tf_data(), self._keras_pass)
+        return DirectDataset(self._copy_for_tf_data(), self._keras_pass)
 
     def _keras_batches(self) -> Iterator[Any]:
         steps = 0
@@ -129,65 +128,85 @@ class Loader(KerasInput):
         if steps < len(self):  # resumed; Keras takes only this error for an early end
             raise tf.errors.OutOfRangeError(None, None, "the epoch has ended")
 
-    def _for_tf_data(self) -> Self:
-        """`tf.data` keeps its elements on the host, so they need not visit a GPU first."""
+    def _copy_for_tf_data(self) -> Self:
+        """Returns a copy that batches host data on the host, where `tf.data` keeps its elements."""
         loader = copy.copy(self)
         if self._dataset._reader.device is None:
             loader._given_device = "cpu"
         return loader
 
-    def _tensors(self, name: str, column: BlockColumn) -> dict[str, Iterable[Any]]:
+    def _split_column(self, name: str, column: BlockColumn) -> dict[str, Iterable[Any]]:
         if self.schema[name].kind == "object":  # a tensor can hold only their JSON
-            values = column
-            while not isinstance(values, Dense):
-                values = values.grids if isinstance(values, Padded) else values[0]
-            values.array[:] = list(map(json.dumps, values.array))
-        return super()._tensors(name, column)
+            objects = _innermost_values(column)
+            objects[:] = list(map(json.dumps, objects))
+        return super()._split_column(name, column)
 
-    def _split(self, dense: Dense) -> Iterable[tf.Tensor]:
-        array, sizes, steps = dense.array, dense.sizes, len(dense.sizes)
-        if not _on_host(array):
-            return map(_tensor, dense.views())
-        # Raw ops, since `tf.unstack` and `tf.split` spend longer on their arguments than on this.
-        if sizes.count(sizes[0]) < steps:
-            return self._split_unevenly(array, np.array(sizes, np.int64))
-        with _on_the_cpu():
-            stacked = array.reshape(steps, sizes[0], *array.shape[1:])
-            return tf.raw_ops.Unpack(value=_tensor(stacked), num=steps)
+    def _split_bundle(self, bundle: Bundle) -> Iterable[Sequence[tf.Tensor]]:
+        arena = bundle.arena
+        if not _is_on_host(arena):
+            return bundle.group_by_batch(map(_tensor, bundle.views()))
 
-    def _split_unevenly(self, array: Array, sizes: Array) -> list[tf.Tensor]:
-        with _on_the_cpu():
-            return tf.raw_ops.SplitV(
-                value=_tensor(array), size_splits=_tensor(sizes), axis=0, num_split=len(sizes)
-            )
-
-    def _unbundle(self, bundle: Bundle) -> Iterable[Sequence[tf.Tensor]]:
-        arena, starts, steps = bundle.arena, bundle.starts, bundle.starts.shape[1] - 1
-        if not _on_host(arena):
-            return bundle.by_batch(map(_tensor, bundle.views()))
-        is_aligned = starts * arena.strides[0] % _ALIGNMENT == 0
+        num_batches = bundle.num_batches
+        is_aligned = (bundle.starts * arena.strides[0]) % _ALIGNMENT == 0
         if bundle.shapes is None and is_aligned.all():
             # One split gives each array's batches, and then the gap before the next array.
-            borders = starts.ravel()
-            parts = self._split_unevenly(arena[borders[0] : borders[-1]], np.diff(borders))
-            return (parts[step :: steps + 1] for step in range(steps))
-        if is_aligned[:, :-1].all():
+            borders = bundle.starts.ravel()
+            parts = _split_unevenly(arena[borders[0] : borders[-1]], np.diff(borders))
+            return (parts[batch :: num_batches + 1] for batch in range(num_batches))
+        if is_aligned[:, :-1].all():  # every batch starts aligned, wherever the last one ends
             capsules = map(np.ndarray.__dlpack__, bundle.views())
-            return bundle.by_batch(map(tf.experimental.dlpack.from_dlpack, capsules))
-        if steps < _WORTH_A_SPLIT:
-            return bundle.by_batch(map(_tensor, bundle.views()))
-        arrays = (Dense(arena[row[0] : row[-1]], np.diff(row).tolist()) for row in starts)
-        return zip(*map(self._split, arrays), strict=True)
+            return bundle.group_by_batch(map(tf.experimental.dlpack.from_dlpack, capsules))
+        if num_batches < _MIN_BATCHES_TO_SPLIT:
+            return bundle.group_by_batch(map(_tensor, bundle.views()))
+        arrays = (
+            Dense(arena[starts[0] : starts[-1]], np.diff(starts).tolist())
+            for starts in bundle.starts
+        )
+        return zip(*map(self._split_dense, arrays), strict=True)
 
-    def _grids(self, padded: Padded) -> Iterable[tf.Tensor]:
+    def _split_dense(self, dense: Dense) -> Iterable[tf.Tensor]:
+        array = dense.array
+        if not _is_on_host(array):
+            return map(_tensor, dense.views())
+        # Raw ops, since `tf.unstack` and `tf.split` spend longer on their arguments than on this.
+        num_batches = len(dense.sizes)
+        first_size = dense.sizes[0]
+        if dense.sizes.count(first_size) < num_batches:
+            return _split_unevenly(array, np.array(dense.sizes, np.int64))
+        with _cpu_scope():
+            stacked = array.reshape(num_batches, first_size, *array.shape[1:])
+            return tf.raw_ops.Unpack(value=_tensor(stacked), num=num_batches)
+
+    def _split_padded(self, padded: Padded) -> Iterable[tf.Tensor]:
         return map(_tensor, padded.views())
 
-    def _ragged(self, lists: Lists) -> Iterable[tf.RaggedTensor]:
-        return self._joined(lists, partial(tf.RaggedTensor.from_row_splits, validate=False))
+    def _split_ragged(self, lists: Lists) -> Iterable[tf.RaggedTensor]:
+        return self._split_levels(lists, partial(tf.RaggedTensor.from_row_splits, validate=False))
 
 
-def _on_the_cpu() -> AbstractContextManager[Any]:
-    """Left to itself, TensorFlow would run a split on its first GPU."""
+def _has_several_logical_devices(gpu: Any) -> bool:
+    logical_devices = tf.config.get_logical_device_configuration(gpu) or ()
+    return len(logical_devices) > 1
+
+
+def _innermost_values(column: BlockColumn) -> Array:
+    while isinstance(column, Lists):
+        column = column.values
+    if isinstance(column, Padded):
+        column = column.grids
+    assert isinstance(column, Dense)
+    return column.array
+
+
+def _split_unevenly(array: Array, sizes: Array) -> list[tf.Tensor]:
+    with _cpu_scope():
+        return tf.raw_ops.SplitV(
+            value=_tensor(array), size_splits=_tensor(sizes), axis=0, num_split=len(sizes)
+        )
+
+
+def _cpu_scope() -> AbstractContextManager[Any]:
+    """Keeps ops on the CPU. Left to itself, TensorFlow would run a split on its first GPU."""
     return tf.device("/CPU:0") if _has_gpus() else nullcontext()
 
 
@@ -196,13 +215,15 @@ def _has_gpus() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
 
 
-def _on_host(array: Array) -> bool:
+def _is_on_host(array: Array) -> bool:
     return isinstance(array, np.ndarray)
 
 
 def _tensor(array: Array) -> tf.Tensor:
+    """Returns the array as a tensor. Only text and unaligned host arrays are copied."""
     if is_text(array):
-        return tf.constant(np.where(array.astype(bool), array, b""), tf.string)
-    if _on_host(array):
+        without_nulls = np.where(array.astype(bool), array, b"")
+        return tf.constant(without_nulls, tf.string)
+    if _is_on_host(array):
         array = aligned(array)
     return tf.experimental.dlpack.from_dlpack(to_dlpack(array))

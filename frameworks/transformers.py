@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`, fed by our torch loader."""
+"""A version of Hugging Face's `Trainer` that takes our torch loader."""
 
 from __future__ import annotations
 
@@ -42,96 +42,110 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     prediction_step: Any
 
     def get_train_dataloader(self) -> Any:
-        return _for_model(self.train_dataset) or super().get_train_dataloader()
+        return _loader_for_model(self.train_dataset) or super().get_train_dataloader()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(chosen, str):
             chosen = self.eval_dataset[chosen]
-        return _for_model(chosen) or super().get_eval_dataloader(eval_dataset)
+        return _loader_for_model(chosen) or super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return _for_model(test_dataset) or super().get_test_dataloader(test_dataset)
+        return _loader_for_model(test_dataset) or super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        """The original counts on Accelerate to make every batch equally long, by repeating rows."""
+        """Evaluates on batches whose lengths may differ between ranks.
+
+        The original counts on Accelerate to make them equally long, by repeating rows.
+        """
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(dataloader, *arguments, **options)
         if self.args.batch_eval_metrics:
             raise ValueError("batch_eval_metrics needs a DataLoader of Accelerate's; turn it off")
-        is_shared = dataloader._ranks().world_size > 1
-        gathering = _Gathering(self.accelerator if is_shared else None)
-        originals = self.args, self.gather_function
+        is_sharded = dataloader._ranks().world_size > 1
+        gatherer = _ResultGatherer(self.accelerator if is_sharded else None)
+        original_args = self.args
+        original_gather = self.gather_function
 
         # Trainer repeats a batch's loss this many times. `step` has repeated it for each row.
         self.args = copy.copy(self.args)
         self.args.per_device_eval_batch_size = 1
         self.args.average_tokens_across_devices = False  # each rank's loss is for its own rows
-        self.gather_function = gathering.gather
-        self.prediction_step = partial(gathering.step, self.prediction_step)
+        self.gather_function = gatherer.gather
+        self.prediction_step = partial(gatherer.step, self.prediction_step)
         try:
             output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
-            self.args, self.gather_function = originals
+            self.args = original_args
+            self.gather_function = original_gather
             del self.prediction_step
         return output._replace(
-            predictions=gathering.in_rank_order(output.predictions),
-            label_ids=gathering.in_rank_order(output.label_ids),
+            predictions=gatherer.in_rank_order(output.predictions),
+            label_ids=gatherer.in_rank_order(output.label_ids),
         )
 
 
-class _Gathering:
-    """It joins the results of ranks whose batches differ in length. One rank has no accelerator."""
+class _ResultGatherer:
+    """Joins the results of ranks whose batches differ in length. A lone rank passes None."""
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
         self._rows_by_step: list[list[int]] = []  # and by rank
 
     def step(self, original: Any, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        rows = find_batch_size(
-            {name: each for name, each in inputs.items() if isinstance(each, torch.Tensor)}
-        )
+        """Runs the `original` prediction step, and repeats its loss for each row of the batch."""
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+        rows = find_batch_size(tensors)
         if self._accelerator:
-            self._rows_by_step.append(self._of_each_rank(rows))
+            self._rows_by_step.append(self._gather_number(rows))
         loss, logits, labels = original(model, inputs, *arguments, **options)
-        return None if loss is None else loss.mean().expand(rows), logits, labels
+        if loss is not None:
+            loss = loss.mean().expand(rows)
+        return loss, logits, labels
 
     def gather(self, tensors: Any) -> Any:
-        return recursively_apply(self._joined, tensors) if self._accelerator else tensors
+        """Replaces each tensor in a nested structure with those of all ranks, end to end."""
+        return recursively_apply(self._gather_tensor, tensors) if self._accelerator else tensors
 
     def in_rank_order(self, arrays: Any) -> Any:
-        """Each rank has one stretch of the rows, so this is the order of an unshuffled dataset."""
+        """Reorders gathered results so that each rank's come together.
+
+        Each rank's shard is consecutive rows, so this is the order of an unshuffled dataset.
+        """
         if not self._rows_by_step:
             return arrays
         ranks = np.concatenate([np.repeat(range(len(rows)), rows) for rows in self._rows_by_step])
         order = np.argsort(ranks, kind="stable")
 
-        def is_by_row(each: Any) -> bool:
-            return isinstance(each, np.ndarray) and len(each) == len(order)
+        def is_by_row(value: Any) -> bool:
+            return isinstance(value, np.ndarray) and len(value) == len(order)
 
         return recursively_apply(lambda array: array[order], arrays, test_type=is_by_row)
 
-    def _joined(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch.atleast_1d(tensor)
-        lengths = self._of_each_rank(len(tensor))
+        lengths = self._gather_number(len(tensor))
         padded = self._accelerator.pad_across_processes(tensor.contiguous())
         parts = self._accelerator.gather(padded).split(max(lengths))
         return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
-    def _of_each_rank(self, number: int) -> list[int]:
-        own = torch.tensor([number], device=self._accelerator.device)
-        return self._accelerator.gather(own).tolist()
+    def _gather_number(self, number: int) -> list[int]:
+        tensor = torch.tensor([number], device=self._accelerator.device)
+        return self._accelerator.gather(tensor).tolist()
 
 
-def _for_model(data: Any) -> Loader | None:
+def _loader_for_model(data: Any) -> Loader | None:
+    """Returns a loader of the model's keyword arguments, or None if `data` is not our loader."""
     if not isinstance(data, Loader):
         return None
     if not len(data):
         raise ValueError(f"{data!r} has no batch for Trainer")
-    return data.map(_as_arguments)
+    return data.map(_as_model_arguments)
 
 
-def _as_arguments(features: Any, targets: Any = None) -> Any:
+def _as_model_arguments(features: Any, targets: Any = None) -> Any:
     if targets is None:
         return features
-    return {**features, **(targets if isinstance(targets, Mapping) else {"labels": targets})}
+    if isinstance(targets, Mapping):
+        return {**features, **targets}
+    return {**features, "labels": targets}

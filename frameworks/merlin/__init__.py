@@ -1,4 +1,4 @@
-"""`Dataset` and the schema as NVIDIA Merlin has them, for scripts that were written for it."""
+"""Provides NVIDIA Merlin's `Dataset` and schema, for scripts that were written for it."""
 
 from ._dataset import Dataset
 from ._schema import ColumnSchema, Schema, Tags

@@ -1,4 +1,4 @@
-"""A dataset with Merlin's arguments, over one of ours."""
+"""A dataset with Merlin's arguments, which wraps one of ours."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuloader._base.arguments import one_of
-from gpuloader._dataset.dataset import Dataset as OwnDataset
+from gpuloader._dataset.dataset import Dataset as NativeDataset
+from gpuloader._table import Field
 from gpuloader.formats import Csv
 
-from ._schema import Schema, Tags, column_of
+from ._schema import Schema, Tags, column_schema_of
 
 
 class Dataset:
-    """Rows for the loaders of `gpuloader.merlin`, with the arguments of `merlin.io.Dataset`.
+    """The rows for the loaders of `gpuloader.merlin`, with the arguments of `merlin.io.Dataset`.
 
     Its `schema` can be changed or replaced. A loader takes the columns that are then in it, and
     those with the tag `TARGET` are its targets.
@@ -22,7 +23,7 @@ class Dataset:
         path_or_source: A `gpuloader.Dataset`, or anything that one can be made from.
         engine: "parquet" or "csv". By default it goes by the files' names.
         npartitions, part_size, part_mem_fraction, client, base_dataset: They have no effect.
-        storage_options, dtypes: As for `gpuloader.Dataset`.
+        storage_options, dtypes: They mean the same as in `gpuloader.Dataset`.
         cpu: True keeps batches on the host.
         schema: By default that of the files, with NVTabular's tags.
         kwargs: `names` and `sep` for CSV, and any argument of `gpuloader.Dataset`.
@@ -54,27 +55,33 @@ class Dataset:
         source = path_or_source
         if isinstance(source, Dataset):
             schema = schema or source.schema.copy()
-            source = source._rows
+            source = source._native
         elif engine == "csv" or kwargs.keys() & {"names", "sep"}:
-            names, delimiter = kwargs.pop("names", None), kwargs.pop("sep", None)
+            names = kwargs.pop("names", None)
+            delimiter = kwargs.pop("sep", None)
             source = Csv(source, names=names, delimiter=delimiter, storage_options=storage_options)
             storage_options = None
-        self._rows: OwnDataset = OwnDataset(
+        self._native: NativeDataset = NativeDataset(
             source, storage_options=storage_options, dtypes=dtypes, **kwargs
         )
         self.cpu = bool(cpu)
-        self.schema: Schema = schema or schema_of(self._rows.schema, self._rows.targets)
+        self.schema: Schema = schema or schema_of(self._native.schema, self._native.targets)
 
     @property
     def num_rows(self) -> int:
-        """How many rows it has."""
-        return len(self._rows)
+        """The number of rows."""
+        return len(self._native)
 
-    def _chosen(self, schema: Schema) -> OwnDataset:
+    def _select(self, schema: Schema) -> NativeDataset:
+        """Returns one of our datasets, with the columns and targets of `schema`."""
         targets = schema.select_by_tag(Tags.TARGET).column_names
-        return OwnDataset(self._rows, columns=schema.column_names, targets=targets)
+        return NativeDataset(self._native, columns=schema.column_names, targets=targets)
 
 
-def schema_of(fields: Mapping[str, Any], targets: tuple[str, ...]) -> Schema:
-    columns = map(column_of, fields.values())
-    return Schema(each.with_tags(Tags.TARGET) if each.name in targets else each for each in columns)
+def schema_of(fields: Mapping[str, Field], targets: tuple[str, ...]) -> Schema:
+    """Converts one of our schemas to Merlin's, with the tag `TARGET` on the `targets`."""
+    columns = []
+    for field in fields.values():
+        column = column_schema_of(field)
+        columns.append(column.with_tags(Tags.TARGET) if column.name in targets else column)
+    return Schema(columns)

@@ -1,4 +1,4 @@
-"""Columns with tags, which a script can choose from and change."""
+"""Merlin's schema: columns with tags, which a script can choose from and change."""
 
 from __future__ import annotations
 
@@ -53,6 +53,8 @@ _KINDS = ({"categorical", "id"}, {"continuous"}, {"embedding"})
 
 
 class Domain(NamedTuple):
+    """The smallest and largest id of a column."""
+
     min: int | None = None
     max: int | None = None
     name: str | None = None
@@ -60,12 +62,12 @@ class Domain(NamedTuple):
 
 @dataclass(frozen=True)
 class ColumnSchema:
-    """One column. It is immutable, and its `with_` methods give changed copies.
+    """Describes one column. It is immutable, and its `with_` methods give changed copies.
 
     Attributes:
         tags: A set. A compound tag such as `USER_ID` is kept as its parts.
         properties: "domain" has the smallest and largest id, where those are known.
-        dtype: NumPy's, of the values.
+        dtype: The NumPy dtype of the values.
         is_list: Whether a row has several values.
         is_ragged: Whether their number differs between rows.
 
@@ -91,19 +93,25 @@ class ColumnSchema:
         return Domain(**domain) if domain else None
 
     def with_tags(self, tags: OneOrMore) -> ColumnSchema:
-        """With these tags added. One such as `CONTINUOUS` replaces those that contradict it."""
-        added, kept = _tag_set(tags), self.tags
-        if any(kind & added for kind in _KINDS):
-            kept = kept.difference(*(kind for kind in _KINDS if not kind & added))
+        """Returns a copy with these tags added.
+
+        A tag such as `CONTINUOUS` replaces those that contradict it.
+        """
+        added = _tag_set(tags)
+        kept = self.tags
+        other_kinds = [kind for kind in _KINDS if kind.isdisjoint(added)]
+        sets_a_kind = len(other_kinds) < len(_KINDS)
+        if sets_a_kind:
+            kept = kept.difference(*other_kinds)
         return replace(self, tags=kept | added)
 
     def with_properties(self, properties: Mapping[str, Any]) -> ColumnSchema:
-        """With these properties added."""
+        """Returns a copy with these properties added."""
         return replace(self, properties={**self.properties, **properties})
 
 
 class Schema:
-    """Columns in order. It is indexed by name, and a loop over it gives each `ColumnSchema`.
+    """An ordered set of columns. It is indexed by name, and a loop gives each `ColumnSchema`.
 
     `schema[name] = column` changes it in place, `+` joins two, and `-` leaves columns out.
 
@@ -116,14 +124,15 @@ class Schema:
     def __init__(self, column_schemas: Any = None) -> None:
         if isinstance(column_schemas, Mapping):
             column_schemas = column_schemas.values()
-        columns = [
-            ColumnSchema(each) if isinstance(each, str) else each for each in column_schemas or ()
-        ]
-        self.column_schemas: dict[str, ColumnSchema] = {each.name: each for each in columns}
+        self.column_schemas: dict[str, ColumnSchema] = {}
+        for column in column_schemas or ():
+            if isinstance(column, str):
+                column = ColumnSchema(column)
+            self.column_schemas[column.name] = column
 
     @property
     def column_names(self) -> list[str]:
-        """In order."""
+        """The names of the columns, in order."""
         return list(self.column_schemas)
 
     @property
@@ -134,30 +143,35 @@ class Schema:
         return next(iter(self))
 
     def select_by_name(self, names: OneOrMore) -> Schema:
-        """Those of these columns that it has, in the order of `names`."""
-        return Schema(self[name] for name in _listed(names) if name in self.column_schemas)
+        """Returns those of these columns that it has, in the order of `names`."""
+        return Schema(self[name] for name in _as_list(names) if name in self.column_schemas)
 
     def excluding_by_name(self, col_names: OneOrMore) -> Schema:
-        """All columns but these."""
+        """Returns all columns but these."""
         return self - self.select_by_name(col_names)
 
     def select_by_tag(self, tags: OneOrMore, pred_fn: Callable[..., bool] | None = None) -> Schema:
-        """The columns that have any of the tags, or with `pred_fn=all` each of them."""
-        wanted, enough = list(map(_tag_set, _listed(tags))), pred_fn or any
-        return Schema(each for each in self if enough(parts <= each.tags for parts in wanted))
+        """Returns the columns that have any of the tags, or with `pred_fn=all` each of them."""
+        wanted = [_tag_set(tag) for tag in _as_list(tags)]  # a compound tag has several parts
+        combine = pred_fn or any
+        selected = []
+        for column in self:
+            if combine(parts <= column.tags for parts in wanted):
+                selected.append(column)
+        return Schema(selected)
 
     def excluding_by_tag(
         self, tags: OneOrMore, pred_fn: Callable[..., bool] | None = None
     ) -> Schema:
-        """The columns that `select_by_tag` leaves."""
+        """Returns the columns that `select_by_tag` leaves out."""
         return self - self.select_by_tag(tags, pred_fn)
 
     def get(self, col_name: str, default: ColumnSchema | None = None) -> ColumnSchema | None:
-        """The column of that name, or else `default`."""
+        """Returns the column of that name, or else `default`."""
         return self.column_schemas.get(col_name, default)
 
     def copy(self) -> Schema:
-        """A schema that can be changed without changing this one."""
+        """Returns a schema that can be changed without changing this one."""
         return Schema(self)
 
     without = remove_col = excluding_by_name
@@ -165,7 +179,7 @@ class Schema:
 
     def __getitem__(self, name: Any) -> Any:
         if isinstance(name, list | tuple):
-            return Schema(self.column_schemas[each] for each in name)
+            return Schema(self.column_schemas[column_name] for column_name in name)
         return self.column_schemas[name]
 
     def __setitem__(self, name: str, column: ColumnSchema) -> None:
@@ -183,32 +197,36 @@ class Schema:
     def __add__(self, other: Schema) -> Schema:
         joined = self - other
         for column in other:
-            if own := self.get(column.name):
-                column = own.with_tags(column.tags).with_properties(column.properties)
+            if existing := self.get(column.name):
+                column = existing.with_tags(column.tags).with_properties(column.properties)
             joined[column.name] = column
         return joined
 
     def __sub__(self, other: Schema) -> Schema:
-        return Schema(each for each in self if each.name not in other.column_schemas)
+        return Schema(column for column in self if column.name not in other.column_schemas)
 
     def __repr__(self) -> str:
         return f"Schema({list(self)})"
 
 
-def column_of(described: Field) -> ColumnSchema:
+def column_schema_of(our_field: Field) -> ColumnSchema:
+    """Converts one of our fields to Merlin's description of a column."""
     properties = {}
-    if described.cardinality:
-        properties["domain"] = {"min": 0, "max": described.cardinality - 1, "name": described.name}
-    is_list = described.is_list or bool(described.shape)
+    if our_field.cardinality:
+        properties["domain"] = {"min": 0, "max": our_field.cardinality - 1, "name": our_field.name}
+    is_list = our_field.is_list or bool(our_field.shape)
     return ColumnSchema(
-        described.name, described.tags, properties, described.dtype, is_list, described.is_list
+        our_field.name, our_field.tags, properties, our_field.dtype, is_list, our_field.is_list
     )
 
 
-def _listed(names: OneOrMore) -> list[str]:
+def _as_list(names: OneOrMore) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
 def _tag_set(tags: OneOrMore) -> frozenset[str]:
-    parts = (part for tag in _listed(tags) for part in COMPOUND_TAGS.get(tag.lower(), [tag]))
+    """Returns the tags with compound ones split up, and the usual ones as members of `Tags`."""
+    parts: list[str] = []
+    for tag in _as_list(tags):
+        parts += COMPOUND_TAGS.get(tag.lower(), [tag])
     return frozenset(_USUAL_TAGS.get(part.lower(), part) for part in parts)

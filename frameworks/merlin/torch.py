@@ -1,10 +1,10 @@
-"""In place of `merlin.dataloader.torch`."""
+"""A replacement for `merlin.dataloader.torch`."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..torch import Loader as _OwnLoader
+from ..torch import Loader as _NativeLoader
 from ._loader import MerlinLoader
 
 import torch  # isort: skip (the import above explains a missing torch)
@@ -17,7 +17,7 @@ class Loader(MerlinLoader, torch.utils.data.IterableDataset[Any]):
 
     Args:
         dataset: A `gpuloader.merlin.Dataset`, or anything that one can be made from.
-        batch_size, shuffle, drop_last, transforms: As for `gpuloader.Loader`.
+        batch_size, shuffle, drop_last, transforms: They mean the same as in `gpuloader.Loader`.
         seed_fn: It is called before each shuffled pass, and must give all ranks the same seed.
         parts_per_chunk: It has no effect.
         global_size, global_rank: The number of ranks, and this one. By default there is one.
@@ -28,4 +28,4 @@ class Loader(MerlinLoader, torch.utils.data.IterableDataset[Any]):
     ({'x': tensor([1, 2])}, None)
     """
 
-    _own_class = _OwnLoader
+    _native_class = _NativeLoader

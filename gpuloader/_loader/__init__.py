@@ -1,1 +1,1 @@
-"""The loaders: epochs, ranks, devices and state."""
+"""The loaders, which turn a plan into batches and keep track of epochs, ranks and devices."""

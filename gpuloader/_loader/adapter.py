@@ -1,13 +1,13 @@
-"""What the framework loaders share: from a block to `(features, targets)` batches."""
+"""The base class of the framework loaders, which makes `(features, targets)` from a block."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, repeat
 from operator import itemgetter
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gpuloader._base.arguments import dict_by_column, explaining_merlin_names, whole_number
 from gpuloader._base.errors import unknown_column
@@ -18,7 +18,6 @@ from gpuloader._loader.base import (
     TransformsArgument,
 )
 from gpuloader._loader.block import (
-    STEPS_PER_SPLIT,
     Block,
     BlockColumn,
     Bundle,
@@ -27,19 +26,28 @@ from gpuloader._loader.block import (
     Lists,
     Padded,
 )
-from gpuloader._loader.keyed import DEFAULT_KEYED_NAME, grouped_keys
-from gpuloader._loader.layout import Layout
+from gpuloader._loader.keyed import DEFAULT_KEYED_NAME, group_keyed_columns
+from gpuloader._loader.layout import Layout, is_padded
 from gpuloader._loader.planner import ShuffleArgument
 from gpuloader._table import Ragged, Schema, flat_names
 
 ListForm: TypeAlias = Literal["flat", "padded", "ragged", "keyed"] | int
+Value = TypeVar("Value")
 
 
-class FrameworkLoader(BaseLoader[Any], ABC):
-    """A framework supplies `_unbundle`, `_split`, `_grids`, and `_ragged` if it has such tensors.
+class _TensorOrder(NamedTuple):
+    """The `names` of a block's arrays, and the `indices` among them of the features and targets."""
 
-    The first takes many batches of many columns, and the others many batches of one column. Text
-    comes to them as arrays of objects.
+    names: list[str]
+    indices: list[int]
+
+
+class FrameworkLoader(BaseLoader[Any]):
+    """A loader whose batches are a framework's tensors.
+
+    A framework supplies `_split_bundle`, `_split_dense` and `_split_padded`, and `_split_ragged` if
+    it has ragged tensors. The first takes many batches of many columns, and the others many batches
+    of one column. Text comes to them as arrays of objects.
     """
 
     @explaining_merlin_names
@@ -65,13 +73,9 @@ class FrameworkLoader(BaseLoader[Any], ABC):
         threads: int | None = None,
     ) -> None:
         self._lists = dict(lists) if isinstance(lists, Mapping) else lists
-        forms = lists.values() if isinstance(lists, Mapping) else [lists]
-        self._pads_lists = any(form not in ("flat", "ragged", "keyed") for form in forms)
-        self._keyed_name = (
-            keyed_name
-            if isinstance(keyed_name, str)
-            else dict(dict_by_column("keyed_name", keyed_name))
-        )
+        if not isinstance(keyed_name, str):
+            keyed_name = dict(dict_by_column("keyed_name", keyed_name))
+        self._keyed_name = keyed_name
         self._keyed_weights = dict(dict_by_column("keyed_weights", keyed_weights))
         super().__init__(
             dataset,
@@ -89,130 +93,173 @@ class FrameworkLoader(BaseLoader[Any], ABC):
             buffer_bytes=buffer_bytes,
             threads=threads,
         )
-        # The latest order in which a block had its arrays, and the places of a batch's among them.
-        self._picking: tuple[list[str], list[int]] = [], []
-
-    def _layout_asked_for(self) -> Layout:
-        for name in self.dataset.targets:
-            if name not in self.schema:
-                raise unknown_column(name, self.schema, "targets", "the batches")
-        forms = _list_forms(self._lists, self.schema, self.dataset.targets)
-        weights, names = self._keyed_weights, self._keyed_name
-        keyed = [
-            name for name, form in forms.items() if form == "keyed" and name not in weights.values()
-        ]
-        if not (keyed or weights or self._lists == "keyed" or isinstance(names, dict)):
-            return Layout(forms)
-        self._require_keyed()
-        return Layout(forms, grouped_keys(keyed, names, weights, self.schema, self.dataset.targets))
+        self._latest_order = _TensorOrder([], [])  # blocks nearly always have the same
 
     @abstractmethod
-    def _split(self, dense: Dense) -> Iterable[Any]: ...
+    def _split_bundle(self, bundle: Bundle) -> Iterable[Sequence[Any]]:
+        """Returns, for each batch, a tensor for each of the bundle's names."""
 
     @abstractmethod
-    def _grids(self, padded: Padded) -> Iterable[Any]: ...
+    def _split_dense(self, dense: Dense) -> Iterable[Any]:
+        """Returns a tensor for each batch."""
 
-    def _ragged(self, lists: Lists) -> Iterable[Any]:
-        return self._joined(lists, Ragged._unchecked)
+    @abstractmethod
+    def _split_padded(self, padded: Padded) -> Iterable[Any]:
+        """Returns a tensor for each batch, in the shape of its grid."""
 
-    def _joined(self, column: Dense | Lists, join: Callable[[Any, Any], Any]) -> Iterable[Any]:
-        """Each batch as `join(values, offsets)`, at every level."""
-        if isinstance(column, Dense):
-            return self._each_batch(column)
-        return map(join, self._joined(column.values, join), self._each_batch(column.offsets))
+    def _split_ragged(self, lists: Lists) -> Iterable[Any]:
+        """Returns a ragged tensor for each batch."""
+        return self._split_levels(lists, Ragged._unchecked)
 
-    def _require_keyed(self) -> None:
-        raise ValueError("lists: 'keyed' is TorchRec's layout, so only the torch loader has it")
-
-    def _keyed(self, keyed: Keyed, names: tuple[str, ...]) -> Iterable[Any]:
+    def _split_keyed(self, keyed: Keyed, keys: tuple[str, ...]) -> Iterable[Any]:
+        """Returns a `KeyedJaggedTensor` for each batch."""
         raise NotImplementedError
 
-    def _each_batch(self, dense: Dense) -> Iterable[Any]:
-        return chain.from_iterable(map(self._split, dense.runs(STEPS_PER_SPLIT)))
+    def _require_keyed_support(self) -> None:
+        raise ValueError("lists: 'keyed' is TorchRec's layout, so only the torch loader has it")
 
-    @abstractmethod
-    def _unbundle(self, bundle: Bundle) -> Iterable[Sequence[Any]]:
-        """For each batch, a tensor for each of the bundle's names."""
+    def _split_levels(
+        self, column: Dense | Lists, join: Callable[[Any, Any], Any]
+    ) -> Iterable[Any]:
+        """Returns `join(values, offsets)` for each batch, at every level of the lists."""
+        if isinstance(column, Dense):
+            return self._split_lazily(column)
+        values = self._split_levels(column.values, join)
+        return map(join, values, self._split_lazily(column.offsets))
 
-    def _batches(self, block: Block) -> Iterable[Any]:
-        """No Python code runs for each column of a bundle, nor for each batch."""
+    def _split_lazily(self, dense: Dense) -> Iterable[Any]:
+        """Returns a tensor for each batch. They are made a group at a time, when they are due."""
+        return chain.from_iterable(map(self._split_dense, dense.batch_groups()))
+
+    def _split_column(self, name: str, column: BlockColumn) -> dict[str, Iterable[Any]]:
+        """Returns the tensors of all batches, under each name that the column has in a batch."""
+        if isinstance(column, Dense):
+            return {name: self._split_lazily(column)}
+        if isinstance(column, Padded):
+            return {name: self._split_padded(column)}
+        if isinstance(column, Keyed):
+            (group,) = (group for group in self._layout.keyed_groups if group.name == name)
+            return {name: self._split_keyed(column, group.columns)}
+        if self._layout.forms[name] == "ragged":
+            return {name: self._split_ragged(column)}
+        arrays = column.flatten()
+        names = flat_names(name, len(arrays) - 1)
+        return dict(zip(names, map(self._split_lazily, arrays), strict=True))
+
+    def _batches_of(self, block: Block) -> Iterable[Any]:
+        # These chains of iterators run no Python code for each batch or bundled column.
+        names, tensors_by_batch = self._split_block(block)
+        if len(names) > 1:  # with one index, `itemgetter` would not give a tuple
+            tensors_by_batch = map(itemgetter(*self._batch_order(names)), tensors_by_batch)
+        # One stream has the features' tensors and then the targets', batch after batch. `features`
+        # and `targets` draw from it in turn.
+        stream = chain.from_iterable(tensors_by_batch)
+        feature_names, target_names = self._batch_names
+        features = _take_dicts(feature_names, stream, len(block.sizes))
+        targets: Iterable[Any]
+        if len(target_names) > 1:
+            targets = _take_dicts(target_names, stream, len(block.sizes))
+        elif target_names:
+            targets = stream
+        else:
+            targets = repeat(None)
+        return zip(features, targets, strict=False)
+
+    def _split_block(self, block: Block) -> tuple[list[str], Iterable[Sequence[Any]]]:
+        """Returns the names of a block's arrays, and each batch's tensors in that order."""
+        # Each source gives, batch after batch, the tensors for some of the names.
         names: list[str] = []
-        parts: list[Iterable[Sequence[Any]]] = []
+        sources: list[Iterable[Sequence[Any]]] = []
         for bundle in block.bundles:
             names += bundle.names
-            parts.append(chain.from_iterable(map(self._unbundle, bundle.runs())))
+            sources.append(chain.from_iterable(map(self._split_bundle, bundle.batch_groups())))
         columns: dict[str, Iterable[Any]] = {}
         for name, column in block.columns.items():
-            columns.update(self._tensors(name, column))
+            columns.update(self._split_column(name, column))
         if columns:
             names += columns
-            parts.append(zip(*columns.values(), strict=True))
+            sources.append(zip(*columns.values(), strict=True))
+        if len(sources) == 1:
+            return names, sources[0]
+        return names, map(tuple, map(chain, *sources))
 
-        tensors = parts[0] if len(parts) == 1 else map(tuple, map(chain, *parts))
-        feature_names, target_names = self._batch_names
-        known_names, picks = self._picking
-        if names != known_names:
-            places = {name: place for place, name in enumerate(names)}
-            picks = [places[name] for name in chain(feature_names, target_names)]
-            self._picking = names, picks
-        # The features' tensors and then the targets', batch after batch.
-        ordered = chain.from_iterable(map(itemgetter(*picks), tensors) if names[1:] else tensors)
-        features = _dicts(feature_names, ordered, len(block.sizes))
-        if len(target_names) > 1:
-            targets: Iterable[Any] = _dicts(target_names, ordered, len(block.sizes))
-        else:
-            targets = ordered if target_names else repeat(None)
-        return zip(features, targets, strict=False)
+    def _batch_order(self, names: list[str]) -> list[int]:
+        """Returns the index in `names` of each feature, and then of each target."""
+        order = self._latest_order
+        if names != order.names:
+            feature_names, target_names = self._batch_names
+            index_of = {name: index for index, name in enumerate(names)}
+            order = _TensorOrder(names, [index_of[name] for name in feature_names + target_names])
+            self._latest_order = order
+        return order.indices
 
     @cached_property
     def _batch_names(self) -> tuple[list[str], list[str]]:
-        """Those of the features' tensors and of the targets', in order."""
-        keyed, columns = self._layout.keyed_columns, {}
+        """The names of the features' tensors, and those of the targets', in order."""
+        keyed_columns = self._layout.keyed_columns
+        names_by_column: dict[str, dict[str, None]] = {}
         for name, field in self.schema.items():
-            if name not in keyed:
+            if name not in keyed_columns:
                 is_flat = self._layout.forms.get(name, "flat") == "flat"
-                columns[name] = dict.fromkeys(flat_names(name, field.depth) if is_flat else [name])
-        for keys in self._layout.keys:
-            columns[keys.name] = {keys.name: None}
-        features, targets = self._features_and_targets(columns)
+                names = flat_names(name, field.depth) if is_flat else [name]
+                names_by_column[name] = dict.fromkeys(names)
+        for group in self._layout.keyed_groups:
+            names_by_column[group.name] = {group.name: None}
+        features, targets = self._separate_targets(names_by_column)
         return list(features), list(targets)
 
-    def _features_and_targets(
-        self, columns: dict[str, dict[str, Any]]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """From what each column gives, by its names in a batch. It empties `columns` of targets."""
-        targets = dict(item for name in self.dataset.targets for item in columns.pop(name).items())
-        return dict(item for parts in columns.values() for item in parts.items()), targets
+    def _separate_targets(
+        self, by_column: Mapping[str, Mapping[str, Value]]
+    ) -> tuple[dict[str, Value], dict[str, Value]]:
+        """Merges each column's entries of a batch into a dict of features and one of targets."""
+        columns = dict(by_column)
+        targets: dict[str, Value] = {}
+        for name in self.dataset.targets:
+            targets.update(columns.pop(name))
+        features: dict[str, Value] = {}
+        for entries in columns.values():
+            features.update(entries)
+        return features, targets
 
-    def _tensors(self, name: str, column: BlockColumn) -> dict[str, Iterable[Any]]:
-        if isinstance(column, Dense):
-            return {name: self._each_batch(column)}
-        if isinstance(column, Padded):
-            return {name: self._grids(column)}
-        if isinstance(column, Keyed):
-            (names,) = (keys.columns for keys in self._layout.keys if keys.name == name)
-            return {name: self._keyed(column, names)}
-        if self._layout.forms[name] == "ragged":
-            return {name: self._ragged(column)}
-        parts = column.flat()
-        return dict(
-            zip(flat_names(name, len(parts) - 1), map(self._each_batch, parts), strict=True)
-        )
+    @cached_property
+    def _pads_lists(self) -> bool:  # type: ignore[override]
+        forms = self._lists.values() if isinstance(self._lists, Mapping) else [self._lists]
+        return any(is_padded(_check_form(form)) for form in forms)
+
+    def _requested_layout(self) -> Layout:
+        targets = self.dataset.targets
+        for name in targets:
+            if name not in self.schema:
+                raise unknown_column(name, self.schema, "targets", "the batches")
+        forms = _list_forms(self._lists, self.schema, targets)
+
+        weights = self._keyed_weights
+        keyed = [name for name, form in forms.items() if form == "keyed"]
+        keyed = [name for name in keyed if name not in weights.values()]
+        has_keyed_argument = weights or self._lists == "keyed" or isinstance(self._keyed_name, dict)
+        if not (keyed or has_keyed_argument):
+            return Layout(forms)
+        self._require_keyed_support()
+        groups = group_keyed_columns(keyed, self._keyed_name, weights, self.schema, targets)
+        return Layout(forms, groups)
 
 
-def _dicts(names: list[str], tensors: Iterator[Any], count: int) -> Iterator[dict[str, Any]]:
-    """Each takes as many of the `tensors` as there are names, when it is asked for."""
+def _take_dicts(names: list[str], tensors: Iterator[Any], count: int) -> Iterator[dict[str, Any]]:
+    """Returns `count` dicts. Each takes a tensor for each name, only when it is asked for."""
     return map(dict, map(zip, repeat(names, count), repeat(tensors)))
 
 
 def _list_forms(
     lists: ListForm | Mapping[str, ListForm], schema: Schema, targets: tuple[str, ...]
 ) -> dict[str, str | int]:
-    """Those that are named come first, in the order given."""
-    forms = (
-        {name: _form(form) for name, form in lists.items()} if isinstance(lists, Mapping) else {}
-    )
-    default = "flat" if isinstance(lists, Mapping) else _form(lists)
+    """Returns the form of each list column. Those that `lists` names come first, in its order."""
+    forms: dict[str, str | int] = {}
+    default: str | int = "flat"
+    if isinstance(lists, Mapping):
+        forms = {name: _check_form(form) for name, form in lists.items()}
+    else:
+        default = _check_form(lists)
+
     for name, form in forms.items():
         if name not in schema:
             raise unknown_column(name, schema, "lists", "the dataset")
@@ -220,15 +267,17 @@ def _list_forms(
             raise ValueError(f"lists: column {name!r} is {schema[name].type}, not a list")
         if schema[name].padding:
             raise ValueError(f"lists: column {name!r} has its form from Pad; leave it out here")
+
     for name, field in schema.items():
         if field.is_list and not field.padding:
-            are_ids = field.dtype.kind in "iu" and field.depth == 1 and not field.shape
-            is_unfit = default == "keyed" and (name in targets or not are_ids)
-            forms.setdefault(name, "flat" if is_unfit else default)
+            holds_ids = field.dtype.kind in "iu" and field.depth == 1 and not field.shape
+            can_be_keyed = holds_ids and name not in targets
+            forms.setdefault(name, "flat" if default == "keyed" and not can_be_keyed else default)
     return forms
 
 
-def _form(form: Any) -> str | int:
+def _check_form(form: Any) -> str | int:
+    """Returns a valid form of lists, with any kind of integer as an `int`."""
     if hasattr(form, "__index__"):
         return whole_number("lists", form, 1)
     if form not in ("flat", "padded", "ragged", "keyed"):

@@ -1,11 +1,11 @@
-"""A block: many batches, laid out so that handing one over is only a matter of views."""
+"""A block: many batches, laid out so that handing one over takes only views."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise, starmap
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from gpuloader._table import Array
 GRID_ALIGNMENT = 64
 # Tensors are made shortly before they are due. Thousands alive at once would fall out of the
 # processor's cache and set off Python's cycle collector, at more cost than making them.
-STEPS_PER_SPLIT = 128
+_BATCHES_PER_GROUP = 128
 
 
 def borders_of(sizes: list[int]) -> Array:
+    """Returns where each batch starts, and then where the last one ends."""
     return np.array(list(accumulate(sizes, initial=0)), np.int64)
 
 
@@ -31,61 +32,80 @@ def too_long_to_pad(name: str, longest: int, width: int) -> DataError:
 
 
 class Dense(NamedTuple):
-    """Batches end to end along the first axis; `sizes` has the length of each.
+    """One array that has its batches end to end along the first axis.
 
-    If there are `rooms`, each batch lies at the start of a stretch of that length.
+    Attributes:
+        sizes: The length of each batch.
+        slot_sizes: If given, each batch lies at the start of a slot of that length.
     """
 
     array: Array
     sizes: list[int]
-    rooms: list[int] | None = None
+    slot_sizes: list[int] | None = None
 
     @property
     def nbytes(self) -> int:
         return sum(self.sizes) * self.array[:1].nbytes
 
     def views(self) -> list[Array]:
-        array, starts = self.array, accumulate(self.rooms or self.sizes, initial=0)
-        return [array[at : at + size] for at, size in zip(starts, self.sizes, strict=False)]
+        """Returns a view for each batch."""
+        array = self.array
+        starts = accumulate(self.slot_sizes or self.sizes, initial=0)
+        return [
+            array[start : start + size] for start, size in zip(starts, self.sizes, strict=False)
+        ]
 
-    def runs(self, steps: int) -> Iterator[Dense]:
-        """The same batches, `steps` at a time."""
+    def batch_groups(self) -> Iterator[Dense]:
+        """Yields the same batches, in groups whose tensors are made together."""
         start = 0
-        for first in range(0, len(self.sizes), steps):
-            sizes = self.sizes[first : first + steps]
-            rooms = self.rooms[first : first + steps] if self.rooms else None
-            stop = start + sum(rooms or sizes)
-            yield Dense(self.array[start:stop], sizes, rooms)
+        for first in range(0, len(self.sizes), _BATCHES_PER_GROUP):
+            group = slice(first, first + _BATCHES_PER_GROUP)
+            sizes = self.sizes[group]
+            slot_sizes = self.slot_sizes[group] if self.slot_sizes else None
+            stop = start + sum(slot_sizes or sizes)
+            yield Dense(self.array[start:stop], sizes, slot_sizes)
             start = stop
 
 
 class Lists(NamedTuple):
-    """Each batch's values, and its own offsets, which start at 0."""
+    """A list column. Each batch has its values, and offsets that start at 0.
+
+    `shortest` and `longest` have the extreme lengths of each batch's lists.
+    """
 
     values: Dense | Lists
     offsets: Dense
     shortest: list[int]
     longest: list[int]
 
-    def flat(self) -> list[Dense]:
-        """The innermost values, then the offsets from the outside in."""
-        values, *inner = [self.values] if isinstance(self.values, Dense) else self.values.flat()
-        return [values, self.offsets, *inner]
+    def flatten(self) -> list[Dense]:
+        """Returns the innermost values, and then the offsets from the outside in."""
+        if isinstance(self.values, Dense):
+            return [self.values, self.offsets]
+        values, *inner_offsets = self.values.flatten()
+        return [values, self.offsets, *inner_offsets]
 
 
 class Padded(NamedTuple):
-    """Batch `i` is a grid of `shapes[i]`, at the start of its aligned stretch of `grids`."""
+    """A padded list column.
+
+    Batch `i` is a grid of `shapes[i]`, at the start of its own aligned part of `grids`.
+    """
 
     grids: Dense
     shapes: list[tuple[int, ...]]
 
     def views(self) -> Iterator[Array]:
+        """Yields a view for each batch."""
         for grid, shape in zip(self.grids.views(), self.shapes, strict=True):
             yield grid.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 class Keyed(NamedTuple):
-    """Within each batch, one key after another. `counts` has, by batch, the ids of each key."""
+    """The arrays of a TorchRec `KeyedJaggedTensor`. Each batch has one key after another.
+
+    `counts[batch][key]` is the number of ids.
+    """
 
     ids: Dense
     lengths: Dense
@@ -97,11 +117,11 @@ BlockColumn: TypeAlias = Dense | Lists | Padded | Keyed
 
 
 class Bundle(NamedTuple):
-    """Many arrays of a batch that lie in one arena, and so are handed over together.
+    """Many arrays of a block that lie in one arena, and so are handed over together.
 
     Batch `i` of the array `names[k]` is `arena[starts[k, i] : starts[k, i + 1]]`. The arrays come
-    in order, with gaps between them. If there are `shapes`, which go by name and batch too, a
-    batch is an array of that shape at the start of its stretch.
+    in order, with gaps between them. If there are `shapes`, the batch is instead an array of shape
+    `shapes[k, i]` at the start of that range.
     """
 
     arena: Array
@@ -111,61 +131,90 @@ class Bundle(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int((self.starts[:, -1] - self.starts[:, 0]).sum()) * self.arena[:1].nbytes
+        items_by_array = self.starts[:, -1] - self.starts[:, 0]
+        return int(items_by_array.sum()) * self.arena[:1].nbytes
 
-    def trimmed(self) -> Bundle:
-        """With only the part of the arena that has its arrays."""
-        first, stop = self.starts[0, 0], self.starts[-1, -1]
-        return self._replace(arena=self.arena[first:stop], starts=self.starts - first)
+    @property
+    def num_batches(self) -> int:
+        return self.starts.shape[1] - 1
 
-    def runs(self) -> Iterator[Bundle]:
-        """The same batches, a few at a time."""
-        steps = STEPS_PER_SPLIT
-        for first in range(0, self.starts.shape[1] - 1, steps):
-            shapes = None if self.shapes is None else self.shapes[:, first : first + steps]
-            yield Bundle(self.arena, self.names, self.starts[:, first : first + steps + 1], shapes)
+    def trim(self) -> Bundle:
+        """Returns the bundle with only the part of the arena that has its arrays."""
+        start = self.starts[0, 0]
+        stop = self.starts[-1, -1]
+        return self._replace(arena=self.arena[start:stop], starts=self.starts - start)
+
+    def batch_groups(self) -> Iterator[Bundle]:
+        """Yields the same batches, in groups whose tensors are made together."""
+        for first in range(0, self.num_batches, _BATCHES_PER_GROUP):
+            stop = first + _BATCHES_PER_GROUP
+            shapes = None if self.shapes is None else self.shapes[:, first:stop]
+            yield Bundle(self.arena, self.names, self.starts[:, first : stop + 1], shapes)
 
     def views(self) -> list[Array]:
-        """All of the first batch's arrays, then all of the second's, and so on."""
-        if (grid := self.as_grid()) is not None:
-            return list(chain.from_iterable(grid))
-        starts, stops = self.starts[:, :-1], self.starts[:, 1:]
+        """Returns a view of each array of the first batch, then of the second, and so on."""
+        strided = self._as_one_strided_array()
+        if strided is not None:
+            return list(chain.from_iterable(strided))
+
+        starts = self.starts[:, :-1]
+        stops = self.starts[:, 1:]
         if self.shapes is not None:
-            outer_axes = self.shapes.shape[2] - (self.arena.ndim - 1)
+            # A shape ends with the axes of an item of the arena. Those before them count items.
+            item_axes = self.arena.ndim - 1
+            outer_axes = self.shapes.shape[2] - item_axes
             stops = starts + self.shapes[..., :outer_axes].prod(axis=2)
+        # `map` makes the views without running Python code for each.
         slices = map(slice, starts.T.ravel().tolist(), stops.T.ravel().tolist())
         views = map(self.arena.__getitem__, slices)
         if self.shapes is None or self.shapes.shape[2] == self.arena.ndim:
             return list(views)
-        return list(map(type(self.arena).reshape, views, self.shapes_by_batch()))
+        return list(map(type(self.arena).reshape, views, self.view_shapes()))
 
-    def by_batch(self, arrays: Iterable[Array]) -> Iterator[Sequence[Array]]:
-        """What comes in the order of `views`, with each batch's together."""
-        listed, count = list(arrays), len(self.names)
-        return map(listed.__getitem__, starmap(slice, pairwise(range(0, len(listed) + 1, count))))
+    def view_shapes(self) -> list[list[int]]:
+        """Returns the `shapes` in the order of `views`."""
+        assert self.shapes is not None
+        axes = self.shapes.shape[2]
+        return self.shapes.swapaxes(0, 1).reshape(-1, axes).tolist()
 
-    def as_grid(self) -> Array | None:
-        """One array by batch, name and row, if all batches are equally long and evenly spaced."""
-        starts, (count, borders) = self.starts, self.starts.shape
-        first, size = int(starts[0, 0]), int(starts[0, 1] - starts[0, 0])
-        spacing = int(starts[-1, 0] - first) // max(count - 1, 1)
-        regular = np.add.outer(np.arange(count) * spacing + first, np.arange(borders) * size)
-        if self.shapes is not None or not size or (starts != regular).any():
+    def group_by_batch(self, arrays: Iterable[Array]) -> Iterator[Sequence[Array]]:
+        """Returns a list for each batch, of `arrays` that come in the order of `views`."""
+        all_arrays = list(arrays)
+        borders = range(0, len(all_arrays) + 1, len(self.names))
+        slices = starmap(slice, pairwise(borders))
+        return map(all_arrays.__getitem__, slices)
+
+    def _as_one_strided_array(self) -> Array | None:
+        """Returns a view indexed by batch, array and row, or None if the layout is irregular.
+
+        All batches must be equally long, and the arrays evenly spaced.
+        """
+        starts = self.starts
+        first = int(starts[0, 0])
+        batch_length = int(starts[0, 1]) - first
+        if self.shapes is not None or not batch_length:
             return None
-        arena, item_bytes = self.arena, self.arena.strides[0]
-        shape = borders - 1, count, size, *arena.shape[1:]
-        strides = size * item_bytes, spacing * item_bytes, *arena.strides
+        num_arrays, num_borders = starts.shape
+        spacing = (int(starts[-1, 0]) - first) // max(num_arrays - 1, 1)
+        array_starts = first + np.arange(num_arrays) * spacing
+        regular_starts = np.add.outer(array_starts, np.arange(num_borders) * batch_length)
+        if (starts != regular_starts).any():
+            return None
+
+        arena = self.arena
+        item_bytes = arena.strides[0]
+        shape = (self.num_batches, num_arrays, batch_length, *arena.shape[1:])
+        strides = (batch_length * item_bytes, spacing * item_bytes, *arena.strides)
         if isinstance(arena, np.ndarray):
             return np.ndarray(shape, arena.dtype, arena, first * item_bytes, strides)
-        return type(arena)(shape, arena.dtype, arena.data + first * item_bytes, strides)
-
-    def shapes_by_batch(self) -> list[list[int]]:
-        assert self.shapes is not None
-        return self.shapes.swapaxes(0, 1).reshape(-1, self.shapes.shape[2]).tolist()
+        return type(arena)(shape, arena.dtype, arena.data + first * item_bytes, strides)  # CuPy's
 
 
 class Block(NamedTuple):
-    """Each column is either among the `columns`, or has its arrays in the `bundles`."""
+    """Consecutive batches, of `sizes` rows each, that were built together.
+
+    Each column is either among the `columns`, or has its arrays in the `bundles`.
+    """
 
     sizes: list[int]
     columns: dict[str, BlockColumn]
@@ -177,35 +226,48 @@ class Block(NamedTuple):
         return sum(part.nbytes for part in parts) + sum(bundle.nbytes for bundle in self.bundles)
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
-        """Each array with its column's name, and each bundle's arena with its first name."""
+        """Yields each array with its column's name, and each bundle's arena with its first name."""
         for name, column in self.columns.items():
-            yield from ((name, dense.array) for dense in _dense_parts(column))
-        yield from ((bundle.names[0], bundle.arena) for bundle in self.bundles)
+            for dense in _dense_parts(column):
+                yield name, dense.array
+        for bundle in self.bundles:
+            yield bundle.names[0], bundle.arena
 
-    def with_arrays(self, replace: Callable[[Array], Array]) -> Block:
-        return self.with_parts(
-            lambda dense: dense._replace(array=replace(dense.array)),
-            lambda bundle: bundle._replace(arena=replace(bundle.arena)),
+    def map_arrays(self, convert: Callable[[Array], Array]) -> Block:
+        """Returns the block with `convert` applied to each of its `arrays`."""
+        return self.map_parts(
+            lambda dense: dense._replace(array=convert(dense.array)),
+            lambda bundle: bundle._replace(arena=convert(bundle.arena)),
         )
 
-    def with_parts(
-        self, replace_dense: Callable[[Dense], Dense], replace_bundle: Callable[[Bundle], Bundle]
+    def map_parts(
+        self, convert_dense: Callable[[Dense], Dense], convert_bundle: Callable[[Bundle], Bundle]
     ) -> Block:
-        columns = {name: _with_dense(each, replace_dense) for name, each in self.columns.items()}
-        return Block(self.sizes, columns, list(map(replace_bundle, self.bundles)))
+        """Returns the block with each `Dense` in its columns, and each bundle, converted."""
+        columns = {name: _map_dense(column, convert_dense) for name, column in self.columns.items()}
+        return Block(self.sizes, columns, list(map(convert_bundle, self.bundles)))
 
 
 def _dense_parts(column: BlockColumn) -> list[Dense]:
     if isinstance(column, Dense):
         return [column]
-    parts = (part for part in column if isinstance(part, Dense | Lists))
-    return list(chain.from_iterable(map(_dense_parts, parts)))
+    if isinstance(column, Lists):
+        return [*_dense_parts(column.values), column.offsets]
+    if isinstance(column, Padded):
+        return [column.grids]
+    if column.weights is None:
+        return [column.ids, column.lengths]
+    return [column.ids, column.lengths, column.weights]
 
 
-def _with_dense(column: BlockColumn, replace: Callable[[Dense], Dense]) -> BlockColumn:
+def _map_dense(column: BlockColumn, convert: Callable[[Dense], Dense]) -> BlockColumn:
     if isinstance(column, Dense):
-        return replace(column)
-    parts: list[Any] = [
-        _with_dense(part, replace) if isinstance(part, Dense | Lists) else part for part in column
-    ]
-    return type(column)(*parts)
+        return convert(column)
+    if isinstance(column, Lists):
+        values = _map_dense(column.values, convert)
+        assert isinstance(values, Dense | Lists)
+        return Lists(values, convert(column.offsets), column.shortest, column.longest)
+    if isinstance(column, Padded):
+        return Padded(convert(column.grids), column.shapes)
+    weights = None if column.weights is None else convert(column.weights)
+    return Keyed(convert(column.ids), convert(column.lengths), weights, column.counts)

@@ -1,8 +1,8 @@
-"""An order for a window in which rows of like length share a batch."""
+"""Orders a window so that rows of similar length share a batch."""
 
 from __future__ import annotations
 
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import unknown_column
 from gpuloader._plan import Permutation
-from gpuloader._plan.epoch import even_cuts
+from gpuloader._plan.epoch import split_evenly
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, Ragged, Schema, TensorTable
 from gpuloader._table.devices import to_device
@@ -19,11 +19,14 @@ from gpuloader._table.text import bytes_of
 
 
 class Bucketing(NamedTuple):
+    """A loader's `bucket_by` and `bucket_batches`. States store the fields in this order."""
+
     column: str
-    batches: int  # the most that are sorted together
+    batches: int  # the most whose rows are sorted together
 
     @classmethod
-    def checked(cls, column: str, batches: int, schema: Schema) -> Bucketing:
+    def from_arguments(cls, column: str, batches: int, schema: Schema) -> Bucketing:
+        """Checks the user's arguments against the schema."""
         if column not in schema:
             raise unknown_column(column, schema, "bucket_by", "the dataset")
         if not (schema[column].is_list or schema[column].is_text):
@@ -33,25 +36,31 @@ class Bucketing(NamedTuple):
         return cls(column, whole_number("bucket_batches", batches, 1))
 
     def lengths(self, piece: TensorTable) -> Array:
+        """Returns the length of each row's list, or the bytes of its text, on the host."""
         column = piece[self.column]
         offsets = column.offsets if isinstance(column, Ragged) else bytes_of(column)[1]
         return np.diff(to_device(offsets, None))
 
     def order(self, lengths: Array, shuffle: Permutation, sizes: list[int]) -> Array:
-        """`shuffle`, with each buffer's rows sorted and then cut into batches in a random order.
+        """Returns the order of a window's rows, for batches of these `sizes`.
 
-        Rows beyond the batches of `sizes` are to be dropped, and stay a random draw.
+        The rows are shuffled, and then taken in groups of up to `self.batches` batches. Each group
+        is sorted by length and cut into batches, which come in a random order. Rows beyond the last
+        batch will be dropped, so they stay a random sample.
         """
         rows = permuted(shuffle, 0, shuffle.size)
         # NumPy sorts 16 bits or fewer in linear time.
         lengths = lengths.astype(np.min_scalar_type(lengths.max()))
         borders = list(accumulate(sizes, initial=0))
-        for first, stop in even_cuts(0, len(sizes), self.batches):
-            buffer = rows[borders[first] : borders[stop]]
-            rising = buffer[np.argsort(lengths[buffer], kind="stable")]
-            turns = Permutation(stop - first, derive_keys(*shuffle.keys, "buckets", first))
-            steps = (turns.at(np.arange(turns.size)) + first).tolist()
-            cuts = pairwise(accumulate((sizes[step] for step in steps), initial=0))
-            for step, (start, end) in zip(steps, cuts, strict=True):
-                rows[borders[step] : borders[step + 1]] = rising[start:end]
+        for first_step, stop_step in split_evenly(0, len(sizes), self.batches):
+            group = rows[borders[first_step] : borders[stop_step]]
+            sorted_rows = group[np.argsort(lengths[group], kind="stable")]
+            keys = derive_keys(*shuffle.keys, "buckets", first_step)
+            step_order = Permutation(stop_step - first_step, keys)
+            steps = first_step + step_order.at(np.arange(step_order.size))
+            start = 0
+            for step in steps.tolist():
+                stop = start + sizes[step]
+                rows[borders[step] : borders[step + 1]] = sorted_rows[start:stop]
+                start = stop
         return rows

@@ -1,4 +1,4 @@
-"""The work of a pass, with a method for each kind of task. They run on the background threads."""
+"""The work that the background threads do, with a method for each kind of task."""
 
 from __future__ import annotations
 
@@ -20,17 +20,29 @@ from gpuloader._table import Array, TensorTable
 
 
 class StagedPiece(NamedTuple):
+    """A decoded piece that is ready to be shuffled."""
+
     rows: object  # in the backend's own form
     lengths: Array | None  # of the lists that rows are bucketed by
 
 
 class JoinedWindow(NamedTuple):
+    """A window's rows, and the order to gather them in."""
+
     rows: object  # in the backend's own form
     order: Order
 
 
 class BlockBuilder:
-    """In order, blocks come by `read` and `copy`; shuffled, by `stage`, `join` and `gather`."""
+    """Decodes pieces and builds blocks from them, on one device.
+
+    In order, a block is made by `read` and `copy`. Shuffled, it takes `stage`, `join` and `gather`.
+
+    Attributes:
+        accepts_host_tables: Whether `take` can be used.
+        may_split_blocks: Whether a block can be built in parts. A random transform's draws would
+            change with that.
+    """
 
     def __init__(
         self,
@@ -41,25 +53,27 @@ class BlockBuilder:
         bucketing: Bucketing | None,
         delivery: Delivery,
     ) -> None:
-        self.device, self.clock = device, Clock(device.nvtx)
-        self.takes_tables = device.ordinal is None and not bucketing
+        self.device = device
+        self.bucketing = bucketing
+        self.delivery = delivery
+        self.clock = Clock(device.nvtx)
+        self.accepts_host_tables = device.ordinal is None and not bucketing
+        self.may_split_blocks = not any(step.is_random for step in transforms.steps)
         self._backend = device.backend
         self._timing = self.clock.timing
-        self._uploading = "gather" if device.ordinal is None else "transfer"
+        self._upload_stage = "gather" if device.ordinal is None else "transfer"
         self._plan = plan
         self._layout = layout
         self._transforms = transforms
-        self.bucketing, self.delivery = bucketing, delivery
-        self.may_cut_blocks = not any(step.is_random for step in transforms.steps)
 
     def read(self, tables: Iterator[TensorTable], *_previous: object) -> TensorTable:
-        """The next piece, on the device."""
-        with self._timing(self._uploading), self.device.reading():
+        """Decodes the next piece onto the device. `_previous` are results that it waited for."""
+        with self._timing(self._upload_stage), self.device.reading():
             return self.device.upload(self._decode(tables))
 
     def stage(self, tables: Iterator[TensorTable], *_previous: object) -> StagedPiece:
-        """The next piece, on the device and ready for a shuffle."""
-        with self._timing(self._uploading), self.device.reading():
+        """Decodes the next piece onto the device, and prepares it for a shuffle."""
+        with self._timing(self._upload_stage), self.device.reading():
             table = self._decode(tables)
             lengths = self.bucketing.lengths(table) if self.bucketing else None
             table = self.device.upload(table)
@@ -67,6 +81,7 @@ class BlockBuilder:
                 return StagedPiece(self._backend.stage(table), lengths)
 
     def copy(self, batches: BlockPlan, skip: int, *pieces: TensorTable) -> Block:
+        """Builds a block of consecutive rows. Its window starts `skip` rows into the pieces."""
         with self._timing("gather"), self.device.filling():
             table = self._backend.concatenate(pieces, skip + batches.start, batches.rows)
             return self._finish(table, batches)
@@ -74,17 +89,17 @@ class BlockBuilder:
     def join(
         self, skip: int, order: Permutation, sizes: list[int], *pieces: StagedPiece
     ) -> JoinedWindow:
+        """Joins pieces, less their first `skip` rows, into a window. `sizes` are for bucketing."""
         with self._timing("gather"), self.device.filling():
-            staged, lengths = zip(*pieces, strict=True)
-            rows = self._backend.join(staged, skip)
-            if self.bucketing:
-                return JoinedWindow(
-                    rows, self.bucketing.order(np.concatenate(lengths)[skip:], order, sizes)
-                )
-            return JoinedWindow(rows, order)
+            rows = self._backend.join([piece.rows for piece in pieces], skip)
+            if not self.bucketing:
+                return JoinedWindow(rows, order)
+            piece_lengths: list[Array] = [piece.lengths for piece in pieces]
+            lengths = np.concatenate(piece_lengths)[skip:]
+            return JoinedWindow(rows, self.bucketing.order(lengths, order, sizes))
 
     def join_runs(self, runs: list[range], order: Any, piece: StagedPiece) -> JoinedWindow:
-        """A window of stretches of one piece, which stay where they are.
+        """Makes a window of some ranges of one piece's rows, without copying them.
 
         Only a GPU's backend has this, and it takes an `order` of None for the rows as they lie.
         """
@@ -93,6 +108,7 @@ class BlockBuilder:
             return JoinedWindow(backend.join_runs(piece.rows, runs), order)
 
     def gather(self, batches: BlockPlan, window: JoinedWindow, *fragments: TensorTable) -> Block:
+        """Builds a block from a window, after any `fragments` that earlier windows left."""
         with self._timing("gather"), self.device.filling():
             table = self._backend.gather(window.rows, window.order, batches.start, batches.rows)
             if fragments:
@@ -100,23 +116,23 @@ class BlockBuilder:
             return self._finish(table, batches)
 
     def fragment(self, batches: BlockPlan, window: JoinedWindow) -> TensorTable:
-        """Rows for a batch that a later window completes."""
+        """Gathers rows for a batch that a later window completes."""
         with self._timing("gather"), self.device.filling():
             return self._backend.gather(window.rows, window.order, batches.start, batches.rows)
 
-    def take(self, take: Callable[[], TensorTable], batches: BlockPlan) -> Block:
-        """If it `takes_tables`: a block of rows that a reader has gathered itself."""
+    def take(self, take_rows: Callable[[], TensorTable], batches: BlockPlan) -> Block:
+        """Builds a block of rows that a reader gathers itself, on the host."""
         with self._timing("gather"):
-            return self._finish(take(), batches)
+            return self._finish(take_rows(), batches)
 
-    def of_table(self, table: TensorTable, batches: BlockPlan) -> Block:
-        """A block of rows that are in their order already, on the host."""
-        return self.copy(
-            batches._replace(start=0, rows=table.num_rows), 0, self.read(iter([table]))
-        )
+    def copy_host_table(self, table: TensorTable, batches: BlockPlan) -> Block:
+        """Builds a block of all the rows of a table on the host, in their order."""
+        piece = self.read(iter([table]))
+        return self.copy(batches._replace(start=0, rows=table.num_rows), 0, piece)
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
+        """A context for decoding that is done outside `read` and `stage`."""
         with self.device.reading(), self._timing("decode"):
             yield
 
@@ -125,15 +141,18 @@ class BlockBuilder:
             return next(tables)
 
     def _finish(self, table: TensorTable, batches: BlockPlan) -> Block:
-        plan, sizes = self._plan, batches.sizes
+        """Transforms a block's rows, cuts them into batches, and prepares them for delivery."""
+        plan = self._plan
+        sizes = batches.sizes
         if self._transforms.steps:
             with self._timing("transform"):
-                # A resumed block is transformed whole, to come out as in the unbroken run.
-                done = max(plan.legs[-1].steps - batches.step, 0)
-                purpose = plan.seed, plan.epoch, "block", len(plan.legs), plan.rank, batches.step
+                # A resumed block is transformed whole, to come out as in an uninterrupted run.
+                batches_taken = max(plan.steps_taken - batches.step, 0)
+                rows_taken = sum(sizes[:batches_taken])
+                purpose = (plan.seed, plan.epoch, "block", len(plan.legs), plan.rank, batches.step)
                 table = self._transforms.apply(
-                    table, purpose, sum(sizes[:done]), self._backend, self.device.ordinal
+                    table, purpose, rows_taken, self._backend, self.device.ordinal
                 )
-                sizes = sizes[done:]
+                sizes = sizes[batches_taken:]
         block = self._layout.cut(table, self._transforms.schema, sizes, self.device)
         return self.delivery.prepare(block, self.device.cutter)

@@ -1,4 +1,4 @@
-"""Whether cuDF decodes for a pass. By default it does only where it should clearly win.
+"""Decides whether cuDF decodes for a pass. By default it does only where it should clearly win.
 
 These limits are estimates from cuDF's published figures, and have not been measured.
 
@@ -7,7 +7,8 @@ lasts as long as its slowest page: about 25 ms for 1 MiB of snappy. A call of 48
 as fast as the thread that waits for it. A window has room for four such calls, while the host
 gains from further threads.
 
-Both decoders give the same rows in the same order, so nothing but speed depends on this.
+Both decoders give the same rows in the same order, so nothing but speed depends on this. Each
+`why_...` function returns a reason not to use cuDF, or None if it finds none.
 """
 
 from __future__ import annotations
@@ -20,9 +21,9 @@ from gpuloader._dataset.readers.parquet import ParquetReader
 from gpuloader._dataset.readers.weighted import WeightedReader
 from gpuloader._kernels.parquet.records import SNAPPY, UNCOMPRESSED
 from gpuloader._loader.placement import why_no_cudf
-from gpuloader._loader.planner import Planned
+from gpuloader._loader.planner import PlannedEpoch
 
-MOST_THREADS = 4
+_MAX_THREADS = 4
 _MIN_CALL_BYTES = 48 << 20
 _MIN_RANK_BYTES = 1 << 30  # importing and starting cuDF take a good part of a second
 _MAX_PAGE_BYTES = 2 << 20  # with its dictionary; pyarrow allows 1 MiB for each
@@ -34,8 +35,11 @@ def is_cudf_forced() -> bool:
     return setting("GPULOADER_CUDF") in ("always", "unchecked")
 
 
-def why_host_decodes(planned: Planned, threads: int) -> str | None:
-    """For a pass on a GPU. It imports pylibcudf only if nothing else speaks against it."""
+def why_host_decodes(planned: PlannedEpoch, threads: int) -> str | None:
+    """Returns why a pass on a GPU decodes on the host, or None if cuDF is to decode.
+
+    It imports pylibcudf only if there is no other reason.
+    """
     if setting("GPULOADER_CUDF") == "0":
         return why_no_cudf()
     reason = _why_impossible(planned)
@@ -45,10 +49,10 @@ def why_host_decodes(planned: Planned, threads: int) -> str | None:
 
 
 def why_too_many(threads: int) -> str | None:
-    return f"{threads} threads should be faster than cuDF" if threads > MOST_THREADS else None
+    return f"{threads} threads should be faster than cuDF" if threads > _MAX_THREADS else None
 
 
-def _why_impossible(planned: Planned) -> str | None:
+def _why_impossible(planned: PlannedEpoch) -> str | None:
     reader = planned.reader
     while isinstance(reader, SubsetReader | WeightedReader):
         reader = reader.parents[0]
@@ -56,11 +60,12 @@ def _why_impossible(planned: Planned) -> str | None:
         return "the rows do not come straight from Parquet"
     if all(file.store.is_remote for file in reader._parquet.files):
         return "the files are remote"
-    # cuDF would start each slice at its row group's top.
-    return "the shuffle reads row groups in slices" if planned.plan.lanes else None
+    if planned.plan.lanes:  # cuDF would decode each slice from its row group's first row
+        return "the shuffle reads row groups in slices"
+    return None
 
 
-def _why_slower(planned: Planned) -> str | None:
+def _why_slower(planned: PlannedEpoch) -> str | None:
     reader = planned.reader
     if not isinstance(reader, ParquetReader) or not _takes_whole_row_groups(reader):
         return "rows are picked from the row groups"
@@ -71,12 +76,15 @@ def _why_slower(planned: Planned) -> str | None:
 
 def _takes_whole_row_groups(reader: ParquetReader) -> bool:
     rows = np.array(reader.partition_rows)
-    return bool(((rows == 0) | (rows == reader._parquet.partition_rows)).all())
+    is_skipped = rows == 0
+    is_whole = rows == reader._parquet.partition_rows
+    return bool((is_skipped | is_whole).all())
 
 
 def _why_calls_are_small(reader: Reader, piece_bytes: int) -> str | None:
-    largest = int(reader.partition_bytes.max())
-    if piece_bytes // largest * largest < _MIN_CALL_BYTES:
+    row_group_bytes = int(reader.partition_bytes.max())
+    row_groups_per_call = piece_bytes // row_group_bytes
+    if row_groups_per_call * row_group_bytes < _MIN_CALL_BYTES:
         return "buffer_bytes leaves no room for large calls of whole row groups"
     return None
 
@@ -90,19 +98,20 @@ def _why_files_are_slow(reader: ParquetReader) -> str | None:
     if len(stacks) > 1:
         return "the files differ in schema, and cannot share calls"
     layout, partitions, chunks = stacks[0]
-    served = reader.served_by_cudf()[layout]
-    if len(served.fields) < len(reader._selected):
+    decodable = reader.served_by_cudf()[layout]
+    if len(decodable.fields) < len(reader._selected):
         return "cuDF cannot decode every column"
-    read = np.ix_(is_read[partitions], served.slots)
-    if not np.isin(chunks.codec[read], _FAST_CODECS).all():
+    # The column chunks that cuDF would read, by row group and column.
+    selection = np.ix_(is_read[partitions], decodable.slots)
+    if not np.isin(chunks.codec[selection], _FAST_CODECS).all():
         return "the codec is slow on a GPU"
-    if chunks.seek_bytes[read].max() > _MAX_PAGE_BYTES:
+    if chunks.seek_bytes[selection].max() > _MAX_PAGE_BYTES:
         return "the pages are large"
     footer_bytes = np.array([file.parsed_footer_bytes for file, _ in parquet.row_groups])
     if reader.partition_bytes.sum() < _MIN_BYTES_PER_FOOTER_BYTE * footer_bytes[is_read].sum():
         return "the row groups are small beside their footers"
-    # Footers do not tell of checksums. One row group stands for all here, and calls check each.
+    # Footers do not show checksums. One row group stands for all here, and calls check each.
     file, index = parquet.row_groups[is_read.argmax()]
-    if len(served.names_in(file, index)) < len(reader._selected):
+    if len(decodable.names_in(file, index)) < len(reader._selected):
         return "the pages have checksums"
     return None

@@ -1,4 +1,4 @@
-"""The last thing that is done to a block on its background thread, for the framework's sake."""
+"""Prepares a finished block for the framework, as the last step on its background thread."""
 
 from __future__ import annotations
 
@@ -14,59 +14,70 @@ from gpuloader._table import Array
 
 
 class Delivery:
-    """This one hands a block over as it is."""
+    """How blocks reach the framework. This base class hands them over as they are."""
 
-    calls_cuda = False  # if so, it must not run on the training thread
+    calls_cuda = False  # if so, `prepare` must not run on the training thread
 
     def prepare(self, block: Block, cutter: Cutter) -> Block:
+        """Returns the block to hand over."""
         return block
 
     def note_use(self, block: Block) -> None:
-        """Called on the training thread, before the block's first batch and after its last."""
+        """Is called on the training thread, before the block's first batch and after its last."""
 
 
-class Aligning(Delivery):
+class AlignedDelivery(Delivery):
     """Moves batches apart so that each starts on a multiple of 64 bytes.
 
     TensorFlow and XLA demand that, and on a GPU neither copies what it is given.
     """
 
     def prepare(self, block: Block, cutter: Cutter) -> Block:
-        return block.with_parts(partial(_aligned_dense, cutter), partial(_aligned_bundle, cutter))
+        return block.map_parts(partial(_align_dense, cutter), partial(_align_bundle, cutter))
 
 
-def _aligned_dense(cutter: Cutter, dense: Dense) -> Dense:
-    starts = borders_of(dense.sizes)[None]
-    # Text and its offsets stay on the host.
-    if isinstance(dense.array, np.ndarray) or _is_aligned(dense.array, starts):
+def _align_dense(cutter: Cutter, dense: Dense) -> Dense:
+    if isinstance(dense.array, np.ndarray):  # text and its offsets stay on the host
         return dense
-    array, starts = _moved_apart(cutter, dense.array, starts)
-    return Dense(array, dense.sizes, np.diff(starts[0]).tolist())
+    starts = borders_of(dense.sizes)[np.newaxis]  # like those of a bundle of one array
+    if _is_aligned(dense.array, starts):
+        return dense
+    array, starts = _copy_with_gaps(cutter, dense.array, starts)
+    return Dense(array, dense.sizes, slot_sizes=np.diff(starts[0]).tolist())
 
 
-def _aligned_bundle(cutter: Cutter, bundle: Bundle) -> Bundle:
+def _align_bundle(cutter: Cutter, bundle: Bundle) -> Bundle:
     if _is_aligned(bundle.arena, bundle.starts):  # as padded grids always are
         return bundle
     lengths = np.diff(bundle.starts)
     shapes = np.empty((*lengths.shape, bundle.arena.ndim), np.int64)
-    shapes[..., 0], shapes[..., 1:] = lengths, bundle.arena.shape[1:]
-    arena, starts = _moved_apart(cutter, bundle.arena, bundle.starts)
+    shapes[..., 0] = lengths
+    shapes[..., 1:] = bundle.arena.shape[1:]
+    arena, starts = _copy_with_gaps(cutter, bundle.arena, bundle.starts)
     return Bundle(arena, bundle.names, starts, shapes)
 
 
 def _is_aligned(array: Array, starts: Array) -> bool:
-    addresses = address_of(array) + starts[:, :-1] * array[:1].nbytes
+    item_bytes = array[:1].nbytes
+    addresses = address_of(array) + starts[:, :-1] * item_bytes
     return not (addresses % LINE).any()
 
 
-def _moved_apart(cutter: Cutter, array: Array, starts: Array) -> tuple[Array, Array]:
-    """A copy with gaps, and its own `starts`. Those go by name and batch, as a bundle's do."""
-    item_bytes, lengths = array[:1].nbytes, np.diff(starts)
-    rooms = round_up(lengths, LINE // np.gcd(item_bytes, LINE))
-    targets, buffer = cutter.allocate_together(rooms.ravel() * item_bytes)
+def _copy_with_gaps(cutter: Cutter, array: Array, starts: Array) -> tuple[Array, Array]:
+    """Returns a copy in which every batch is aligned, and where the batches start in it.
+
+    The starts are indexed by array and batch, as a bundle's are.
+    """
+    item_bytes = array[:1].nbytes
+    lengths = np.diff(starts)
+    alignment_items = LINE // np.gcd(item_bytes, LINE)
+    slot_sizes = round_up(lengths, alignment_items)
+    targets, buffer = cutter.allocate_together(slot_sizes.ravel() * item_bytes)
     sources = address_of(array) + starts[:, :-1].ravel() * item_bytes
     cutter.copy_runs(sources, targets, lengths.ravel() * item_bytes)
 
-    ends = rooms.cumsum().reshape(rooms.shape)
-    new_starts = np.hstack([ends[:, :1] - rooms[:, :1], ends])
-    return array_in(buffer, (int(ends[-1, -1]), *array.shape[1:]), array.dtype), new_starts
+    slot_ends = slot_sizes.cumsum().reshape(slot_sizes.shape)
+    first_starts = slot_ends[:, :1] - slot_sizes[:, :1]
+    total_items = int(slot_ends[-1, -1])
+    aligned = array_in(buffer, (total_items, *array.shape[1:]), array.dtype)
+    return aligned, np.hstack([first_starts, slot_ends])

@@ -1,16 +1,15 @@
-"""The functions of `loader.map`, which run on each batch."""
+"""Runs the functions of `loader.map` on each batch."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from gpuloader._base.progress import run_ahead
 from gpuloader._base.workers import Workers
@@ -22,7 +21,7 @@ _BATCHES_AHEAD = 4
 
 
 class BatchForm(NamedTuple):
-    """What a loader's batches look like, so that code for any framework can read and extend one.
+    """Describes a loader's batches, so that code for any framework can read and extend one.
 
     A batch is passed as a tuple: `(table,)`, or for a framework `(features, targets)`.
     """
@@ -32,23 +31,30 @@ class BatchForm(NamedTuple):
     consumer: Consumer
 
     def values_on_host(self, batch: tuple[Any, ...], name: str) -> Array:
-        """The values of one column, without the offsets of its lists."""
-        return self.consumer.values_on_host(self._tensor(batch, name))
+        """Returns the values of one column, without the offsets of its lists."""
+        return self.consumer.values_on_host(self._values(batch, name))
 
     def extended(self, batch: tuple[Any, ...], arrays: Mapping[str, Array], beside: str) -> Any:
-        """The batch with host `arrays` among its features, on the device of the column `beside`."""
-        like = self._tensor(batch, beside)
-        tensors = {name: self.consumer.tensor_beside(array, like) for name, array in arrays.items()}
-        features = {**batch[0], **tensors}
-        return (features, *batch[1:]) if batch[1:] else features
+        """Returns the batch with host `arrays` added, on the device of the column `beside`."""
+        other = self._values(batch, beside)
+        tensors = {
+            name: self.consumer.tensor_beside(array, other) for name, array in arrays.items()
+        }
+        features, *rest = batch
+        features = {**features, **tensors}
+        return (features, *rest) if rest else features
 
-    def _tensor(self, batch: tuple[Any, ...], name: str) -> Any:
-        holder = batch[0]
-        if batch[1:] and name in self.targets:
-            holder = batch[1] if isinstance(batch[1], Mapping) else {name: batch[1]}
-        for key in (name, flat_names(name, depth=1)[0]):
-            if isinstance(holder, Mapping) and key in holder:
-                return unnested(holder[key])[0]
+    def _values(self, batch: tuple[Any, ...], name: str) -> Any:
+        """Returns the tensor that has a column's values."""
+        tensors, *rest = batch
+        if rest and name in self.targets:
+            targets = rest[0]
+            tensors = targets if isinstance(targets, Mapping) else {name: targets}
+        values_name = flat_names(name, depth=1)[0]
+        for key in (name, values_name):
+            if isinstance(tensors, Mapping) and key in tensors:
+                values, _ = unnested(tensors[key])
+                return values
         raise ValueError(
             f"the batch has no tensor for column {name!r}; leave that column out of "
             "lists='keyed', and map this transform before any function that changes the batch"
@@ -60,69 +66,83 @@ class BatchTransform(ABC):
 
     @abstractmethod
     def _for_batches(self, form: BatchForm) -> Callable[..., Any]:
-        """The function to call with each batch."""
+        """Returns the function to call with each batch."""
 
 
 class BatchFunction:
-    """A user's function. A batch that is a tuple is spread over its arguments."""
+    """A function that was passed to `map`. A batch that is a tuple is spread over its arguments."""
 
     def __init__(self, function: Callable[..., Any], in_background: bool) -> None:
         if not callable(function):
             raise TypeError(f"map takes a function of a batch, not {function!r}")
-        self._function, self._in_background = function, in_background
-        self._rng_place = _place_of_rng(function, in_background)
+        self._function = function
+        self._in_background = in_background
+        self._rng_index = _rng_index(function, in_background)
 
     @property
     def is_random(self) -> bool:
-        return self._rng_place is not None
+        return self._rng_index is not None
 
     def __call__(self, batch: Any, purpose: Purpose = ()) -> Any:
         arguments = batch if isinstance(batch, tuple) else (batch,)
-        if self._rng_place is None or self._rng_place < len(arguments):
+        # A parameter `rng` that the batch itself fills gets no generator.
+        if self._rng_index is None or self._rng_index < len(arguments):
             return self._function(*arguments)
         return self._function(*arguments, rng=generator_for(purpose))
 
-    def over(
+    def map_batches(
         self,
         batches: Iterable[Any],
         purposes: Iterable[Purpose],
-        stream_setter: Callable[[], Callable[[], None]] | None,
+        capture_stream: Callable[[], Callable[[], None]] | None,
     ) -> Generator[Any, None, None]:
-        """Its results. In a generator, a StopIteration of the function's cannot end a pass.
+        """Yields the function's result for each batch.
 
-        On a GPU, `stream_setter()` gives what puts another thread on the caller's stream.
+        This is a generator so that a `StopIteration` from the function cannot end the pass.
+
+        Args:
+            purposes: What seeds each batch's `rng`.
+            capture_stream: On a GPU, returns a function that puts a thread on the caller's stream.
         """
         pairs = zip(batches, purposes, strict=False)
         if not self._in_background:
             for batch, purpose in pairs:
                 yield self(batch, purpose)
             return
-        # This thread still cuts the batches, since it alone may schedule blocks.
+
+        def calls() -> Iterator[Callable[[], Any]]:
+            # The caller's thread still cuts the batches, since it alone may schedule blocks.
+            for batch, purpose in pairs:
+                use_stream = capture_stream() if capture_stream else None
+                yield partial(self._call_on_stream, use_stream, batch, purpose)
+
         with closing(Workers(1)) as worker:
-            calls = (
-                partial(self._call_on_stream, stream_setter and stream_setter(), *pair)
-                for pair in pairs
-            )
-            for task in run_ahead(map(worker.submit, calls), deque(), _BATCHES_AHEAD):
+            tasks = map(worker.submit, calls())
+            for task in run_ahead(tasks, deque(), _BATCHES_AHEAD):
                 yield worker.result(task)
 
     def _call_on_stream(
-        self, set_stream: Callable[[], None] | None, batch: Any, purpose: Purpose
+        self, use_stream: Callable[[], None] | None, batch: Any, purpose: Purpose
     ) -> Any:
-        if set_stream:
-            set_stream()
+        if use_stream:
+            use_stream()
         return self(batch, purpose)
 
 
-def _place_of_rng(function: Callable[..., Any], in_background: bool) -> float | None:
-    """Where `rng` is among the positional parameters, if the function wants a generator."""
+def _rng_index(function: Callable[..., Any], in_background: bool) -> float | None:
+    """Returns the index of the parameter `rng`, or None if the function wants no generator.
+
+    The index is infinite if `rng` can only be passed by keyword.
+    """
     try:
         parameters = inspect.signature(function).parameters
-    except ValueError:  # compiled code may not tell
+    except ValueError:  # compiled code may have no signature
         return None
-    if (rng := parameters.get("rng")) is None:
+    rng = parameters.get("rng")
+    if rng is None:
         return None
-    # A default is the user's own generator. Programs from before `background` may rely on None.
-    if not (rng.default is rng.empty or (rng.default is None and in_background)):
+    # A default is the user's own generator. Without `background`, programs may rely on None too.
+    wants_generator = rng.default is rng.empty or (rng.default is None and in_background)
+    if not wants_generator:
         return None
-    return np.inf if rng.kind is rng.KEYWORD_ONLY else list(parameters).index("rng")
+    return math.inf if rng.kind is rng.KEYWORD_ONLY else list(parameters).index("rng")

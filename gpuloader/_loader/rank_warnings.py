@@ -1,4 +1,4 @@
-"""Warnings for ranks that would repeat or miss rows, though each works as it was told to."""
+"""Warns of ranks that would repeat or miss rows, though each works as it was told to."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from gpuloader._loader.ranks import ranks_of_torch
+from gpuloader._loader.ranks import torch_ranks
 
 # The variable that counts a launcher's tasks, and the one that numbers them.
 _TASK_VARIABLES = {
@@ -23,31 +23,35 @@ _loaders_compared: Counter[str] = Counter()
 _has_inherited_store = False
 
 
-def warn_of_unshared_tasks() -> None:
-    """The tasks may be separate runs, such as those of a sweep, so we do not shard by them."""
-    for size, rank in _TASK_VARIABLES.items():
-        tasks = os.environ.get(size, "")
-        if tasks.isdecimal() and int(tasks) > 1 and rank in os.environ:
+def warn_of_unsharded_tasks() -> None:
+    """Warns if MPI or Slurm has started several tasks that each take every row.
+
+    The tasks may be separate runs, such as those of a sweep, so we do not shard by them.
+    """
+    for size_variable, rank_variable in _TASK_VARIABLES.items():
+        tasks = os.environ.get(size_variable, "")
+        if tasks.isdecimal() and int(tasks) > 1 and rank_variable in os.environ:
             warnings.warn(
-                f"{size} shows {tasks} tasks, but they form no process group, so each takes every "
-                f"row; to share the rows out, pass rank and world_size from {rank} and {size}, "
-                "or else pass world_size=1",
+                f"{size_variable} shows {tasks} tasks, but they form no process group, so each "
+                "takes every row; to share the rows out, pass rank and world_size from "
+                f"{rank_variable} and {size_variable}, or else pass world_size=1",
                 stacklevel=1,
             )
             return
 
 
 def warn_if_ranks_differ(identity: Mapping[str, Any]) -> None:
-    """Compare a loader with that of the first rank to get here, through torch's key-value store.
+    """Warns if a loader differs from that of the first rank to get here.
 
-    Loaders are matched by their columns, and then by the order in which they start.
+    The ranks compare notes through torch's key-value store. Loaders are matched by their columns,
+    and then by the order in which they start.
     """
     if _has_inherited_store:
         return
-    settings = ["rows", "data", "shuffle", "drop_last"]
+    names = ["rows", "data", "shuffle", "drop_last"]
     if identity["shuffle"]:
-        settings += ["seed", "buffer_bytes", "bucketing"]
-    own = {name: identity[name] for name in settings}
+        names += ["seed", "buffer_bytes", "bucketing"]
+    settings = {name: identity[name] for name in names}
     columns = identity["columns"]
     _loaders_compared[columns] += 1
     # torchrun keeps its store when it restarts the ranks.
@@ -55,17 +59,20 @@ def warn_if_ranks_differ(identity: Mapping[str, Any]) -> None:
     key = f"gpuloader/{attempt}/{columns}/{_loaders_compared[columns]}"
     try:
         store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
-        first = json.loads(store.compare_set(key, "", json.dumps(own)))
+        # This stores our settings only if the key is still empty, and returns what it has.
+        first_settings = json.loads(store.compare_set(key, "", json.dumps(settings)))
     except (RuntimeError, AttributeError):
         return  # the rank that kept the store has finished, or this kind of store cannot compare
 
-    differences = [
-        "the data differs"
-        if name == "data"
-        else f"{name} is {own[name]!r} here and {first[name]!r} there"
-        for name in own
-        if first.get(name, own[name]) != own[name]
-    ]
+    differences = []
+    for name, here in settings.items():
+        there = first_settings.get(name, here)
+        if there == here:
+            continue
+        if name == "data":
+            differences.append("the data differs")
+        else:
+            differences.append(f"{name} is {here!r} here and {there!r} there")
     if differences:
         warnings.warn(
             f"this rank's loader is unlike another rank's ({'; '.join(differences)}), so together "
@@ -76,9 +83,9 @@ def warn_if_ranks_differ(identity: Mapping[str, Any]) -> None:
 
 
 def _note_fork() -> None:
-    """A child must not talk on its parent's connection to the store."""
+    """Keeps a forked child from using its parent's connection to the store."""
     global _has_inherited_store
-    _has_inherited_store = ranks_of_torch() is not None
+    _has_inherited_store = torch_ranks() is not None
 
 
 if hasattr(os, "register_at_fork"):

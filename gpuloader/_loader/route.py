@@ -1,40 +1,53 @@
-"""Where a loader will be after any number of batches. It is arithmetic, and reads no data."""
+"""Works out where a loader will be after any number of batches, without reading data."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import chain, count, repeat
 
-from gpuloader._loader.planner import Planned
+from gpuloader._loader.planner import PlannedEpoch
 from gpuloader._plan.state import Position
 
 
 class Route:
-    """The rest of the epoch that is `first` planned, and then whole epochs, on one set of ranks."""
+    """The batches that lie ahead on one set of ranks: the rest of an epoch, and then whole epochs.
+
+    Args:
+        first: The plan for the rest of the current epoch.
+        plan: Plans an epoch from a position in it.
+        epoch_steps: The number of batches in a whole epoch.
+    """
 
     def __init__(
-        self, first: Planned, plan: Callable[[Position], Planned], epoch_steps: int
+        self, first: PlannedEpoch, plan: Callable[[Position], PlannedEpoch], epoch_steps: int
     ) -> None:
-        self.first, self.plan = first, plan
+        self.first = first
+        self.plan = plan
         self._epoch_steps = epoch_steps
         # Planning an epoch can be costly, and a loop may ask for its state at every step.
-        self._starts: dict[int, Position] = {}
+        self._epoch_starts: dict[int, Position] = {}
 
     def after(self, batches: int) -> Position:
-        """The place after an epoch's last batch is still in that epoch."""
-        start, left = self.first.start, self.first.plan.steps_left
-        if batches <= left:
+        """Returns the place after so many batches. After an epoch's last, it is in that epoch."""
+        start = self.first.start
+        steps_left = self.first.plan.steps_left
+        if batches <= steps_left:
             return start.after(batches)
-        whole_epochs, steps = divmod(batches - left - 1, self._epoch_steps)
+        # Find the last of the batches among the later epochs, and then go one further.
+        last_batch = batches - steps_left - 1
+        whole_epochs, last_step = divmod(last_batch, self._epoch_steps)
         epoch = start.epoch + 1 + whole_epochs
-        if epoch not in self._starts:
-            self._starts[epoch] = self.plan(Position(epoch)).start
-        return self._starts[epoch].after(steps + 1)
+        if epoch not in self._epoch_starts:
+            self._epoch_starts[epoch] = self.plan(Position(epoch)).start
+        return self._epoch_starts[epoch].after(last_step + 1)
 
     def epochs_and_steps(self) -> Iterator[tuple[int, int]]:
-        """For each batch, its epoch and how many of that epoch's batches came before it."""
+        """Returns, for each batch, its epoch and how many batches of that epoch came before it."""
         start = self.first.start
-        done = start.steps_done
-        rest = zip(repeat(start.epoch), range(done, done + self.first.plan.steps_left))
-        later = (zip(repeat(epoch), range(self._epoch_steps)) for epoch in count(start.epoch + 1))
-        return chain(rest, chain.from_iterable(later) if self._epoch_steps else ())
+        first_steps = range(start.steps_done, start.steps_done + self.first.plan.steps_left)
+        first_epoch = zip(repeat(start.epoch), first_steps)
+        if not self._epoch_steps:
+            return first_epoch
+        all_steps = range(self._epoch_steps)
+        later_epochs = (zip(repeat(epoch), all_steps) for epoch in count(start.epoch + 1))
+        return chain(first_epoch, chain.from_iterable(later_epochs))

@@ -1,4 +1,4 @@
-"""One rank's share of the rows, and how it falls into batches."""
+"""Divides an epoch's rows into one shard for each rank, and a shard into batches."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Share:
-    """Positions `start` to `start + rows` of the epoch's line, handed out in `steps` batches.
+class Shard:
+    """One rank's rows: positions `start` to `start + rows` of the epoch, in `steps` batches.
 
     `tail` has the sizes of the last batches; all before them are full. With `drop_last` there
     may be more `rows` than the batches hold.
@@ -20,43 +20,56 @@ class Share:
     tail: tuple[int, ...] = ()
 
     def batch_sizes(self, first_step: int, stop_step: int) -> list[int]:
-        full = self.steps - len(self.tail)
-        tail = self.tail[max(first_step - full, 0) : max(stop_step - full, 0)]
-        return [self.batch_size] * (min(stop_step, full) - first_step) + list(tail)
+        """Returns the number of rows in each batch from `first_step` up to `stop_step`."""
+        full_steps = self.steps - len(self.tail)
+        full_batches = [self.batch_size] * (min(stop_step, full_steps) - first_step)
+        tail_start = max(first_step - full_steps, 0)
+        tail_stop = max(stop_step - full_steps, 0)
+        return full_batches + list(self.tail[tail_start:tail_stop])
 
     def rows_before(self, step: int) -> int:
-        full = self.steps - len(self.tail)
-        return min(step, full) * self.batch_size + sum(self.tail[: max(step - full, 0)])
+        """Returns the number of rows in the batches before `step`."""
+        full_steps = self.steps - len(self.tail)
+        tail_steps = max(step - full_steps, 0)
+        return min(step, full_steps) * self.batch_size + sum(self.tail[:tail_steps])
 
     def step_of(self, row: int) -> int:
-        """The step that hands `row` out: -1 before the first, and `steps` after the last."""
-        step = min(row // self.batch_size, self.steps - len(self.tail))
+        """Returns the step whose batch has `row`: -1 before the first, `steps` after the last."""
+        full_steps = self.steps - len(self.tail)
+        step = min(row // self.batch_size, full_steps)
         while step < self.steps and self.rows_before(step + 1) <= row:
             step += 1
         return step
 
 
-def share_of(
+def shard_of(
     rows: int, batch_size: int, rank: int, world_size: int, *, drop_last: bool, shuffled: bool
-) -> Share:
-    """Cut `rows` so that every rank takes the same number of steps, none of them empty."""
+) -> Shard:
+    """Returns a rank's shard of `rows`. All ranks get equally many batches, and none is empty."""
     full_steps = rows // (world_size * batch_size)
+    rows_in_full_steps = full_steps * world_size * batch_size
     if drop_last and not shuffled:
-        # In order, the rows to drop are the last. A shuffle picks its own, anew each epoch.
-        rows = full_steps * world_size * batch_size
-    fewest, longer_ranks = divmod(rows, world_size)
-    start, own = rank * fewest + min(rank, longer_ranks), fewest + (rank < longer_ranks)
-    left = own - full_steps * batch_size
+        # In order, the last rows are dropped. A shuffle drops other rows in each epoch.
+        rows = rows_in_full_steps
 
-    if drop_last or rows == full_steps * world_size * batch_size:
-        return Share(start, own, full_steps, batch_size)
-    if fewest > full_steps * batch_size:
-        return Share(start, own, full_steps + 1, batch_size, (left,))
+    min_shard_rows, ranks_with_extra_row = divmod(rows, world_size)
+    start = rank * min_shard_rows + min(rank, ranks_with_extra_row)
+    shard_rows = min_shard_rows + 1 if rank < ranks_with_extra_row else min_shard_rows
+    if drop_last or rows == rows_in_full_steps:
+        return Shard(start, shard_rows, full_steps, batch_size)
+
+    leftover_rows = shard_rows - full_steps * batch_size
+    all_have_leftovers = min_shard_rows > full_steps * batch_size
+    if all_have_leftovers:
+        return Shard(start, shard_rows, full_steps + 1, batch_size, tail=(leftover_rows,))
+
     # Only some ranks have a row for one more step, so all spread their last full batch over two.
     if full_steps == 0 or batch_size == 1:
         raise ValueError(
             f"{rows} rows cannot give {world_size} ranks equal steps at batch_size={batch_size} "
             "without an empty batch; pass drop_last=True or use fewer ranks"
         )
-    spread = batch_size + left
-    return Share(start, own, full_steps + 1, batch_size, (spread - spread // 2, spread // 2))
+    tail_rows = batch_size + leftover_rows
+    last_batch_rows = tail_rows // 2
+    tail = (tail_rows - last_batch_rows, last_batch_rows)
+    return Shard(start, shard_rows, full_steps + 1, batch_size, tail)

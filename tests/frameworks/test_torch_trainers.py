@@ -74,7 +74,7 @@ def test_state_behind_a_dataloader():
 
 def test_spawned_workers_know_their_rank(monkeypatch):
     monkeypatch.setattr(
-        "gpuloader._torch_workers.found_ranks", lambda: gpuloader._loader.ranks.Ranks(1, 2)
+        "gpuloader._torch_workers.detect_ranks", lambda: gpuloader._loader.ranks.Ranks(1, 2)
     )
     wrapped = DataLoader(
         Loader(IDS, 7, shuffle=True), None, num_workers=2, multiprocessing_context="spawn"

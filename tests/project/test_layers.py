@@ -15,8 +15,8 @@ LAYERS = """
 INNER_LAYERS = {
     "_dataset": "steps readers cache indexing opening caching dataset",
     "_loader": """block bucketing keyed bundling layout delivery transforming builder heavy
-        scheduler placement ranks rank_warnings mixing planner cudf_rule route cursor feed mapping
-        base plain adapter""",
+        piece_tasks block_tasks scheduler placement ranks rank_warnings mixing partitioning planner
+        cudf_rule launch route cursor feed mapping resumable base plain adapter""",
 }
 FRAMEWORKS = {"jax", "keras", "tensorflow", "torch"}
 
