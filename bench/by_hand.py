@@ -22,9 +22,9 @@ from bench.workloads import WORKLOADS
 from gpuloader import Loader, TensorTable
 from gpuloader._kernels import load_all_kernels
 from gpuloader._kernels.parquet.codecs import keep_pages
-from gpuloader._kernels.parquet.records import PAGE, SLACK, SNAPPY
-from gpuloader._transforms.counting import counts_in
-from gpuloader._transforms.index import Index, counted_text, rising_order
+from gpuloader._kernels.parquet.records import PAGE, SLACK_BYTES, SNAPPY
+from gpuloader._transforms.counting import count_values_in
+from gpuloader._transforms.index import Index, argsort_keys, count_text
 
 PAGE_BYTES, BLOCK_ITEMS = 1 << 20, 1 << 20
 Pair = tuple[str, Callable[[], Any], Callable[[], Any]]
@@ -39,8 +39,8 @@ def snappy(values: np.ndarray) -> Pair:
     codec, data = pa.Codec("snappy"), values.view(np.uint8)
     starts = range(0, len(data) - PAGE_BYTES, PAGE_BYTES)
     pages = [codec.compress(data[at : at + PAGE_BYTES], asbytes=True) for at in starts]
-    padded = [(pa.py_buffer(page + bytes(SLACK)), len(page)) for page in pages]
-    out = pa.allocate_buffer(PAGE_BYTES + SLACK)
+    padded = [(pa.py_buffer(page + bytes(SLACK_BYTES)), len(page)) for page in pages]
+    out = pa.allocate_buffer(PAGE_BYTES + SLACK_BYTES)
 
     def ours() -> None:
         described = np.zeros(len(padded), PAGE)
@@ -67,13 +67,17 @@ def pairs(data: Path) -> Iterator[Pair]:
     text = numbers.cast(pa.large_string())
     yield snappy(numbers.to_numpy())
     table = TensorTable({"x": numbers.to_numpy()})
-    yield "counting ÷ `value_counts`, ids", lambda: counts_in(iter([table])), numbers.value_counts
-    yield "counting ÷ `value_counts`, text", partial(counted_text, text, None), text.value_counts
+    yield (
+        "counting ÷ `value_counts`, ids",
+        lambda: count_values_in(iter([table])),
+        numbers.value_counts,
+    )
+    yield "counting ÷ `value_counts`, text", partial(count_text, text, None), text.value_counts
     for kind, values in {"ids": numbers, "text": text}.items():
         keys, block = values.unique(), values[:BLOCK_ITEMS]
         ours = partial(Index(keys, "").find, block if kind == "text" else block.to_numpy(), 0, -1)
         yield f"looking a block up ÷ `index_in`, {kind}", ours, partial(pc.index_in, block, keys)
-    sorts = partial(rising_order, keys), partial(pc.sort_indices, keys)
+    sorts = partial(argsort_keys, keys), partial(pc.sort_indices, keys)
     yield "sorting text ÷ `sort_indices`", *sorts
 
 

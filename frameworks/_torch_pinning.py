@@ -18,7 +18,7 @@ from gpuloader._base.memory import addresses_of, round_up
 from gpuloader._base.stats import timing
 from gpuloader._devices import Cutter
 from gpuloader._devices.base import out_of_memory
-from gpuloader._kernels.records import LINE
+from gpuloader._kernels.records import CACHE_LINE_BYTES
 from gpuloader._loader.block import Block
 from gpuloader._loader.delivery import Delivery
 from gpuloader._table import Array, is_text
@@ -108,7 +108,7 @@ def _pin(arrays: list[Array], cutter: Cutter) -> _PinnedArrays:
     """Copies arrays of one dtype to aligned places in one pinned tensor."""
     dtype = arrays[0].dtype
     array_bytes = np.array([array.nbytes for array in arrays])
-    slot_bytes = round_up(array_bytes, LINE)
+    slot_bytes = round_up(array_bytes, CACHE_LINE_BYTES)
     byte_offsets = slot_bytes.cumsum() - slot_bytes
     pinned = torch.empty(
         int(slot_bytes.sum()) // dtype.itemsize,

@@ -18,7 +18,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpuloader._base.errors import needs_extra
-from gpuloader._base.memory import aligned
+from gpuloader._base.memory import ensure_aligned
 from gpuloader._loader.block import BlockColumn, Bundle, Dense, Lists, Padded
 from gpuloader._loader.placement import Consumer
 from gpuloader._loader.ranks import Ranks
@@ -225,5 +225,5 @@ def _tensor(array: Array) -> tf.Tensor:
         without_nulls = np.where(array.astype(bool), array, b"")
         return tf.constant(without_nulls, tf.string)
     if _is_on_host(array):
-        array = aligned(array)
+        array = ensure_aligned(array)
     return tf.experimental.dlpack.from_dlpack(to_dlpack(array))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from gpuloader._base.arguments import explaining_merlin_names
+from gpuloader._base.arguments import reject_merlin_arguments
 from gpuloader._base.errors import needs_extra
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._loader.adapter import ListForm
@@ -97,7 +97,7 @@ class Loader(WorkerAwareLoader, torch.utils.data.IterableDataset[Any]):
     _consumer = _Torch()
     prefetch_factor = None  # for Accelerate, whose default is an error without workers
 
-    @explaining_merlin_names
+    @reject_merlin_arguments
     def __init__(
         self,
         dataset: Any,

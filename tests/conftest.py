@@ -59,6 +59,8 @@ def pytest_configure(config):
         _turn_pooling_off()
     if config.getoption("gpu") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(_FailuresAtOnce(config))
+    # Tests run side by side, and OpenMP's idle threads would spin on each other's cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if config.getoption("gpu"):

@@ -20,11 +20,11 @@ import pyarrow as pa
 from gpuloader import DataError, Dataset
 from gpuloader._kernels import compiled_kernels
 from gpuloader._kernels.parquet import footer
-from gpuloader._kernels.parquet.records import SLACK
+from gpuloader._kernels.parquet.records import SLACK_BYTES
 from gpuloader._sources.parquet.decoder import chunks, memory
 from gpuloader._sources.parquet.decoder.dictionaries import KeptDictionaries
 from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow, IdMap
-from gpuloader._sources.parquet.decoder.reading import RowGroupBytes
+from gpuloader._sources.parquet.decoder.reading import RowGroupInput
 from gpuloader._sources.parquet.decoder.slices import SliceDecoder
 from gpuloader._sources.storage.file import File
 from tests.parquet_files import random_table, write_in_any_way
@@ -71,7 +71,7 @@ class GuardedMemory:
 
     def allocate_buffer(self, size):
         alignment_bytes = -size % 8
-        return self.allocate_exactly(size + alignment_bytes + SLACK)
+        return self.allocate_exactly(size + alignment_bytes + SLACK_BYTES)
 
     def allocate_records(self, count, dtype):
         return np.ndarray(count, dtype, self.allocate_exactly(count * np.dtype(dtype).itemsize))
@@ -116,9 +116,9 @@ def decode_tables(rng, plan, file, bounds, page_table):
     """Yield tables, by a cursor or through a page table, which may be from before the damage."""
     method = rng.choice(["cursor", "cursor", "new page table", "old page table"])
     if method == "cursor":
-        decoder = chunks.ChunkDecoder(compiled_kernels(), plan, [RowGroupBytes(file, 0, None)])
+        decoder = chunks.ChunkDecoder(compiled_kernels(), plan, [RowGroupInput(file, 0, None)])
         for start, stop in pairwise(bounds):
-            yield decoder.decode([start], [stop], goes_on=stop < bounds[-1])
+            yield decoder.decode([start], [stop], more_may_follow=stop < bounds[-1])
         return
 
     decoder = SliceDecoder(compiled_kernels(), plan, file, 0)

@@ -23,7 +23,8 @@ class Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def reset(self):
-        self.fault, self.latency = lambda method, path: None, 0
+        self.fault = lambda method, path: None
+        self.awaited = 0  # replies are held back until so many requests have been open at once
         self.requests, self.sent, self.busy, self.busiest = [], 0, 0, 0
 
     def __exit__(self, *exception):
@@ -48,7 +49,11 @@ class _Handler(BaseHTTPRequestHandler):
             server.is_closing.wait()
             self.close_connection = True
             return
-        time.sleep(server.latency)
+        # A request that has to come alone, such as a listing, is let through in the end.
+        for _ in range(100):
+            if server.busiest >= server.awaited:
+                break
+            time.sleep(0.01)
         status, headers, body = (fault, {}, b"") if isinstance(fault, int) else server.answer(self)
         with server.lock:
             server.busy -= 1

@@ -14,7 +14,7 @@ from functools import partial
 _current = threading.local()
 
 
-class TooHeavyError(Exception):
+class AllowanceExceededError(Exception):
     """The allowance is used up. The pass retries with fewer rows at a time, so no user sees it."""
 
 
@@ -27,7 +27,7 @@ class Allowance:
         self._lock = threading.Lock()
 
     def claim(self, piece: Hashable, excess_bytes: float) -> None:
-        """Record a piece's excess in the place of its earlier claim, or raise `TooHeavyError`.
+        """Replace a piece's earlier claim with its excess, or raise `AllowanceExceededError`.
 
         A piece that is smaller than expected has a negative excess, which leaves room for others.
         """
@@ -35,7 +35,7 @@ class Allowance:
             self._excesses[piece] = excess_bytes
             if excess_bytes > 0 and sum(self._excesses.values()) > self._limit:
                 del self._excesses[piece]
-                raise TooHeavyError
+                raise AllowanceExceededError
 
     def release(self, piece: Hashable) -> None:
         """Drop a piece's claim, if it has one."""

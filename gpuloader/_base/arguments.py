@@ -26,7 +26,7 @@ _MERLIN_NAMES = {
 }
 
 
-def shares_of(argument: str, shares: Any) -> list[float]:
+def as_weights(argument: str, shares: Any) -> list[float]:
     """Return weights or fractions as floats. None may be negative, and some must be positive."""
     try:
         array = np.array(shares, np.float64)
@@ -81,7 +81,7 @@ def one_of(argument: str, value: Any, *choices: Any) -> Any:
     return value
 
 
-def explaining_merlin_names(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
+def reject_merlin_arguments(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
     """Decorate a constructor so that Merlin's argument names raise an error with advice."""
 
     @wraps(function)

@@ -30,7 +30,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return np.ndarray(shape, dtype, pa.allocate_buffer(max(size, 1)))
 
 
-def array_in(buffer: Any, shape: tuple[int, ...], dtype: DTypeLike, start: int = 0) -> Array:
+def view_buffer(buffer: Any, shape: tuple[int, ...], dtype: DTypeLike, start: int = 0) -> Array:
     """View an Arrow buffer or a `GpuBuffer` as an array that begins at the byte `start`."""
     if isinstance(buffer, pa.Buffer):
         return np.ndarray(shape, dtype, buffer, start)
@@ -58,7 +58,7 @@ class Arenas:
         self._positions = self._by_arena.argsort()  # where each array is in that order
         self._last_positions = array_counts.cumsum() - 1  # where each arena's last array is
 
-    def suited_to(self, sizes: Array) -> Arenas:
+    def for_sizes(self, sizes: Array) -> Arenas:
         """Return this assignment, or one with a buffer for each array if the arrays are large.
 
         Arrow's pool is poor at reusing very large buffers.
@@ -110,7 +110,7 @@ def round_up(sizes: Array, step: Array) -> Array:
     return sizes + (-sizes) % step
 
 
-def aligned(array: Array) -> Array:
+def ensure_aligned(array: Array) -> Array:
     """Return `array` if it starts on a multiple of 64 bytes, or else a copy that does."""
     if address_of(array) % _ALIGNMENT == 0:
         return array
@@ -119,7 +119,7 @@ def aligned(array: Array) -> Array:
     return copy
 
 
-def with_huge_pages(mapped: pa.Buffer) -> pa.Buffer:
+def advise_huge_pages(mapped: pa.Buffer) -> pa.Buffer:
     """Ask the system to back a memory-mapped file with huge pages, and return the mapping.
 
     Random reads then spend less time on page tables.

@@ -31,11 +31,11 @@ def map_with_progress(
 
     If several items fail, the error of the earliest one is raised.
     """
-    results = on_threads(function, items, threads)
+    results = map_on_threads(function, items, threads)
     return list(with_progress(results, len(items), doing) if doing else results)
 
 
-def on_threads(
+def map_on_threads(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int
 ) -> Iterator[Result]:
     """Yield `function(item)` for each item, in order, while threads work a few items ahead."""

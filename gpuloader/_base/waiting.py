@@ -53,7 +53,7 @@ def acquire(lock: threading.Lock) -> None:
 
 
 @contextmanager
-def holding(lock: threading.Lock) -> Iterator[None]:
+def hold_lock(lock: threading.Lock) -> Iterator[None]:
     """Hold a lock within the `with` statement. The wait for it can be stopped, as in `acquire`."""
     acquire(lock)
     try:
@@ -74,7 +74,7 @@ def result_of(future: Future[Result]) -> Result:
         del future  # its error would make a cycle with this frame
 
 
-def in_background(request: Callable[[], Result]) -> Future[Result]:
+def start_request(request: Callable[[], Result]) -> Future[Result]:
     """Start a blocking request on a daemon thread. An executor's thread would hold up the exit."""
 
     def run(future: Future[Result]) -> None:

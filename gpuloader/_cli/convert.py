@@ -20,7 +20,7 @@ from gpuloader._base.workers import no_background
 from gpuloader._cli.shared import one_path_or_list, printable, require_known_columns, split_names
 from gpuloader._sources import BaseSource, open_source
 from gpuloader._sources.filtered import FilteredSource
-from gpuloader._sources.storage.writing import whole_or_nothing
+from gpuloader._sources.storage.writing import atomic_write
 from gpuloader._table.casting import as_item
 from gpuloader.formats import Csv
 
@@ -71,7 +71,7 @@ def _create_output(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
     # SIGTERM then raises KeyboardInterrupt, so that the partial file is removed.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with whole_or_nothing(out, require_writable) as file:
+        with atomic_write(out, require_writable) as file:
             yield file
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
@@ -84,11 +84,9 @@ def _open(
     source, names = open_source(
         data,
         may_need=lambda name: not wanted or name in wanted,
-        row_filter=None,
         storage_options=storage_options,
         counts_every_row=True,
         casts={name: as_item(str, name) for name in text_columns},
-        scratch=None,
     )
     require_known_columns(wanted, names, "--columns", source)
     require_known_columns(text_columns, names, "--text", source)

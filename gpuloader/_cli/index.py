@@ -21,8 +21,8 @@ from gpuloader._cli.shared import (
 )
 from gpuloader._dataset.readers.passes import run_jobs
 from gpuloader._sources import RowFilter, column_names
-from gpuloader._sources.index.opening import indexable, open_index
-from gpuloader._sources.index.request import Request
+from gpuloader._sources.index.opening import open_index, places_and_format
+from gpuloader._sources.index.request import IndexRequest
 from gpuloader._table.casting import as_item
 from gpuloader.formats import Csv
 
@@ -55,7 +55,7 @@ def index(
     data: Any = one_path_or_list(paths)
     if csv is not None:
         data = Csv(data, storage_options=storage_options, index=to, **csv)
-    places, format_source = indexable(data, storage_options or {})
+    places, format_source = places_and_format(data, storage_options or {})
     row_filter = None if conditions is None else _parse_filter(conditions)
     with ExitStack() as stack:
         run_on_cluster = None
@@ -64,7 +64,7 @@ def index(
                 from distributed import Client
             client = stack.enter_context(Client(scheduler))
             run_on_cluster = partial(run_jobs, client=client)
-        request = Request(
+        request = IndexRequest(
             places,
             format_source,
             may_need=lambda name: not wanted or name in wanted,

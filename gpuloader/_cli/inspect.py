@@ -32,7 +32,7 @@ def inspect(
     if isinstance(reader, SourceReader):
         files = reader.source.count_files()
         is_parquet = isinstance(reader.source, ParquetSource)
-        need_fill = [column.batch_name for column, _ in reader.unfilled]
+        need_fill = [column.batch_name for column, _ in reader.unfilled_columns]
     else:  # a cache, which has a file for each partition
         files = len(partition_rows)
         is_parquet = False

@@ -35,7 +35,7 @@ from gpuloader._cli.shared import (
 )
 from gpuloader._kernels import load_all_kernels
 from gpuloader._loader.base import DEFAULT_BUFFER_BYTES
-from gpuloader._table import nested
+from gpuloader._table import nest
 
 _SHOWN_COLUMNS = 5
 _BAR_WIDTH = 40
@@ -115,7 +115,7 @@ def _dummy_rows(schema: Schema) -> dict[str, Any]:
     for name, field in schema.items():
         zeros = np.zeros((2, *field.shape), str if field.is_text else field.dtype)
         offsets = np.array([0, 0, 2])
-        columns[name] = nested(zeros, [offsets] * field.depth)
+        columns[name] = nest(zeros, [offsets] * field.depth)
     return columns
 
 

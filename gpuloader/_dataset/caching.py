@@ -18,7 +18,7 @@ from gpuloader._dataset.cache import (
 )
 from gpuloader._dataset.opening import DatasetArguments, OpenedDataset
 from gpuloader._dataset.readers.redrawn import require_fixed_rows
-from gpuloader._sources.python.queries import query_of
+from gpuloader._sources.python.queries import as_query
 from gpuloader._table.devices import ordinal_of
 
 # Changing this list, or its order, would change the keys of existing caches.
@@ -101,7 +101,7 @@ def _options_for_key(arguments: DatasetArguments) -> list[object]:
     dense = arguments._selection.dense
     if dense:  # only if given, so that existing caches keep their keys
         options.append(dense)
-    query = query_of(arguments.source)
+    query = as_query(arguments.source)
     query_text = query.text() if query else None
     if query_text:
         options.append(query_text)

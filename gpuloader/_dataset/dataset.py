@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._base.arguments import explaining_merlin_names, name_list, shares_of, whole_number
+from gpuloader._base.arguments import as_weights, name_list, reject_merlin_arguments, whole_number
 from gpuloader._base.errors import unknown_column
 from gpuloader._dataset.cache import CacheStore
 from gpuloader._dataset.caching import cache_dataset
@@ -33,7 +33,7 @@ from gpuloader._table.rows import (
     with_padding,
     with_python_text,
 )
-from gpuloader._table.schema import summary
+from gpuloader._table.schema import describe_table
 
 
 class Dataset:
@@ -68,7 +68,7 @@ class Dataset:
     Dataset(2 rows, x: int64, y: float32, targets=['y'])
     """
 
-    @explaining_merlin_names
+    @reject_merlin_arguments
     def __init__(
         self,
         source: Any,
@@ -122,7 +122,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         targets = f", targets={list(self.targets)}" if self.targets else ""
-        return f"Dataset({summary(len(self), self.schema)}{targets})"
+        return f"Dataset({describe_table(len(self), self.schema)}{targets})"
 
     def __getitem__(self, rows: Any) -> Any:
         """Return one row as a dict. A slice, a mask or several numbers give what `take` does.
@@ -145,7 +145,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yield each row as a dict, for a look at the data. A loader is far faster."""
-        reader = self._reader.in_pieces()
+        reader = self._reader.for_full_scan()
         for partition in np.flatnonzero(reader.partition_rows).tolist():
             first, stop = reader.first_rows[partition : partition + 2]
             step = reader.piece_rows(partition)
@@ -202,7 +202,7 @@ class Dataset:
         >>> [len(part) for part in Dataset({"x": range(10)}).split([0.8, 0.2])]
         [8, 2]
         """
-        shares = shares_of("fractions", fractions)
+        shares = as_weights("fractions", fractions)
         if abs(sum(shares) - 1) > 1e-6:
             raise ValueError(f"fractions must add up to 1, not to {sum(shares):g}")
         parts = draws.split(self._reader, shares, whole_number("seed", seed), stratify, by)
@@ -348,7 +348,7 @@ def mix(
     if len(set(targets)) > 1:
         raise ValueError(f"mix: the targets differ, {[list(names) for names in targets]}")
     sizes = [len(dataset) for dataset in inputs]
-    shares = shares_of("weights", sizes if weights is None else weights)
+    shares = as_weights("weights", sizes if weights is None else weights)
     rows = sum(sizes) if num_rows is None else whole_number("num_rows", num_rows, 0)
     readers = [dataset._reader for dataset in inputs]
     seed = whole_number("seed", seed)

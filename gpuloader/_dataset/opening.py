@@ -124,7 +124,7 @@ class DatasetArguments:
         coarser_than_nanoseconds = {
             column.path[0] for column in selected if column.field.unit not in (None, "ns")
         }
-        source.narrow(stored_paths(selected), coarser_than_nanoseconds)
+        source.set_read_hints(stored_paths(selected), coarser_than_nanoseconds)
         return OpenedDataset(make_dense_reader(source, selected, self.row_index), targets)
 
     def _open_without_index(
@@ -135,12 +135,12 @@ class DatasetArguments:
         source, names = open_source(
             self.source,
             self._selection.may_need,
-            row_filter,
-            self.storage_options or {},
-            counts_every_row,
-            self._selection.casts(self.dtypes),
-            scratch,
-            self.skip_bad_files,
+            row_filter=row_filter,
+            storage_options=self.storage_options,
+            counts_every_row=counts_every_row,
+            casts=self._selection.casts(self.dtypes),
+            scratch_folder=scratch,
+            skips_bad_files=self.skip_bad_files,
         )
         if isinstance(self.source, Format) and self.source._places:
             warn_of_splits(self.source._places, source)
@@ -151,11 +151,11 @@ class DatasetArguments:
 
     def _open_with_index(self, row_filter: RowFilter | None) -> tuple[BaseSource, KeptRows | None]:
         """Return the source, and what the index knows of the rows that the filter keeps."""
-        from gpuloader._sources.index.opening import indexable, open_index
-        from gpuloader._sources.index.request import Request
+        from gpuloader._sources.index.opening import open_index, places_and_format
+        from gpuloader._sources.index.request import IndexRequest
 
-        request = Request(
-            *indexable(self.source, self.storage_options or {}),
+        request = IndexRequest(
+            *places_and_format(self.source, self.storage_options or {}),
             may_need=self._selection.may_need,
             casts=self._selection.casts(self.dtypes),
             row_filter=row_filter,

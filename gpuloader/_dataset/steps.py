@@ -15,8 +15,8 @@ from gpuloader._base.errors import error_context, unknown_column
 from gpuloader._plan.random import derive_keys
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.decoder.plan import IdMap as IdMap
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
-from gpuloader._table.checking import checked_lists
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
+from gpuloader._table.checking import validate_ragged_columns
 from gpuloader._table.devices import device_of, namespace_of, to_device
 from gpuloader._table.rows import copy_column, to_plain, with_padding, with_python_text
 from gpuloader._table.text import as_arrow
@@ -55,7 +55,7 @@ class Transform(ABC):
                 f"{type(table).__name__}; for a dataset, use dataset.map(transform)"
             )
         # The caller may be a training loop, which must not be made to wait for its GPU.
-        table = TensorTable(checked_lists(table, waits_for_gpu=False))
+        table = TensorTable(validate_ragged_columns(table, waits_for_gpu=False))
         input_schema = table.schema
         schema = self._schema(input_schema)
         result = self._apply(_with_arrow_text(table, input_schema), schema, rng)
@@ -167,8 +167,8 @@ class TransformStep:
             raise TypeError(f"a transform is a function of a TensorTable, not {transform!r:.60}")
         self.transform = transform
         self.given = given
-        self.is_ours = isinstance(transform, Transform)
-        if self.is_ours:
+        self.is_builtin = isinstance(transform, Transform)
+        if self.is_builtin:
             self.is_random = isinstance(transform, RandomTransform)
             self.saves_gathering: bool = transform._saves_gathering
             self.id_map: IdMap | None = transform._id_map()
@@ -191,7 +191,7 @@ class TransformStep:
         A user's function may write to its input, so it gets a copy, unless `is_private` says that
         nothing else uses `table`.
         """
-        if not self.is_ours:
+        if not self.is_builtin:
             result, _ = self._call_function(table, purpose, self.schema, is_private)
             return result
         rng = generator_for(purpose) if self.is_random else None
@@ -202,14 +202,14 @@ class TransformStep:
         columns = dict(table)
         for name in self.transform.columns:
             if name in columns:
-                values, levels = unnested(columns[name])
+                values, levels = unnest(columns[name])
                 with error_context(self._label, "in"):
-                    columns[name] = nested(self.transform._ids(values, name), levels)
+                    columns[name] = nest(self.transform._ids(values, name), levels)
         return TensorTable._unchecked(columns, table.num_rows)
 
     def leaves_unchanged(self, names: Collection[str]) -> bool:
         """Tell whether it is known to neither add, change nor drop any of these columns."""
-        return self.is_ours and self.transform._fields(self.given).keys().isdisjoint(names)
+        return self.is_builtin and self.transform._fields(self.given).keys().isdisjoint(names)
 
     def _call_function(
         self, table: TensorTable, purpose: Purpose, expected: Schema | None, is_private: bool
@@ -228,7 +228,7 @@ class TransformStep:
                 returned = self.transform(table)
             if not isinstance(returned, Mapping) or not returned:
                 raise TypeError(f"it must return a TensorTable or a dict, not {returned!r:.60}")
-            result = TensorTable(_move_numbers_to_gpu(checked_lists(returned), device))
+            result = TensorTable(_move_numbers_to_gpu(validate_ragged_columns(returned), device))
             if result.num_rows != table.num_rows:
                 raise ValueError(
                     f"it made {result.num_rows} rows of {table.num_rows}, but must keep their "
@@ -285,14 +285,14 @@ def name_of(function: Any) -> str:
 def _writable_copy(column: Column, field: Field) -> Column:
     if not field.is_text:
         return copy_column(column)
-    values, levels = unnested(column)  # the text itself is copied as it becomes Python's
-    return nested(values, [offsets.copy() for offsets in levels])
+    values, levels = unnest(column)  # the text itself is copied as it becomes Python's
+    return nest(values, [offsets.copy() for offsets in levels])
 
 
 def _gpu_of(table: TensorTable) -> int | None:
     """Return the GPU of the first column that is on one."""
     for column in table.values():
-        values, _ = unnested(column)
+        values, _ = unnest(column)
         device = device_of(values)
         if device is not None:
             return device
@@ -305,10 +305,10 @@ def _move_numbers_to_gpu(result: Mapping[str, Any], device: int | None) -> dict[
     if device is None:
         return columns
     for name, column in result.items():
-        values, levels = unnested(column)
+        values, levels = unnest(column)
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
             values = to_device(values, device)
-            columns[name] = nested(values, [to_device(offsets, device) for offsets in levels])
+            columns[name] = nest(values, [to_device(offsets, device) for offsets in levels])
     return columns
 
 
@@ -343,11 +343,11 @@ def _with_arrow_text(table: TensorTable, schema: Schema) -> TensorTable:
     """Return a user's table in the form that readers give: contiguous, with text as Arrow's."""
     columns = {}
     for name, field in schema.items():
-        values, levels = unnested(table[name])
+        values, levels = unnest(table[name])
         if not field.is_text:
             values = namespace_of(values).ascontiguousarray(values)
         levels = [namespace_of(offsets).ascontiguousarray(offsets) for offsets in levels]
-        columns[name] = as_arrow(nested(values, levels), field)
+        columns[name] = as_arrow(nest(values, levels), field)
     return TensorTable._unchecked(columns, table.num_rows)
 
 

@@ -9,12 +9,12 @@ from collections.abc import Collection
 
 from gpuloader._devices.base import (
     Backend,
+    BatchOffsets,
     Cutter,
     Device,
     Grids,
     Order,
     ResidentBackend,
-    Restarted,
     ShufflingBackend,
     StagedRows,
     WindowRows,
@@ -25,18 +25,18 @@ from gpuloader._table import Schema
 
 __all__ = [
     "Backend",
+    "BatchOffsets",
     "Cutter",
     "Device",
     "Grids",
     "Order",
     "ResidentBackend",
-    "Restarted",
     "ShufflingBackend",
     "StagedRows",
     "WindowRows",
     "Workload",
-    "give_back",
     "open_device",
+    "release_gpu_memory",
 ]
 
 
@@ -56,7 +56,7 @@ def open_device(
     return CudaDevice(ordinal, schema, workload, targets, advice, check_kernels)
 
 
-def give_back(ordinal: int) -> None:
+def release_gpu_memory(ordinal: int) -> None:
     """Free the memory that passes have left on a GPU for the next one."""
     from gpuloader._devices.cuda import gpu
 

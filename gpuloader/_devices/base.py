@@ -32,7 +32,7 @@ StagedRows = NewType("StagedRows", object)
 WindowRows = NewType("WindowRows", object)
 
 
-class Restarted(NamedTuple):
+class BatchOffsets(NamedTuple):
     """The offsets of one list column, cut into batches so that each batch's begin at 0.
 
     The three lists have an entry for each batch. A batch may have no rows, as an inner level of
@@ -85,10 +85,10 @@ class Backend(Protocol):
     def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
         """Copy `rows` rows of the pieces laid end to end, from row `start`."""
 
-    def end_to_end(self, arrays: Sequence[Array]) -> Array:
+    def concatenate_arrays(self, arrays: Sequence[Array]) -> Array:
         """Concatenate any number of flat arrays of one dtype."""
 
-    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
+    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[BatchOffsets]:
         """Cut list columns into batches. Batch `i` is rows `borders[i]` to `borders[i + 1]`."""
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
@@ -172,7 +172,7 @@ class Device(Protocol):
     def upload(self, piece: TensorTable) -> TensorTable:
         """Move a piece's numbers to the device, if they are not there."""
 
-    def note_reader(self, handle: int | None, stream: Any) -> None:
+    def add_loop_stream(self, handle: int | None, stream: Any) -> None:
         """Record a stream on which the loop reads batches. A handle of None means any stream."""
 
     def close(self) -> None:

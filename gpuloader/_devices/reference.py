@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from gpuloader._devices.base import Grids, Order, Restarted, ShufflingBackend
+from gpuloader._devices.base import BatchOffsets, Grids, Order, ShufflingBackend
 from gpuloader._plan import Permutation
 from gpuloader._table import Array, Column, Ragged, TensorTable
 
@@ -34,16 +34,16 @@ class ReferenceBackend(ShufflingBackend[TensorTable, TensorTable]):
             chosen = self._xp.asarray(order[start : start + rows].astype("int64"))
         return self._take(window, chosen)
 
-    def end_to_end(self, arrays: Sequence[Array]) -> Array:
+    def concatenate_arrays(self, arrays: Sequence[Array]) -> Array:
         return self._xp.concat(arrays)
 
-    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
+    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[BatchOffsets]:
         return [self._restart_column(column, borders) for column in offsets]
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
         return [self._pad_column(column, borders) for column in columns]
 
-    def _restart_column(self, offsets: Array, borders: Array) -> Restarted:
+    def _restart_column(self, offsets: Array, borders: Array) -> BatchOffsets:
         xp = self._xp
         batches, items, shortest, longest = [], [], [], []
         for start, stop in pairwise(borders.tolist()):
@@ -53,7 +53,7 @@ class ReferenceBackend(ShufflingBackend[TensorTable, TensorTable]):
             items.append(int(batch[-1]))
             shortest.append(int(xp.min(_lengths(batch))) if has_rows else 0)
             longest.append(int(xp.max(_lengths(batch))) if has_rows else 0)
-        return Restarted(xp.concat(batches), items, shortest, longest)
+        return BatchOffsets(xp.concat(batches), items, shortest, longest)
 
     def _pad_column(self, grids: Grids, borders: Array) -> Array:
         xp = self._xp

@@ -3,14 +3,14 @@
 from gpuloader._kernels.batches import copy_runs, pad, restart_offsets
 from gpuloader._kernels.gather import (
     copy_slices,
-    find_even_lengths,
+    find_uniform_lengths,
     gather_arrays,
     measure_rows,
     measure_slices,
     offsets_to_spans,
 )
 from gpuloader._kernels.hashing import hash_text, mix_words
-from gpuloader._kernels.lookup import fill_slots, find_text, find_words, words_of_text
+from gpuloader._kernels.lookup import find_text, find_words, insert_words, text_to_words
 from gpuloader._kernels.order import locate, permute
 from gpuloader._kernels.parquet.codecs import chain_zstd_frames, join_gzip_members, keep_pages
 from gpuloader._kernels.parquet.columns import decode_columns
@@ -36,15 +36,15 @@ __all__ = [
     "count_rows_from_prefixes",
     "decode_columns",
     "expand_text",
-    "fill_slots",
-    "find_even_lengths",
     "find_pages",
     "find_text",
     "find_unequal_offsets",
+    "find_uniform_lengths",
     "find_words",
     "gather_arrays",
     "gather_records",
     "hash_text",
+    "insert_words",
     "interleave",
     "join_gzip_members",
     "keep_pages",
@@ -63,6 +63,6 @@ __all__ = [
     "restart_offsets",
     "size_buffers",
     "take_ids",
+    "text_to_words",
     "walk_footer",
-    "words_of_text",
 ]

@@ -19,21 +19,23 @@ from numba import int64, uint64
 from gpuloader._base.arrays import Array
 from gpuloader._kernels.compiler import kernel, subroutine
 from gpuloader._kernels.intrinsics import array_at, copy_bytes, load, move_32, prefetch, store
-from gpuloader._kernels.records import LINE, Arrays, Int64s, Matrix, UInt32s
+from gpuloader._kernels.records import CACHE_LINE_BYTES, Arrays, Int64s, Matrix, UInt32s
 
 _LENGTH_BITS = 32  # of a span
 _LENGTH_MASK = (1 << _LENGTH_BITS) - 1
 
 _PREFETCH_DISTANCE = 48  # rows
-_MAX_PREFETCH_BYTES = 24 * LINE  # the processor follows a longer run by itself once it has begun
+_MAX_PREFETCH_BYTES = (
+    24 * CACHE_LINE_BYTES
+)  # the processor follows a longer run by itself once it has begun
 _ROWS_PER_CHECK = 512  # the loop between two checks has no branch, so it vectorises
 _STEP_BYTES = 32  # what `move_32` copies
-_MAX_SHORT_RUN_BYTES = 4 * LINE
+_MAX_SHORT_RUN_BYTES = 4 * CACHE_LINE_BYTES
 _MEMORY_PAGE_BYTES = 4096  # the least that a system maps at once
 
 
 @kernel
-def find_even_lengths(offsets: Int64s, num_rows: int, lengths: Int64s) -> None:
+def find_uniform_lengths(offsets: Int64s, num_rows: int, lengths: Int64s) -> None:
     """Find, for each column, the one length that all its lists have, or -1 if they differ.
 
     `offsets` has the address of each column's `num_rows + 1` offsets. The caller must ensure that
@@ -82,8 +84,8 @@ def measure_rows(
     """Find the rows' spans in each array of offsets, and the `lengths` of all the gathered arrays.
 
     With `has_outer_spans`, the spans of the outermost offsets are there already. `even_lengths` has
-    the result of `find_even_lengths` for each array. The caller must ensure that `spans` has, for
-    each array of offsets, the address of room for a span for each row.
+    the result of `find_uniform_lengths` for each array. The caller must ensure that `spans` has,
+    for each array of offsets, the address of room for a span for each row.
     """
     num_rows = len(rows)
     for index in range(len(arrays)):
@@ -138,7 +140,7 @@ def gather_arrays(
     """Copy the rows of the `chosen` arrays, with the spans that `measure_rows` found.
 
     The caller must ensure that each of `outs` has room for the length that `measure_rows` found,
-    and for `LINE` bytes more.
+    and for `CACHE_LINE_BYTES` bytes more.
     """
     num_rows = len(rows)
     for index in chosen:
@@ -212,9 +214,11 @@ def _prefetch_run(source: int, size: int) -> None:
     if size > _STEP_BYTES or source & (_STEP_BYTES - 1):  # it may cross into another line
         prefetch(last_byte)
         # `& -LINE` rounds down to the start of a line.
-        second_line = (source & -LINE) + LINE
-        last_line = last_byte & -LINE
-        for line in range(second_line, min(last_line, source + _MAX_PREFETCH_BYTES), LINE):
+        second_line = (source & -CACHE_LINE_BYTES) + CACHE_LINE_BYTES
+        last_line = last_byte & -CACHE_LINE_BYTES
+        for line in range(
+            second_line, min(last_line, source + _MAX_PREFETCH_BYTES), CACHE_LINE_BYTES
+        ):
             prefetch(line)
 
 

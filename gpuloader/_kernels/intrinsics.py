@@ -18,13 +18,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpuloader._kernels.records import LINE, SCRATCH_BYTES
+from gpuloader._kernels.records import CACHE_LINE_BYTES, SCRATCH_BYTES
 
 _INT8 = ir.IntType(8)
 _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
 _BYTE_POINTER = _INT8.as_pointer()
-_CACHE_LINE = ir.VectorType(_INT64, LINE // 8)
+_CACHE_LINE = ir.VectorType(_INT64, CACHE_LINE_BYTES // 8)
 
 
 def _intrinsic(declare: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +47,7 @@ def stack_scratch(_: Any) -> Any:
     """Return the address of `SCRATCH_BYTES` on the calling function's stack."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lines = cgutils.alloca_once(builder, _CACHE_LINE, SCRATCH_BYTES // LINE)
+        lines = cgutils.alloca_once(builder, _CACHE_LINE, SCRATCH_BYTES // CACHE_LINE_BYTES)
         return builder.ptrtoint(lines, _INT64)
 
     return types.int64(), emit
@@ -184,7 +184,7 @@ def stream_line(_: Any, target: Any, source: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         target, source = (builder.inttoptr(address, _CACHE_LINE.as_pointer()) for address in args)
-        instruction = builder.store(builder.load(source, align=1), target, align=LINE)
+        instruction = builder.store(builder.load(source, align=1), target, align=CACHE_LINE_BYTES)
         instruction.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
     return types.void(types.int64, types.int64), emit

@@ -1,6 +1,6 @@
 """A hash table with linear probing, from integers or strings to their indices.
 
-A key is a **word** of 64 bits: an integer itself, or what `words_of_text` makes of a string. A slot
+A key is a **word** of 64 bits: an integer itself, or what `text_to_words` makes of a string. A slot
 has a word and that key's index, which is -1 if the slot is empty. Strings are passed as two
 addresses: that of their bytes, and that of their int64 offsets.
 
@@ -49,7 +49,7 @@ def _start_probing(slots: Array, words: Array, i: int) -> int:
 
 
 @kernel
-def words_of_text(data: int, offsets_address: int, words: Int64s) -> None:
+def text_to_words(data: int, offsets_address: int, words: Int64s) -> None:
     """Write a word for each string.
 
     A string of up to 7 bytes is packed whole, with its length, into a word that is not negative. A
@@ -87,7 +87,7 @@ def _are_strings_equal(left: int, left_length: int, right: int, right_length: in
 
 
 @kernel
-def fill_slots(slots: Matrix, words: Int64s) -> None:
+def insert_words(slots: Matrix, words: Int64s) -> None:
     """Insert each word with its index, without looking for duplicates."""
     for i in range(len(words)):
         slot = _start_probing(slots, words, i)
@@ -125,7 +125,7 @@ def find_text(
 ) -> None:
     """Write the index of each string among the table's keys, or -1 if the table lacks it.
 
-    `words` must be what `words_of_text` gives for the strings. With `inserts_missing`, the keys
+    `words` must be what `text_to_words` gives for the strings. With `inserts_missing`, the keys
     must be the strings themselves, and each result is the index of its string's first occurrence.
     """
     offsets = array_at(offsets_address, len(words) + 1, int64)

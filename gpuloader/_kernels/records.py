@@ -12,10 +12,10 @@ import numpy as np
 
 from gpuloader._base.arrays import Array
 
-LINE = 64  # bytes in a cache line
+CACHE_LINE_BYTES = 64  # bytes in a cache line
 SCRATCH_BYTES = 1 << 14  # on a kernel's stack
-TILE = 64  # rows transposed at a time; they must stay in the first-level cache
-MAX_RECORD_BYTES = SCRATCH_BYTES // TILE
+TILE_ROWS = 64  # rows transposed at a time; they must stay in the first-level cache
+MAX_RECORD_BYTES = SCRATCH_BYTES // TILE_ROWS
 MAX_SPAN = 1 << 31  # a span holds a list's start and length in 32 bits each
 
 # In compiled code: a type of number, such as `uint32`, and a number of such a type.

@@ -3,9 +3,10 @@
 A record has a group of columns of one width. A random row of it then costs a few cache misses, and
 not one for each column.
 
-Both kernels work on a tile of `TILE` rows on the stack, and write whole tiles past the cache. They
-check nothing. The caller must ensure that their outputs are aligned to `LINE` and have room for a
-multiple of `TILE` rows, and that a group's row does not exceed `MAX_RECORD_BYTES`.
+Both kernels work on a tile of `TILE_ROWS` rows on the stack, and write whole tiles past the cache.
+They check nothing. The caller must ensure that their outputs are aligned to `CACHE_LINE_BYTES` and
+have room for a multiple of `TILE_ROWS` rows, and that a group's row does not exceed
+`MAX_RECORD_BYTES`.
 """
 
 from __future__ import annotations
@@ -25,10 +26,18 @@ from gpuloader._kernels.intrinsics import (
     stream_line,
     transpose_4x4,
 )
-from gpuloader._kernels.records import LINE, TILE, Groups, Int64s, Matrix, NumberType, UInt32s
+from gpuloader._kernels.records import (
+    CACHE_LINE_BYTES,
+    TILE_ROWS,
+    Groups,
+    Int64s,
+    Matrix,
+    NumberType,
+    UInt32s,
+)
 
-_PREFETCH_DISTANCE = 2 * TILE  # rows
-_RING_ROWS = 4 * TILE
+_PREFETCH_DISTANCE = 2 * TILE_ROWS  # rows
+_RING_ROWS = 4 * TILE_ROWS
 
 
 @kernel
@@ -81,11 +90,11 @@ def _interleave_group(columns: Array, num_rows: int, dtype: NumberType, records:
     width = size_of(dtype)
     record_bytes = num_columns * width
     tile = stack_scratch()
-    for first_row in range(0, num_rows, TILE):
-        if num_columns < 4 or first_row + TILE > num_rows:
+    for first_row in range(0, num_rows, TILE_ROWS):
+        if num_columns < 4 or first_row + TILE_ROWS > num_rows:
             for column in range(num_columns):
                 source = columns[column] + first_row * width
-                for i in range(min(TILE, num_rows - first_row)):
+                for i in range(min(TILE_ROWS, num_rows - first_row)):
                     value = load(source + i * width, dtype)
                     store(tile + i * record_bytes + column * width, value)
         else:
@@ -93,12 +102,12 @@ def _interleave_group(columns: Array, num_rows: int, dtype: NumberType, records:
                 column = min(next_column, num_columns - 4)  # the last four may overlap those before
                 sources = _four_addresses(columns, column, first_row * width)
                 for source in sources:
-                    for line in range(0, TILE * width, LINE):
+                    for line in range(0, TILE_ROWS * width, CACHE_LINE_BYTES):
                         prefetch(source + _PREFETCH_DISTANCE * width + line)
-                for i in range(0, TILE, 4):
+                for i in range(0, TILE_ROWS, 4):
                     targets = _four_strided(tile + i * record_bytes + column * width, record_bytes)
                     transpose_4x4(_four_addresses(sources, 0, i * width), targets, dtype)
-        _stream_bytes(records + first_row * record_bytes, tile, TILE * record_bytes)
+        _stream_bytes(records + first_row * record_bytes, tile, TILE_ROWS * record_bytes)
 
 
 @subroutine
@@ -108,14 +117,14 @@ def _gather_group(
     num_columns = len(columns)
     width = size_of(dtype)
     record_bytes = num_columns * width
-    column_bytes = TILE * width  # of one column in the tile
+    column_bytes = TILE_ROWS * width  # of one column in the tile
     tile = stack_scratch()
     # A ring buffer has the addresses of this tile's rows, and of those ahead that are prefetched.
     ring = array_at(stack_scratch(), _RING_ROWS, int64)
-    for first_row in range(-_PREFETCH_DISTANCE, len(rows), TILE):
+    for first_row in range(-_PREFETCH_DISTANCE, len(rows), TILE_ROWS):
         current = first_row % _RING_ROWS
         ahead = (first_row + _PREFETCH_DISTANCE) % _RING_ROWS
-        for i in range(TILE):
+        for i in range(TILE_ROWS):
             index = uint64(min(first_row + _PREFETCH_DISTANCE + i, len(rows) - 1))
             ring[uint64(ahead + i)] = bases[pieces[index]] + rows[index] * record_bytes
         if first_row < 0:  # the first turns only fill the ring
@@ -123,7 +132,7 @@ def _gather_group(
 
         if num_columns < 4:
             for column in range(num_columns):
-                for i in range(TILE):
+                for i in range(TILE_ROWS):
                     prefetch(ring[uint64(ahead + i)] + column * width)
                     value = load(ring[uint64(current + i)] + column * width, dtype)
                     store(tile + i * width, value)
@@ -135,7 +144,7 @@ def _gather_group(
             # Each four columns prefetch their own part of the records ahead: the first byte, or
             # else their last. Spread out like this, the waiting overlaps with the work.
             prefetch_offset = ((column + 4) * width - 1) if next_column else 0
-            for i in range(0, TILE, 4):
+            for i in range(0, TILE_ROWS, 4):
                 for source in _four_addresses(ring, ahead + i, prefetch_offset):
                     prefetch(source)
                 sources = _four_addresses(ring, current + i, column * width)
@@ -164,5 +173,5 @@ def _four_strided(start: int, stride: int) -> tuple[int, int, int, int]:
 @subroutine
 def _stream_bytes(target: int, source: int, size: int) -> None:
     """Copy whole lines to an aligned `target`, past the cache."""
-    for line in range(0, size, LINE):
+    for line in range(0, size, CACHE_LINE_BYTES):
         stream_line(target + line, source + line)

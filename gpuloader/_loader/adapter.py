@@ -9,7 +9,7 @@ from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from gpuloader._base.arguments import dict_by_column, explaining_merlin_names, whole_number
+from gpuloader._base.arguments import dict_by_column, reject_merlin_arguments, whole_number
 from gpuloader._base.errors import unknown_column
 from gpuloader._loader.base import (
     DEFAULT_BUCKET_BATCHES,
@@ -50,7 +50,7 @@ class FrameworkLoader(BaseLoader[Any]):
     of one column. Text comes to them as arrays of objects.
     """
 
-    @explaining_merlin_names
+    @reject_merlin_arguments
     def __init__(
         self,
         dataset: Any,

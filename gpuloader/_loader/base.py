@@ -12,14 +12,14 @@ from functools import cached_property, partial
 from itertools import islice, repeat
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
-from gpuloader._base.arguments import explaining_merlin_names, one_of, whole_number
+from gpuloader._base.arguments import one_of, reject_merlin_arguments, whole_number
 from gpuloader._base.memory import release_unused
 from gpuloader._base.stats import Stats
 from gpuloader._dataset.cache.ordering import warn_of_unordered_queries
 from gpuloader._dataset.dataset import Dataset, as_dataset
-from gpuloader._dataset.readers.mapped import unchained
+from gpuloader._dataset.readers.mapped import flatten_chains
 from gpuloader._dataset.steps import Purpose, Transform, takes_rng
-from gpuloader._devices import give_back
+from gpuloader._devices import release_gpu_memory
 from gpuloader._loader.block import Block
 from gpuloader._loader.bucketing import Bucketing
 from gpuloader._loader.cursor import Cursor
@@ -64,7 +64,7 @@ class BaseLoader(ResumableLoader, Generic[Batch]):
     _cursor_class = Cursor
     _pads_lists = False  # whether the user's `lists` argument asks for padding
 
-    @explaining_merlin_names
+    @reject_merlin_arguments
     def __init__(
         self,
         dataset: Any,
@@ -100,7 +100,7 @@ class BaseLoader(ResumableLoader, Generic[Batch]):
             reader, batch_size, shuffle, seed, bool(drop_last), buffer_bytes, bucketing
         )
         self._given_device = device
-        self._given_transforms = unchained(as_transform_list(transforms), reader)
+        self._given_transforms = flatten_chains(as_transform_list(transforms), reader)
         self._cursor = self._cursor_class(PassStart(0))
         self._feed_keeper = FeedKeeper()
         self._map_functions: tuple[BatchFunction, ...] = ()
@@ -200,7 +200,7 @@ class BaseLoader(ResumableLoader, Generic[Batch]):
             running.close()
         release_unused()
         for gpu in self._cursor.gpus_used:
-            give_back(gpu)
+            release_gpu_memory(gpu)
 
     def __enter__(self) -> Self:
         return self
@@ -317,7 +317,7 @@ class BaseLoader(ResumableLoader, Generic[Batch]):
         scheduler.delivery.note_use(block)
         device = scheduler.device
         if device.ordinal is not None:
-            device.note_reader(*self._consumer.current_stream(device.ordinal))
+            device.add_loop_stream(*self._consumer.current_stream(device.ordinal))
 
     def _apply_maps(
         self,

@@ -14,8 +14,8 @@ from gpuloader._plan.epoch import split_evenly
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, Ragged, Schema, TensorTable
 from gpuloader._table.devices import to_device
-from gpuloader._table.rows.order import permuted
-from gpuloader._table.text import bytes_of
+from gpuloader._table.rows.order import permutation_rows
+from gpuloader._table.text import text_buffers
 
 
 class Bucketing(NamedTuple):
@@ -38,7 +38,7 @@ class Bucketing(NamedTuple):
     def lengths(self, piece: TensorTable) -> Array:
         """Returns the length of each row's list, or the bytes of its text, on the host."""
         column = piece[self.column]
-        offsets = column.offsets if isinstance(column, Ragged) else bytes_of(column)[1]
+        offsets = column.offsets if isinstance(column, Ragged) else text_buffers(column)[1]
         return np.diff(to_device(offsets, None))
 
     def order(self, lengths: Array, shuffle: Permutation, sizes: list[int]) -> Array:
@@ -48,7 +48,7 @@ class Bucketing(NamedTuple):
         is sorted by length and cut into batches, which come in a random order. Rows beyond the last
         batch will be dropped, so they stay a random sample.
         """
-        rows = permuted(shuffle, 0, shuffle.size)
+        rows = permutation_rows(shuffle, 0, shuffle.size)
         # NumPy sorts 16 bits or fewer in linear time.
         lengths = lengths.astype(np.min_scalar_type(lengths.max()))
         borders = list(accumulate(sizes, initial=0))

@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuloader._base.stats import Clock
-from gpuloader._devices import Device, Order
+from gpuloader._devices import (
+    Device,
+    Order,
+    ResidentBackend,
+    ShufflingBackend,
+    StagedRows,
+    WindowRows,
+)
 from gpuloader._loader.block import Block
 from gpuloader._loader.bucketing import Bucketing
 from gpuloader._loader.delivery import Delivery
@@ -22,14 +29,14 @@ from gpuloader._table import Array, TensorTable
 class StagedPiece(NamedTuple):
     """A decoded piece that is ready to be shuffled."""
 
-    rows: object  # in the backend's own form
+    rows: StagedRows
     lengths: Array | None  # of the lists that rows are bucketed by
 
 
 class JoinedWindow(NamedTuple):
     """A window's rows, and the order to gather them in."""
 
-    rows: object  # in the backend's own form
+    rows: WindowRows
     order: Order
 
 
@@ -59,7 +66,7 @@ class BlockBuilder:
         self.clock = Clock(device.nvtx)
         self.accepts_host_tables = device.ordinal is None and not bucketing
         self.may_split_blocks = not any(step.is_random for step in transforms.steps)
-        self._backend = device.backend
+        self._backend: ShufflingBackend[StagedRows, WindowRows] = device.backend
         self._timing = self.clock.timing
         self._upload_stage = "gather" if device.ordinal is None else "transfer"
         self._plan = plan
@@ -104,8 +111,8 @@ class BlockBuilder:
         Only a GPU's backend has this, and it takes an `order` of None for the rows as they lie.
         """
         with self._timing("gather"), self.device.filling():
-            backend: Any = self._backend
-            return JoinedWindow(backend.join_runs(piece.rows, runs), order)
+            assert isinstance(self._backend, ResidentBackend)
+            return JoinedWindow(self._backend.join_runs(piece.rows, runs), order)
 
     def gather(self, batches: BlockPlan, window: JoinedWindow, *fragments: TensorTable) -> Block:
         """Builds a block from a window, after any `fragments` that earlier windows left."""

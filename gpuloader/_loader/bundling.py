@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._base.memory import Arenas, array_in, round_up
+from gpuloader._base.memory import Arenas, round_up, view_buffer
 from gpuloader._devices import Cutter
-from gpuloader._kernels.records import LINE, PADDING
+from gpuloader._kernels.records import CACHE_LINE_BYTES, PADDING
 from gpuloader._loader.block import GRID_ALIGNMENT, Bundle, borders_of, too_long_to_pad
 from gpuloader._table import Array, Field, Schema, flat_names
 from gpuloader._table.arena import ArenaTable, ArrayLayout
@@ -129,7 +129,7 @@ class Bundler:
     ) -> _BatchOffsets:
         """Copies the offsets to a new buffer, so that those of each batch start at 0."""
         starts = borders + np.arange(borders.shape[1])  # a batch has one more offset than lists
-        array_bytes = round_up(starts[:, -1] * _OFFSET_BYTES, LINE)
+        array_bytes = round_up(starts[:, -1] * _OFFSET_BYTES, CACHE_LINE_BYTES)
         addresses, buffer = cutter.allocate_together(array_bytes)
         sources = table.addresses[offsets.indices]
         item_counts, _shortest, longest = cutter.restart(sources, borders, addresses)
@@ -177,6 +177,6 @@ class Bundler:
         """Wraps arrays that lie at `addresses` in `buffer`. `starts` count from those addresses."""
         dtype, item_shape = self._layout.item_types[members.indices[0]]
         item_bytes = dtype.itemsize * math.prod(item_shape)
-        arena = array_in(buffer, (buffer.size // item_bytes, *item_shape), dtype)
+        arena = view_buffer(buffer, (buffer.size // item_bytes, *item_shape), dtype)
         array_starts = (addresses - buffer.address) // item_bytes
         return Bundle(arena, members.names, starts + array_starts[:, None])

@@ -94,11 +94,11 @@ def _why_files_are_slow(reader: ParquetReader) -> str | None:
     if parquet.is_remote:
         return "some files are remote"
     is_read = reader.partition_bytes > 0
-    stacks = [stack for stack in parquet.stacks if is_read[stack.partitions].any()]
+    stacks = [stack for stack in parquet.layout_groups if is_read[stack.partitions].any()]
     if len(stacks) > 1:
         return "the files differ in schema, and cannot share calls"
     layout, partitions, chunks = stacks[0]
-    decodable = reader.served_by_cudf()[layout]
+    decodable = reader.cudf_columns_by_layout()[layout]
     if len(decodable.fields) < len(reader._selected):
         return "cuDF cannot decode every column"
     # The column chunks that cuDF would read, by row group and column.

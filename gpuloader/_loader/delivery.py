@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from gpuloader._base.memory import address_of, array_in, round_up
+from gpuloader._base.memory import address_of, round_up, view_buffer
 from gpuloader._devices import Cutter
-from gpuloader._kernels.records import LINE
+from gpuloader._kernels.records import CACHE_LINE_BYTES
 from gpuloader._loader.block import Block, Bundle, Dense, borders_of
 from gpuloader._table import Array
 
@@ -60,7 +60,7 @@ def _align_bundle(cutter: Cutter, bundle: Bundle) -> Bundle:
 def _is_aligned(array: Array, starts: Array) -> bool:
     item_bytes = array[:1].nbytes
     addresses = address_of(array) + starts[:, :-1] * item_bytes
-    return not (addresses % LINE).any()
+    return not (addresses % CACHE_LINE_BYTES).any()
 
 
 def _copy_with_gaps(cutter: Cutter, array: Array, starts: Array) -> tuple[Array, Array]:
@@ -70,7 +70,7 @@ def _copy_with_gaps(cutter: Cutter, array: Array, starts: Array) -> tuple[Array,
     """
     item_bytes = array[:1].nbytes
     lengths = np.diff(starts)
-    alignment_items = LINE // np.gcd(item_bytes, LINE)
+    alignment_items = CACHE_LINE_BYTES // np.gcd(item_bytes, CACHE_LINE_BYTES)
     slot_sizes = round_up(lengths, alignment_items)
     targets, buffer = cutter.allocate_together(slot_sizes.ravel() * item_bytes)
     sources = address_of(array) + starts[:, :-1].ravel() * item_bytes
@@ -79,5 +79,5 @@ def _copy_with_gaps(cutter: Cutter, array: Array, starts: Array) -> tuple[Array,
     slot_ends = slot_sizes.cumsum().reshape(slot_sizes.shape)
     first_starts = slot_ends[:, :1] - slot_sizes[:, :1]
     total_items = int(slot_ends[-1, -1])
-    aligned = array_in(buffer, (total_items, *array.shape[1:]), array.dtype)
+    aligned = view_buffer(buffer, (total_items, *array.shape[1:]), array.dtype)
     return aligned, np.hstack([first_starts, slot_ends])

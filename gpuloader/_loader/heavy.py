@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuloader._base.allowance import Allowance, TooHeavyError
+from gpuloader._base.allowance import Allowance, AllowanceExceededError
 from gpuloader._base.workers import no_background
 from gpuloader._dataset.readers import Reader
 from gpuloader._loader.block import Block
@@ -24,7 +24,7 @@ from gpuloader._plan import BlockPlan, Plan, Slice, Window
 from gpuloader._plan.budget import Budget
 from gpuloader._table import Array, TensorTable
 from gpuloader._table.rows import concat, take, take_from, to_plain
-from gpuloader._table.rows.order import permuted
+from gpuloader._table.rows.order import permutation_rows
 from gpuloader._table.weights import row_bytes
 
 # Pieces shrink by this factor when they are too heavy, and grow by it when they are light.
@@ -112,7 +112,7 @@ class HeavyWindows:
                 lengths = np.concatenate(piece_lengths)[window_rows]
                 order = bucketing.order(lengths, window.order, window.first_leg_sizes)
             else:
-                order = permuted(window.order, 0, window.order.size)
+                order = permutation_rows(window.order, 0, window.order.size)
             for batches in window.blocks:
                 rows = order[batches.start : batches.start + batches.rows].astype(np.int64)
                 positions = rows + window.start
@@ -208,7 +208,7 @@ class HeavyWindows:
                     with allowance.decoding(None), self._builder.decoding():
                         # In a list, so that it can be yielded without staying alive here.
                         holder = [to_plain(next(pieces))._on_host()]
-                except TooHeavyError:
+                except AllowanceExceededError:
                     self._piece_rows = max(min(piece_rows, stop - start) // _RESIZE_FACTOR, 1)
                     break
                 rows = holder[0].num_rows

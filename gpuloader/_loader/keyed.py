@@ -12,7 +12,7 @@ import numpy as np
 from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._devices import Backend
 from gpuloader._loader.block import Dense, Keyed, borders_of
-from gpuloader._table import Array, Ragged, Schema, TensorTable, unnested
+from gpuloader._table import Array, Ragged, Schema, TensorTable, unnest
 from gpuloader._table.devices import namespace_of
 from gpuloader._table.floats import cast_exactly
 
@@ -64,7 +64,7 @@ class KeyedGroup(NamedTuple):
     def lay_out(self, table: TensorTable, sizes: list[int], backend: Backend) -> Keyed:
         """Copies the group's columns into the keyed layout, for batches of these `sizes`."""
         lengths, id_counts = self._count_ids(table, sizes, backend)
-        ids = [unnested(table[name])[0].reshape(-1) for name in self.columns]
+        ids = [unnest(table[name])[0].reshape(-1) for name in self.columns]
         dtype = np.result_type(np.int32, *(array.dtype for array in ids))
         ids = [array.astype(dtype, copy=False) for array in ids]
 
@@ -87,7 +87,7 @@ class KeyedGroup(NamedTuple):
         restarted = backend.restart_offsets(offsets, borders_of(sizes)) if offsets else []
         restarted_by_name = dict(zip(list_names, restarted, strict=True))
 
-        first_ids, _ = unnested(table[self.columns[0]])
+        first_ids, _ = unnest(table[self.columns[0]])
         xp = namespace_of(first_ids)
         ids_by_row = []
         ids_by_batch = []
@@ -104,10 +104,10 @@ class KeyedGroup(NamedTuple):
 
     def _weights_of(self, table: TensorTable, name: str) -> Array:
         """Returns a float32 weight for each id of a column, which is 1 if none was given."""
-        ids, id_offsets = unnested(table[name])
+        ids, id_offsets = unnest(table[name])
         if name not in self.weights:
             return namespace_of(ids).ones(ids.size, np.float32)
-        weights, weight_offsets = unnested(table[self.weights[name]])
+        weights, weight_offsets = unnest(table[self.weights[name]])
         if id_offsets and (id_offsets[0] != weight_offsets[0]).any():
             raise DataError(
                 f"keyed_weights: in some row, {self.weights[name]!r} is not as long as {name!r}; "
@@ -128,7 +128,7 @@ def _interleave(arrays: list[Array], counts: list[list[int]], backend: Backend) 
         for array, (start, stop) in zip(arrays, batch_bounds, strict=True):
             parts.append(array[start:stop])
     batch_totals = list(map(sum, zip(*counts, strict=True)))
-    return Dense(backend.end_to_end(parts), batch_totals)
+    return Dense(backend.concatenate_arrays(parts), batch_totals)
 
 
 def group_keyed_columns(

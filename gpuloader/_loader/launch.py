@@ -124,6 +124,6 @@ def _pass_settings(planned: PlannedEpoch, uses_cudf: bool) -> PassSettings:
 
 def _take_ranges_of(reader: Reader) -> TakeRanges | None:
     """Returns how a global shuffle of a cache gathers a block's rows, or None for other readers."""
-    if isinstance(reader, PermutedReader) and reader.fills_blocks:
+    if isinstance(reader, PermutedReader) and reader.can_take_block:
         return reader.block
     return None

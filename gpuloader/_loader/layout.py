@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuloader._base.memory import Arenas, round_up
-from gpuloader._devices import Backend, Device, Grids, Restarted
+from gpuloader._devices import Backend, BatchOffsets, Device, Grids
 from gpuloader._loader.block import (
     GRID_ALIGNMENT,
     Block,
@@ -144,7 +144,7 @@ def _batch_widths(name: str, form: str | int | None, longest: list[int]) -> list
     return [form] * len(longest)
 
 
-def _as_lists(column: Ragged, sizes: list[int], restarted: Restarted, backend: Backend) -> Lists:
+def _as_lists(column: Ragged, sizes: list[int], restarted: BatchOffsets, backend: Backend) -> Lists:
     """Wraps a column whose outer offsets have been `restarted`, and restarts any inner ones."""
     values: Dense | Lists
     if isinstance(column.values, Ragged):
@@ -175,7 +175,7 @@ def _pad_by_level(
     column_field: Field,
     form: str | int | None,
     sizes: list[int],
-    restarted: Restarted,
+    restarted: BatchOffsets,
     outer_axes: list[list[int]],
     backend: Backend,
 ) -> Padded:

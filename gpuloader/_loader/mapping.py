@@ -15,7 +15,7 @@ from gpuloader._base.progress import run_ahead
 from gpuloader._base.workers import Workers
 from gpuloader._dataset.steps import Purpose, generator_for
 from gpuloader._loader.placement import Consumer
-from gpuloader._table import Array, Schema, flat_names, unnested
+from gpuloader._table import Array, Schema, flat_names, unnest
 
 _BATCHES_AHEAD = 4
 
@@ -53,7 +53,7 @@ class BatchForm(NamedTuple):
         values_name = flat_names(name, depth=1)[0]
         for key in (name, values_name):
             if isinstance(tensors, Mapping) and key in tensors:
-                values, _ = unnested(tensors[key])
+                values, _ = unnest(tensors[key])
                 return values
         raise ValueError(
             f"the batch has no tensor for column {name!r}; leave that column out of "

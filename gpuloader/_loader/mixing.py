@@ -23,12 +23,12 @@ def partitions_per_window(
 def is_worth_slicing(reader: Reader, budget: Budget, partitions: float) -> bool:
     """Returns whether to try lanes, when a window would hold so many whole `partitions`."""
     enough = MOST_LANES if budget.typical_rows >= _LARGE_PARTITION_ROWS else ENOUGH_LANES
-    return partitions < enough or reader.has_own_borders
+    return partitions < enough or reader.has_unaligned_partitions
 
 
 def count_lanes(reader: Reader, budget: Budget, world_size: int, partitions: float) -> int:
     """Returns as many lanes as the reader can afford, or 0 if whole `partitions` mix as well."""
-    affordable = reader.most_lanes(lane_demand(reader, budget, world_size, MOST_LANES))
+    affordable = reader.max_lanes(lane_demand(reader, budget, world_size, MOST_LANES))
     window_rows = _rows_per_window(reader, world_size, budget.window_rows)
     useful = max(window_rows // _MIN_SLICE_ROWS, 1)
     lanes = int(min(affordable, useful, MOST_LANES))
@@ -36,7 +36,7 @@ def count_lanes(reader: Reader, budget: Budget, world_size: int, partitions: flo
         return lanes
     # Even one lane starts at another row in each epoch, and decodes a view's source only once.
     is_shard_within_partition = world_size > 1 and reader.rows / world_size < budget.typical_rows
-    return lanes if is_shard_within_partition or reader.has_own_borders else 0
+    return lanes if is_shard_within_partition or reader.has_unaligned_partitions else 0
 
 
 def lane_demand(reader: Reader, budget: Budget, world_size: int, lanes: int) -> LaneDemand:

@@ -67,7 +67,7 @@ class Partitioner:
         if window_steps := self._larger_window_steps(reader, world_size, partitions):
             return Cut(window_steps, partition_rows)
 
-        if reader.has_own_borders:
+        if reader.has_unaligned_partitions:
             # A view's partitions must be long, since a lane may enter a source's anew with each.
             partition_rows = budget.window_rows
         return self._cut_with_lanes(partition_rows, world_size, partitions) or plain_cut
@@ -94,7 +94,7 @@ class Partitioner:
         """Returns a cut with lanes, or None if it mixes no better than whole `partitions`."""
         reader, budget = self.repartition(partition_rows, for_lanes=True)
         lanes = mixing.count_lanes(reader, budget, world_size, partitions)
-        if lanes < MOST_LANES and reader.has_own_borders:
+        if lanes < MOST_LANES and reader.has_unaligned_partitions:
             partition_rows = reader.rows  # the source is costly to enter, so lanes go straight on
         elif lanes <= ENOUGH_LANES:
             # Slices are costly here, so smaller windows make room to keep each lane's partition.

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from gpuloader._base.allowance import Allowance
 from gpuloader._base.workers import Task, Workers
 from gpuloader._dataset.readers import LaneDemand, Reader
-from gpuloader._dataset.readers.base import piece_bounds
+from gpuloader._dataset.readers.pieces import piece_bounds
 from gpuloader._plan import Plan, Slice
 from gpuloader._plan.budget import Budget
 from gpuloader._table import TensorTable
@@ -141,7 +141,7 @@ def _is_one_stream(context: TaskContext) -> bool:
     if context.plan.lanes:
         return context.plan.lanes == 1
     demand = LaneDemand(1, 1, context.budget.keep_bytes)
-    return context.reader.has_own_borders and context.reader.most_lanes(demand) < 2
+    return context.reader.has_unaligned_partitions and context.reader.max_lanes(demand) < 2
 
 
 def _open_slices(
@@ -172,7 +172,7 @@ def _group_slices(context: TaskContext) -> Iterator[list[Slice]]:
     group: list[Slice] = []
     group_bytes = 0.0
     for slice_ in context.plan.slices():
-        slice_bytes = context.reader.bytes_among_many(slice_)
+        slice_bytes = context.reader.read_many_bytes(slice_)
         if group and group_bytes + slice_bytes > _group_limit(context, group[-1], slice_, limit):
             yield group
             group = []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpuloader._loader.base import BaseLoader
 from gpuloader._loader.block import Block, BlockColumn, Dense, Lists, Padded
-from gpuloader._table import Column, Ragged, TensorTable, flat_names, nested
+from gpuloader._table import Column, Ragged, TensorTable, flat_names, nest
 
 
 class _ListColumn(NamedTuple):
@@ -91,7 +91,7 @@ class Loader(BaseLoader[TensorTable]):
         columns.update(zip(names, arrays, strict=True))
         for name, array_names in lists:
             values, *offsets = map(columns.pop, array_names)
-            columns[name] = nested(values, offsets)
+            columns[name] = nest(values, offsets)
         return TensorTable._unchecked(columns, rows)
 
 

@@ -133,7 +133,7 @@ class Planner:
             budget = budget.with_narrow_windows()
         # A loader's transforms see whole blocks, so only without them may a block's size change.
         may_enlarge_blocks = allows_large_blocks and not (transforms.steps or self.bucketing)
-        if may_enlarge_blocks and reader.resident is not None:
+        if may_enlarge_blocks and reader.gpu_table is not None:
             budget = budget.with_large_blocks()
 
         growth = transforms.growth if transforms.steps else reader.decoded_share
@@ -176,7 +176,7 @@ class Planner:
 
     def _partitioner_for(self, epoch: int) -> Partitioner:
         """Returns the partitioner of an epoch. Drawing its rows can be costly, so one is kept."""
-        if not self._reader.is_redrawn:
+        if not self._reader.changes_each_epoch:
             epoch = 0  # all epochs have the same rows
         if self._latest_partitioner is not None:
             kept_epoch, partitioner = self._latest_partitioner

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
-from gpuloader._base.allowance import TooHeavyError
+from gpuloader._base.allowance import AllowanceExceededError
 from gpuloader._base.memory import release_unused
 from gpuloader._base.workers import FETCH_THREADS, Result, Task, Workers
 from gpuloader._dataset.readers import Reader
@@ -83,7 +83,7 @@ class Scheduler:
                     steps += len(block.sizes)
                     yield block
                 return
-            except TooHeavyError:
+            except AllowanceExceededError:
                 pass  # go on outside the handler, so that the traceback's frames are freed
             self._drop_tasks()
             for block in self._heavy_blocks(self._plan.after(steps)):
@@ -121,7 +121,7 @@ class Scheduler:
         tasks = BlockTasks(context, self._builder)
         if self._take_ranges is not None:
             return tasks.from_reader_ranges(self._take_ranges)
-        gpu_table = None if self._builder.bucketing else self._reader.resident
+        gpu_table = None if self._builder.bucketing else self._reader.gpu_table
         if gpu_table is not None:
             return tasks.from_gpu_table(gpu_table)
         return tasks.from_pieces(read_ahead, is_early)

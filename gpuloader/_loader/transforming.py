@@ -12,10 +12,10 @@ from gpuloader._dataset.readers import MappedReader, Reader
 from gpuloader._dataset.readers.mapped import sample_of
 from gpuloader._dataset.steps import Purpose, Transform, TransformStep
 from gpuloader._devices import Backend
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
-from gpuloader._table.casting import dtype_in_32_bits, in_32_bits
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
+from gpuloader._table.casting import dtype_in_32_bits, narrow_to_32_bits
 from gpuloader._table.devices import using_device
-from gpuloader._table.rows import no_rows, slice_rows
+from gpuloader._table.rows import empty_table, slice_rows
 
 
 def as_transform_list(transforms: Any) -> list[Any]:
@@ -72,7 +72,7 @@ class Transforms:
         cast = _In32Bits(why, self.schema)
         if not cast.fields:
             return reader, self
-        step = TransformStep(cast, self.schema, no_rows(self.schema))
+        step = TransformStep(cast, self.schema, empty_table(self.schema))
         if self.steps:
             return reader, Transforms(reader.schema, [*self.steps, step])
         reader = MappedReader(reader, step)  # there, an error can name the file
@@ -84,7 +84,7 @@ class Transforms:
         """Transforms a block's rows, and returns all but the first `skip`, ready to hand over."""
         # Holding the arrays keeps their ids from being reused.
         gathered: dict[int, Array] = {
-            id(values): values for values, _ in map(unnested, table.values())
+            id(values): values for values, _ in map(unnest, table.values())
         }
         # Seeds count only the random steps, since others may have moved into the reader.
         random_steps = 0
@@ -95,15 +95,15 @@ class Transforms:
 
         # Unless built-in transforms made it on the host, a new array may be a user's, another
         # column's, or GPU memory that we do not guard. Those are copied.
-        all_are_safe = device is None and not skip and all(step.is_ours for step in self.steps)
+        all_are_safe = device is None and not skip and all(step.is_builtin for step in self.steps)
         columns = {}
         for name, column in slice_rows(table, skip, table.num_rows).items():
-            values, offsets = unnested(column)
+            values, offsets = unnest(column)
             # `pop`, so that only one column can take each gathered array.
             is_gathered = gathered.pop(id(values), None) is not None
             if not (is_gathered or all_are_safe or self.schema[name].is_text):
-                values = backend.end_to_end([values.reshape(-1)]).reshape(values.shape)
-            columns[name] = nested(values, offsets)
+                values = backend.concatenate_arrays([values.reshape(-1)]).reshape(values.shape)
+            columns[name] = nest(values, offsets)
         return TensorTable._unchecked(columns, table.num_rows - skip)
 
 
@@ -131,5 +131,6 @@ class _In32Bits(Transform):
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         return {
-            name: in_32_bits(table[name], field, self._why) for name, field in self.fields.items()
+            name: narrow_to_32_bits(table[name], field, self._why)
+            for name, field in self.fields.items()
         }

@@ -1,4 +1,4 @@
-"""A loader's place in its run, and how that is saved as JSON. See `docs/formats.md`."""
+"""A loader's place in its run, and how that is saved as JSON. See `docs/reference/formats.md`."""
 
 from __future__ import annotations
 

@@ -13,21 +13,21 @@ from typing import Any
 
 from gpuloader._sources.base import BaseSource, ColumnMetadata, Format
 from gpuloader._sources.dispatch import open_files
+from gpuloader._sources.file_source import FileSource, IsWanted
 from gpuloader._sources.filtered import ROW_NUMBER, FilteredSource
-from gpuloader._sources.indexed import FileSource, IsWanted
 from gpuloader._sources.interface import Source
-from gpuloader._sources.lake.opening import open_snapshot, snapshot_in_folder, snapshot_of
+from gpuloader._sources.lake.opening import as_snapshot, open_snapshot, snapshot_in_folder
 from gpuloader._sources.python.container import ContainerSource
 from gpuloader._sources.python.custom import CustomSource
-from gpuloader._sources.python.generator import tables_of
+from gpuloader._sources.python.generator import items_to_tables
 from gpuloader._sources.python.spool import SpooledSource
-from gpuloader._sources.python.stream import gives_batches, open_stream
+from gpuloader._sources.python.stream import is_query_or_arrow_stream, open_stream
 from gpuloader._sources.python.table import TableSource
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.paths import Paths
 from gpuloader._sources.storage.table_folders import TableFolderError
 from gpuloader._table import Item
-from gpuloader._table.dataframes import is_a, named_columns, to_table
+from gpuloader._table.dataframes import is_instance_of, named_columns, to_table
 
 __all__ = [
     "ROW_NUMBER",
@@ -45,6 +45,7 @@ __all__ = [
 def open_source(
     data: Any,
     may_need: IsWanted,
+    *,
     row_filter: RowFilter | None = None,
     storage_options: Mapping[str, Any] | None = None,
     counts_every_row: bool = False,
@@ -79,16 +80,16 @@ def open_source(
     if (columns := named_columns(data)) is not None:
         wanted = {name: column for name, column in columns.items() if is_wanted(name)}
         return TableSource(to_table(wanted, object_columns)), list(columns)
-    if is_a(data, "dask.dataframe", "DataFrame"):
+    if is_instance_of(data, "dask.dataframe", "DataFrame"):
         from gpuloader._sources.python.dask import DaskSource
 
         labels = [label for label in data.columns if is_wanted(str(label))]
         return DaskSource(data[labels]), list(map(str, data.columns))
-    if gives_batches(data):
+    if is_query_or_arrow_stream(data):
         return open_stream(data, is_wanted, object_columns, scratch_folder)
 
     source: BaseSource
-    if snapshot := snapshot_of(data, storage_options):
+    if snapshot := as_snapshot(data, storage_options):
         source = open_snapshot(snapshot, is_wanted, row_filter, counts_every_row, skips_bad_files)
     elif _is_path_or_paths(data):
         source = _open_paths(
@@ -105,7 +106,9 @@ def open_source(
     elif isinstance(data, Source):
         source = CustomSource(data)
     elif is_stream(data):
-        source = SpooledSource(tables_of(data, object_columns), "the generator", scratch_folder)
+        source = SpooledSource(
+            items_to_tables(data, object_columns), "the generator", scratch_folder
+        )
     elif _is_container(data):
         source = ContainerSource(data, object_columns, casts)
     else:
@@ -127,7 +130,7 @@ def column_names(source: BaseSource) -> list[str]:
 
 def is_stream(data: Any) -> bool:
     """Tell whether `data` can only be iterated over, for rows or for tables."""
-    if gives_batches(data):
+    if is_query_or_arrow_stream(data):
         is_in_memory = hasattr(data, "__array__")
         return not is_in_memory
     return (

@@ -15,7 +15,7 @@ from gpuloader._base.cores import cores_for_rank
 from gpuloader._base.errors import DataError, UnreadableError, error_context, one_line
 from gpuloader._base.progress import map_with_progress
 from gpuloader._sources.columns.hugging_face import ClassNames, class_names_in
-from gpuloader._sources.indexed import FileSource, IsWanted
+from gpuloader._sources.file_source import FileSource, IsWanted
 from gpuloader._sources.scan import (
     CountedStretch,
     FileSurvey,
@@ -25,7 +25,7 @@ from gpuloader._sources.scan import (
     schema_from_text,
     schema_to_text,
 )
-from gpuloader._sources.storage.file import File, Stream
+from gpuloader._sources.storage.file import File, FileStream
 from gpuloader._table import Item
 from gpuloader._table.dataframes import require_unique
 
@@ -62,7 +62,7 @@ class ArrowIpcSource(FileSource):
                 layout["class_names"] = list(class_names.items())
             return FileSurvey(layout, partitions)
 
-    def _settle(
+    def _resolve_schemas(
         self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], list[pa.Schema]]:
         schemas = [schema_from_text(layout["schema"]) for layout in self._scan.layouts]
@@ -126,7 +126,7 @@ class _BoundedReader(io.BufferedReader):
     """
 
     def __init__(self, file: File) -> None:
-        super().__init__(Stream(file), _BUFFER_BYTES)
+        super().__init__(FileStream(file), _BUFFER_BYTES)
         self._size = file.size
 
     def read(self, size: int | None = -1) -> bytes:

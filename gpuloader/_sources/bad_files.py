@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from gpuloader._base.errors import DataError, RemovedError, UnreadableError
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import FoundFiles
+from gpuloader._sources.storage.paths import FoundFile
 
 Result = TypeVar("Result")
 
@@ -42,7 +42,7 @@ class BadFile(NamedTuple):
         return cls(name, message, type(error))
 
 
-def unless_inaccessible(found: FoundFiles, error: OSError) -> BadFile:
+def bad_file_or_raise(found: FoundFile, error: OSError) -> BadFile:
     """Return a `BadFile` if `error` shows a local file missing or forbidden; else raise it."""
     name = found.entry.path
     if not found.store.is_remote and error.filename == name:
@@ -70,18 +70,18 @@ def require_skippable(bad_files: Sequence[BadFile], has_good_files: bool, skips:
     if len(bad_files) == 1:
         raise kind(bad_files[0].message + hint)
     count = f"{len(bad_files):,}" if has_good_files else f"all {len(bad_files):,}"
-    raise kind(f"{count} files cannot be opened{hint}:{listed(bad_files)}")
+    raise kind(f"{count} files cannot be opened{hint}:{format_bad_files(bad_files)}")
 
 
 def warn_of_skipped(bad_files: Sequence[BadFile], when: str = "") -> None:
     """Warn once of all the `bad_files`, if there are any. `when` is inserted into the message."""
     if bad_files:
         count = "1 file was" if len(bad_files) == 1 else f"{len(bad_files):,} files were"
-        message = f"{count} left out by skip_bad_files{when}:{listed(bad_files)}"
+        message = f"{count} left out by skip_bad_files{when}:{format_bad_files(bad_files)}"
         warnings.warn(message, stacklevel=1)
 
 
-def listed(bad_files: Sequence[BadFile]) -> str:
+def format_bad_files(bad_files: Sequence[BadFile]) -> str:
     """Return the files' messages, each on a new, indented line."""
     return "".join(f"\n  {file.message}" for file in bad_files)
 

@@ -16,7 +16,13 @@ from gpuloader._sources.columns.hugging_face import ClassNames, class_names_in
 from gpuloader._sources.deletions import Deletions
 from gpuloader._sources.interface import ASSUMED_LENGTH, Source
 from gpuloader._sources.lake.snapshot import Snapshot
-from gpuloader._sources.storage.paths import FoundFiles, Paths, Places, find_files, places_of
+from gpuloader._sources.storage.paths import (
+    FoundFile,
+    Paths,
+    SourcePaths,
+    find_files,
+    resolve_paths,
+)
 from gpuloader._table import Array, Field, Path
 from gpuloader._table.device_table import DeviceTable
 
@@ -36,7 +42,7 @@ class Sizes(NamedTuple):
     text_bytes: ArrayLike = 0
 
 
-def partitions_of(rows: int, rows_per_partition: int) -> list[int]:
+def equal_partitions(rows: int, rows_per_partition: int) -> list[int]:
     """Return the row counts of equal partitions, of which the last may be shorter."""
     starts = range(0, rows, rows_per_partition)
     return [min(rows_per_partition, rows - start) for start in starts]
@@ -60,7 +66,7 @@ class BaseSource(Source):
         is_remote: Whether reading waits for a network, and so gains from more threads.
         is_in_memory: Whether all the rows are in memory, and so are cheap to read again.
         is_seekable: Whether any row can be read without reading those around it. Such a source
-            should define `take` and `repartitioned`.
+            should define `take` and `with_partition_rows`.
         notes: Metadata by column name, which `Selection` copies to the dataset's schema.
         optional: The columns that `Selection` loads only if the user names them.
         declares_types: Whether `schema` has the right types whatever the files store, so that
@@ -115,7 +121,7 @@ class BaseSource(Source):
         bytes_per_value = ASSUMED_LENGTH if field.is_text else 0
         return Sizes(values, [count * bytes_per_value for count in values])
 
-    def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+    def partitions_with_nulls(self, path: Path, field: Field) -> Iterable[int]:
         """Return the partitions in which a leaf is known to have null values.
 
         A null list is not a null value. `SourceReader` calls it to report a missing `fill_null`
@@ -124,16 +130,16 @@ class BaseSource(Source):
         """
         return ()
 
-    def with_nulls_among(
+    def partitions_with_nulls_among(
         self, path: Path, field: Field, is_wanted: Callable[[int], bool]
     ) -> Iterable[int]:
         """Return those of the wanted partitions in which a leaf is known to have null values.
 
         `FilteredSource` calls it. Override it to avoid reading the unwanted partitions.
         """
-        return filter(is_wanted, self.with_nulls(path, field))
+        return filter(is_wanted, self.partitions_with_nulls(path, field))
 
-    def verdicts(self) -> Sequence[bool | None]:
+    def pruning_results(self) -> Sequence[bool | None]:
         """Return what metadata shows about the filter that the source was opened with.
 
         For each partition, True means that the filter keeps every row, False that it keeps none,
@@ -163,7 +169,7 @@ class BaseSource(Source):
         """
         return None
 
-    def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+    def set_read_hints(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
         """Take note of what the dataset will read. The source is free to ignore it.
 
         It is called once the columns are chosen. Only `leaves` will be needed, and the columns in
@@ -171,7 +177,7 @@ class BaseSource(Source):
         """
         return
 
-    def repartitioned(self, rows: int) -> BaseSource:
+    def with_partition_rows(self, rows: int) -> BaseSource:
         """Return the same data in partitions of `rows`, or `self` if it cannot be cut anywhere.
 
         `SourceReader.repartition` calls it.
@@ -221,7 +227,7 @@ class SeekableSource(BaseSource):
     def __init__(self, rows: int, most_at_once: int) -> None:
         self._max_rows_per_partition = most_at_once
         self._rows_per_partition = most_at_once
-        self.partition_rows = partitions_of(rows, most_at_once)
+        self.partition_rows = equal_partitions(rows, most_at_once)
 
     @abstractmethod
     def take(self, rows: Array, columns: list[str]) -> pa.Table:
@@ -231,10 +237,12 @@ class SeekableSource(BaseSource):
         first_row = partition * self._rows_per_partition
         return self.take(first_row + np.arange(self.partition_rows[partition]), columns)
 
-    def repartitioned(self, rows: int) -> BaseSource:
+    def with_partition_rows(self, rows: int) -> BaseSource:
         source = copy.copy(self)
         source._rows_per_partition = min(rows, self._max_rows_per_partition)
-        source.partition_rows = partitions_of(sum(self.partition_rows), source._rows_per_partition)
+        source.partition_rows = equal_partitions(
+            sum(self.partition_rows), source._rows_per_partition
+        )
         return source
 
 
@@ -242,14 +250,14 @@ class Format:
     """The base class of `gpuloader.formats`. It wraps a source, whose members thus stay private."""
 
     _source: BaseSource | Snapshot
-    _places: Places | None = None  # None for a Delta or Iceberg table
+    _places: SourcePaths | None = None  # None for a Delta or Iceberg table
     _index: Any = None  # the `index` argument; if it is given, `_source` has no files
 
     def _search(
         self, paths: Paths, options: Mapping[str, Any] | None, index: Any
-    ) -> list[list[FoundFiles]]:
+    ) -> list[list[FoundFile]]:
         """Record the arguments, and return each path's files unless an index will list them."""
-        self._places = places_of(paths, options)
+        self._places = resolve_paths(paths, options)
         self._index = index
         return find_files(self._places) if index is None else []
 

@@ -34,7 +34,7 @@ class Deletions:
         is_live[self._rows[start:stop] - first_row] = False
         return positions[is_live[positions]]
 
-    def renumbered(self, rows: Array) -> Array:
+    def renumber(self, rows: Array) -> Array:
         """Convert stored numbers to numbers among the rows that are not deleted."""
         return rows - self._rows.searchsorted(rows)
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from gpuloader._base.errors import DataError
 from gpuloader._sources.base import BaseSource
+from gpuloader._sources.file_source import FileSource, IsWanted
 from gpuloader._sources.image_folder import ImageSource, is_mostly_images
-from gpuloader._sources.indexed import FileSource, IsWanted
 from gpuloader._sources.parquet.footers import PARQUET_NAME
 from gpuloader._sources.parquet.opening import open_parquet
 from gpuloader._sources.row_filter import RowFilter
@@ -16,17 +16,17 @@ from gpuloader._sources.splits import warn_of_splits
 from gpuloader._sources.storage.file import File
 from gpuloader._sources.storage.hugging_face_folders import without_leftovers
 from gpuloader._sources.storage.paths import (
-    FoundFiles,
+    FoundFile,
     Paths,
-    Places,
+    SourcePaths,
     find_files,
     is_data,
     name_of,
-    places_of,
+    resolve_paths,
 )
 
 # One file of each format, by the format's source class. None stands for Parquet.
-_FileByFormat: TypeAlias = dict[type[FileSource] | None, FoundFiles]
+_FileByFormat: TypeAlias = dict[type[FileSource] | None, FoundFile]
 _PARQUET_MAGIC = (b"PAR1", b"PARE")  # with a plain footer, and with an encrypted one
 
 
@@ -43,7 +43,7 @@ def open_files(
     The arguments are those of `open_source`. A `FileSource` is returned before its scan, so it has
     no rows yet.
     """
-    places = places_of(paths, options)
+    places = resolve_paths(paths, options)
     searches = find_data(places)
     source: BaseSource
     if is_image_folder(searches, places.is_one_path):
@@ -58,17 +58,17 @@ def open_files(
     return source
 
 
-def find_data(places: Places) -> list[list[FoundFiles]]:
+def find_data(places: SourcePaths) -> list[list[FoundFile]]:
     """Return each path's files, without those that Hugging Face keeps beside its data."""
     return list(map(without_leftovers, find_files(places)))
 
 
-def is_image_folder(searches: list[list[FoundFiles]], is_one_path: bool) -> bool:
+def is_image_folder(searches: list[list[FoundFile]], is_one_path: bool) -> bool:
     """Tell whether a single path was given, and holds mostly images and no Parquet."""
     return is_one_path and not _has_parquet_name(searches[0]) and is_mostly_images(searches[0])
 
 
-def format_of(searches: list[list[FoundFiles]]) -> type[FileSource] | None:
+def format_of(searches: list[list[FoundFile]]) -> type[FileSource] | None:
     """Return the source class for the files, or None for Parquet. Mixed formats are an error."""
     examples: _FileByFormat = {}
     for search in searches:
@@ -93,7 +93,7 @@ def file_formats() -> list[type[FileSource]]:
     return [CsvSource, JsonLinesSource, LinesSource, ArrowIpcSource]
 
 
-def _formats_in(search: list[FoundFiles]) -> _FileByFormat:
+def _formats_in(search: list[FoundFile]) -> _FileByFormat:
     """Return one file of each format among one path's files.
 
     If there is any Parquet, the other files are taken for notes about it, and are ignored. Files
@@ -104,7 +104,7 @@ def _formats_in(search: list[FoundFiles]) -> _FileByFormat:
         return parquet_only
 
     from gpuloader._sources.text.json_lines import JsonLinesSource
-    from gpuloader._sources.text.json_suffix import is_named_json, warn_if_lines
+    from gpuloader._sources.text.json_suffix import is_named_json, warn_if_json_lines
 
     source_classes = file_formats()
     examples: _FileByFormat = {}
@@ -125,15 +125,15 @@ def _formats_in(search: list[FoundFiles]) -> _FileByFormat:
     if not examples:
         return {JsonLinesSource: json_files[0]}
     if json_files:
-        warn_if_lines(json_files)
+        warn_if_json_lines(json_files)
     return examples
 
 
-def _has_parquet_name(search: list[FoundFiles]) -> bool:
+def _has_parquet_name(search: list[FoundFile]) -> bool:
     return any(PARQUET_NAME.search(name_of(file)) for file in search)
 
 
-def _has_parquet_magic(found: FoundFiles) -> bool:
+def _has_parquet_magic(found: FoundFile) -> bool:
     """Tell Parquet by its first bytes, since Hive writes it with no suffix."""
     file = File(found, {})
     return file.read(0, min(file.size, 4)) in _PARQUET_MAGIC

@@ -17,7 +17,7 @@ from gpuloader._base.errors import DataError, error_context, one_line
 from gpuloader._base.progress import RunJobs, map_with_progress
 from gpuloader._base.workers import FETCH_THREADS, Background, Workers, no_background
 from gpuloader._sources.base import BaseSource, Sizes
-from gpuloader._sources.pieces import in_pieces, taken
+from gpuloader._sources.pieces import in_pieces, take_rows
 from gpuloader._sources.row_filter import RowFilter, without_dictionary
 from gpuloader._table import Array, Field, Path
 from gpuloader._table.device_table import with_columns
@@ -146,7 +146,7 @@ class FilteredSource(BaseSource):
             primitive_types = set(filter(pa.types.is_primitive, types - {pa.null()}))
             if len(primitive_types) > 1:
                 return [None] * partition_count
-        return self._source.verdicts()
+        return self._source.pruning_results()
 
     def _count_partitions(
         self, partitions: list[int], progress_label: str | None = None
@@ -192,7 +192,7 @@ class FilteredSource(BaseSource):
             row_numbers = {}
             if wants_row_numbers:
                 row_numbers[ROW_NUMBER] = self._row_numbers(positions + first_row)
-            return with_columns(taken(table.select(stored_columns), positions), row_numbers)
+            return with_columns(take_rows(table.select(stored_columns), positions), row_numbers)
 
         needed_columns = list(dict.fromkeys([*stored_columns, *self._inputs]))
         tables = self._source.pieces(partition, needed_columns, rows, background)
@@ -245,7 +245,7 @@ class FilteredSource(BaseSource):
     def _row_numbers(self, stored_rows: Array) -> pa.Array:
         """Return the values of `ROW_NUMBER` for these stored rows. Deleted rows do not count."""
         deletions = self._source.deletions
-        return pa.array(deletions.renumbered(stored_rows) if deletions else stored_rows)
+        return pa.array(deletions.renumber(stored_rows) if deletions else stored_rows)
 
     # The other methods of `BaseSource`
 
@@ -277,20 +277,20 @@ class FilteredSource(BaseSource):
             text_bytes=(fractions_kept * unfiltered.text_bytes).astype(np.int64),
         )
 
-    def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+    def partitions_with_nulls(self, path: Path, field: Field) -> Iterable[int]:
         # In any other partition, the filter may drop the rows that have the nulls.
-        return self._source.with_nulls_among(path, field, self.is_whole)
+        return self._source.partitions_with_nulls_among(path, field, self.is_whole)
 
-    def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+    def set_read_hints(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
         # The filter may look at any field of its inputs, so those columns are needed whole.
         needed = [path[:1] if path[0] in self._inputs else path for path in leaves]
-        self._source.narrow(needed, microseconds)
+        self._source.set_read_hints(needed, microseconds)
 
-    def repartitioned(self, rows: int) -> BaseSource:
+    def with_partition_rows(self, rows: int) -> BaseSource:
         # Make the source's partitions larger, so that about `rows` of each are kept.
         total_rows = self._first_rows[-1]
         kept_rows = max(sum(self.partition_rows), 1)
-        source = self._source.repartitioned(rows * total_rows // kept_rows)
+        source = self._source.with_partition_rows(rows * total_rows // kept_rows)
         return self if source is self._source else FilteredSource(source, self._filter)
 
 

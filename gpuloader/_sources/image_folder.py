@@ -15,7 +15,7 @@ from gpuloader._base.errors import DataError, RemovedError
 from gpuloader._base.progress import map_with_progress
 from gpuloader._base.stats import timing
 from gpuloader._sources.base import ColumnMetadata, SeekableSource, Sizes
-from gpuloader._sources.storage.paths import FoundFiles
+from gpuloader._sources.storage.paths import FoundFile
 from gpuloader._table import Array, Field, Path
 
 IMAGE_NAME = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp)$", re.IGNORECASE)
@@ -32,7 +32,7 @@ class ImageSource(SeekableSource):
 
     schema = pa.schema({"image": pa.large_binary(), "label": pa.int64(), "path": pa.string()})
 
-    def __init__(self, found: list[FoundFiles], classes: Iterable[str] | None = None) -> None:
+    def __init__(self, found: list[FoundFile], classes: Iterable[str] | None = None) -> None:
         self._store = found[0].store
         self._root = found[0].root
         self._paths = [file.entry.path for file in found if IMAGE_NAME.search(file.entry.path)]
@@ -126,7 +126,7 @@ class ImageSource(SeekableSource):
         return fetched.data
 
 
-def is_mostly_images(search: list[FoundFiles]) -> bool:
+def is_mostly_images(search: list[FoundFile]) -> bool:
     """Tell whether more than half of the files have an image's suffix."""
     images = [file for file in search if IMAGE_NAME.search(file.entry.path)]
     return 2 * len(images) > len(search)

@@ -43,7 +43,7 @@ def in_pieces(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
         yield pop_piece()
 
 
-def taken(table: pa.Table, positions: Array) -> pa.Table:
+def take_rows(table: pa.Table, positions: Array) -> pa.Table:
     """Return the rows at `positions`, even for types that Arrow's `take` does not support."""
     try:
         return table.take(positions)
@@ -55,7 +55,7 @@ def taken(table: pa.Table, positions: Array) -> pa.Table:
         return pa.concat_tables(table.slice(run[0], len(run)) for run in runs)
 
 
-def serialised(table: pa.Table | pa.RecordBatch) -> pa.Buffer:
+def to_ipc_buffer(table: pa.Table | pa.RecordBatch) -> pa.Buffer:
     """Return the table in the Arrow IPC stream format."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
@@ -74,7 +74,7 @@ def has_null_values(array: pa.Array, path: Path, depth: int) -> bool:
     return True
 
 
-def measure(column: pa.ChunkedArray | DeviceColumn, path: Path) -> tuple[int, int]:
+def measure_leaf(column: pa.ChunkedArray | DeviceColumn, path: Path) -> tuple[int, int]:
     """Return how many values a leaf has, and how many bytes they take if they are text."""
     if isinstance(column, DeviceColumn):
         items = column if column.offsets is None else column.items()

@@ -112,7 +112,7 @@ class RowFilter:
             return set()
         return set(range(len(keys_by_file))) - possible
 
-    def verdicts(
+    def pruning_results(
         self, tail: bytes, row_groups: int, schema: pa.Schema, keys: Mapping[str, pa.Scalar]
     ) -> list[bool | None]:
         """Return, for each row group of a file, True if all rows are kept and False if none is.

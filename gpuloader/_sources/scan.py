@@ -1,7 +1,7 @@
 """The result of scanning files that have no footer: their partitions, counts and types.
 
 A scan does not depend on any casts, so an index can store it. The field names of `Stretch` and
-`Totals` are column names in index files, and must not change.
+`LeafTotals` are column names in index files, and must not change.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._sources.pieces import measure
+from gpuloader._sources.pieces import measure_leaf
 from gpuloader._table import Array, Path, leaves_of
 from gpuloader._table.nesting import descend
 
 
-class Count(NamedTuple):
+class LeafCount(NamedTuple):
     """What one leaf holds in one stretch."""
 
     values: int
@@ -40,7 +40,7 @@ class Stretch(NamedTuple):
     checksum: int
 
 
-CountedStretch: TypeAlias = tuple[Stretch, dict[Path, Count]]
+CountedStretch: TypeAlias = tuple[Stretch, dict[Path, LeafCount]]
 
 
 class Partition(NamedTuple):
@@ -64,7 +64,7 @@ class FileSurvey(NamedTuple):
     types: Sequence[Any] = ()
 
 
-class Totals(NamedTuple):
+class LeafTotals(NamedTuple):
     """The sums of one leaf's counts. Each field is an array with a number for each partition."""
 
     values: Array
@@ -85,7 +85,7 @@ class Scan(NamedTuple):
     """
 
     partitions: list[Partition]
-    totals: dict[Path, Totals]
+    totals: dict[Path, LeafTotals]
     layouts: list[dict[str, Any]]
     layout_of_file: list[int]
     types: Any
@@ -116,24 +116,24 @@ def merge_surveys(surveys: Sequence[FileSurvey], types: Any) -> Scan:
     return Scan(partitions, totals, layouts, layout_of_file, types)
 
 
-def _sum_by_partition(records: list[tuple[int, ...]], partition_count: int) -> Totals:
-    """Add up records that each hold a partition's index, followed by the fields of `Totals`."""
+def _sum_by_partition(records: list[tuple[int, ...]], partition_count: int) -> LeafTotals:
+    """Add up records that each hold a partition's index, followed by the fields of `LeafTotals`."""
     table = np.array(records, np.int64)
     partitions, counts = table[:, 0], table[:, 1:]
-    sums = np.zeros((partition_count, len(Totals._fields)), np.int64)
+    sums = np.zeros((partition_count, len(LeafTotals._fields)), np.int64)
     np.add.at(sums, partitions, counts)
-    return Totals(*sums.T)
+    return LeafTotals(*sums.T)
 
 
-def counts_of(table: pa.Table) -> dict[Path, Count]:
+def counts_of(table: pa.Table) -> dict[Path, LeafCount]:
     """Return the counts of every leaf in the table."""
     counts = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         for leaf in leaves_of(name, column.type):
             descents = (descend(chunk, leaf.path[1:]) for chunk in column.chunks)
             has_nulls = any(array.null_count for array, _ in descents)
-            values, text_bytes = measure(column, leaf.path)
-            counts[leaf.path] = Count(values, text_bytes, has_nulls)
+            values, text_bytes = measure_leaf(column, leaf.path)
+            counts[leaf.path] = LeafCount(values, text_bytes, has_nulls)
     return counts
 
 

@@ -8,10 +8,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from gpuloader._sources.base import BaseSource
+from gpuloader._sources.file_source import FileSource
 from gpuloader._sources.image_folder import ImageSource
-from gpuloader._sources.indexed import FileSource
 from gpuloader._sources.parquet.source import ParquetSource
-from gpuloader._sources.storage.paths import Places
+from gpuloader._sources.storage.paths import SourcePaths
 
 _WORDS_BY_SPLIT = {
     "train": {"train", "training"},
@@ -23,7 +23,7 @@ _WORDS_BY_SPLIT = {
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
-def warn_of_splits(places: Places, source: BaseSource) -> None:
+def warn_of_splits(places: SourcePaths, source: BaseSource) -> None:
     """Warn of each folder that the user gave which holds files of several splits.
 
     A glob or a list of files gets no warning, since it shows what is meant.

@@ -1,7 +1,7 @@
 """Columns in memory: their containers, their types, and conversion from and to Arrow."""
 
 from gpuloader._table.leaves import Leaf, Path, leaves_in, leaves_of
-from gpuloader._table.ragged import Array, Column, Ragged, is_text, nested, unnested
+from gpuloader._table.ragged import Array, Column, Ragged, is_text, nest, unnest
 from gpuloader._table.schema import Field, Item, Schema, flat_names
 from gpuloader._table.tensor_table import TensorTable
 
@@ -19,6 +19,6 @@ __all__ = [
     "is_text",
     "leaves_in",
     "leaves_of",
-    "nested",
-    "unnested",
+    "nest",
+    "unnest",
 ]

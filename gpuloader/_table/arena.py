@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._base.memory import Arenas, address_of, array_in, round_up
-from gpuloader._kernels.records import ARRAY, LINE, TILE
+from gpuloader._base.memory import Arenas, address_of, round_up, view_buffer
+from gpuloader._kernels.records import ARRAY, CACHE_LINE_BYTES, TILE_ROWS
 from gpuloader._table.nesting import nulls_of
-from gpuloader._table.ragged import Array, Column, nested, unnested
+from gpuloader._table.ragged import Array, Column, nest, unnest
 from gpuloader._table.schema import Schema
 from gpuloader._table.tensor_table import TensorTable
-from gpuloader._table.text import bytes_of, text_from_buffers, text_type
+from gpuloader._table.text import text_buffers, text_from_buffers, text_type
 
 _INT64 = np.dtype(np.int64)
 _BOOL = np.dtype(bool)
@@ -91,10 +91,10 @@ class ArrayLayout:
 
         # Kernels write scalars in whole tiles, and may run a cache line past any other array.
         nonzero_item_bytes = np.maximum(self.item_bytes, 1)
-        items_to_cover_line = round_up(LINE, nonzero_item_bytes) // nonzero_item_bytes
-        items_for_whole_lines = LINE // np.gcd(self.item_bytes, LINE)
+        items_to_cover_line = round_up(CACHE_LINE_BYTES, nonzero_item_bytes) // nonzero_item_bytes
+        items_for_whole_lines = CACHE_LINE_BYTES // np.gcd(self.item_bytes, CACHE_LINE_BYTES)
         self._spare_items = np.where(self.is_scalar, 0, items_to_cover_line)
-        self._length_multiples = np.where(self.is_scalar, TILE, items_for_whole_lines)
+        self._length_multiples = np.where(self.is_scalar, TILE_ROWS, items_for_whole_lines)
 
     def sizes_for(self, lengths: Array) -> Array:
         """Return the bytes to allocate for arrays with these numbers of items.
@@ -106,7 +106,7 @@ class ArrayLayout:
     def allocate(self, lengths: Array, num_rows: int, arenas: Arenas | None = None) -> ArenaTable:
         """Allocate an uninitialised table on the host."""
         sizes = self.sizes_for(lengths)
-        arenas = (arenas or self.arenas).suited_to(sizes)
+        arenas = (arenas or self.arenas).for_sizes(sizes)
         addresses, owners = arenas.allocate(sizes)
         return ArenaTable(self, addresses, lengths, owners, num_rows, arenas)
 
@@ -120,7 +120,7 @@ class ArrayLayout:
             self.derived[cache_key] = Arenas(arena_keys)
         return self.derived[cache_key]
 
-    def with_integers(self, name: str) -> ArrayLayout:
+    def with_int64_column(self, name: str) -> ArrayLayout:
         """Return this layout with an int64 column added at the end."""
         cache_key = "added column", name
         if cache_key not in self.derived:
@@ -175,7 +175,7 @@ def layout_of_table(table: TensorTable) -> ArrayLayout:
         return table.layout
     types = []
     for name, column in table.items():
-        values, levels = unnested(column)
+        values, levels = unnest(column)
         if isinstance(values, pa.Array):
             types.append(ColumnType(name, values.type, (), len(levels)))
         else:
@@ -234,7 +234,7 @@ class ArenaTable(TensorTable):
                 values = text_from_buffers(column_type.value_type, data, text_offsets, nulls)
             else:
                 *levels, values = arrays
-            self._views[name] = nested(values, levels)
+            self._views[name] = nest(values, levels)
         return self._views[name]
 
     def __contains__(self, name: object) -> bool:
@@ -254,7 +254,7 @@ class ArenaTable(TensorTable):
         dtype, item_shape = self.layout.item_types[index]
         shape = (int(self.lengths[index]), *item_shape)
         start = int(self.addresses[index]) - owner.address
-        return array_in(owner, shape, dtype, start)
+        return view_buffer(owner, shape, dtype, start)
 
 
 def as_arena(table: TensorTable, layout: ArrayLayout, without: Container[str] = ()) -> ArenaTable:
@@ -274,17 +274,17 @@ def as_arena(table: TensorTable, layout: ArrayLayout, without: Container[str] = 
 
 
 def _flat_arrays(column: Column) -> list[Array]:
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     if not isinstance(values, pa.Array):
         return [*levels, values]
-    data, text_offsets = bytes_of(values)
+    data, text_offsets = text_buffers(values)
     nulls = nulls_of(values)
     if nulls is None:
         nulls = np.zeros(len(values), bool)
     return [*levels, nulls, text_offsets, data]
 
 
-def side_by_side(layout: ArrayLayout, tables: Sequence[TensorTable]) -> ArenaTable:
+def merge_columns(layout: ArrayLayout, tables: Sequence[TensorTable]) -> ArenaTable:
     """Merge tables that each have some of the columns of `layout`. Nothing is copied."""
     array_count = len(layout.arrays)
     addresses = np.empty(array_count, np.int64)

@@ -21,7 +21,7 @@ from gpuloader._table.nesting import (
     split_lists,
     view_numbers,
 )
-from gpuloader._table.ragged import Array, Column, Ragged, nested
+from gpuloader._table.ragged import Array, Column, Ragged, nest
 from gpuloader._table.schema import Field
 
 
@@ -73,7 +73,7 @@ def column_from_arrow(
     for _ in range(field.depth):
         _require_lists(array, field)
         if masked:
-            masks.append(nested(_null_mask(nulls_of(array), (len(array),)), levels))
+            masks.append(nest(_null_mask(nulls_of(array), (len(array),)), levels))
         offsets, items = split_lists(array)
         levels.append(offsets)
         array, path = descend(items, path)
@@ -102,8 +102,8 @@ def column_from_arrow(
         values = cast_and_fill(_convert_numbers(array, nulls, field), nulls, field, fill)
         values = values.reshape(shape)
     if masked:
-        masks.append(nested(_null_mask(nulls, shape), levels))
-    return ColumnWithMasks(nested(values, levels), masks)
+        masks.append(nest(_null_mask(nulls, shape), levels))
+    return ColumnWithMasks(nest(values, levels), masks)
 
 
 def column_to_arrow(column: Column) -> pa.Array:

@@ -15,7 +15,7 @@ from gpuloader._base.memory import empty
 from gpuloader._table.devices import namespace_of
 from gpuloader._table.floats import cast_exactly
 from gpuloader._table.leaves import item_of
-from gpuloader._table.ragged import Array, Column, nested, unnested
+from gpuloader._table.ragged import Array, Column, nest, unnest
 from gpuloader._table.schema import TEXT, Field, Item
 
 NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -150,12 +150,12 @@ def dtype_in_32_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"{dtype.kind}4") if dtype.kind in "iuf" and dtype.itemsize == 8 else dtype
 
 
-def in_32_bits(column: Column, field: Field, why: str) -> Column:
+def narrow_to_32_bits(column: Column, field: Field, why: str) -> Column:
     """Cast a column to the field's narrower dtype. `why` ends the error if a value is too big."""
-    values, offsets = unnested(column)
+    values, offsets = unnest(column)
     if field.is_text or values.dtype == field.dtype:
         return column
-    return nested(_cast(values, field.dtype, field.name, why), offsets)
+    return nest(_cast(values, field.dtype, field.name, why), offsets)
 
 
 def _cast(

@@ -16,8 +16,8 @@ from gpuloader._table.ragged import (
     Ragged,
     as_column_array,
     as_offsets,
-    nested,
-    unnested,
+    nest,
+    unnest,
     validate_offsets,
 )
 
@@ -34,7 +34,9 @@ _OFFSET_DTYPES = {
 _TEXT_VIEW_IDS = {pa.string_view().id, pa.binary_view().id}
 
 
-def checked_lists(columns: Mapping[str, Any], waits_for_gpu: bool = True) -> dict[str, Any]:
+def validate_ragged_columns(
+    columns: Mapping[str, Any], waits_for_gpu: bool = True
+) -> dict[str, Any]:
     """Return `columns` with each `Ragged` validated again, since its arrays can be changed.
 
     Offsets on a GPU come to the host in one copy. If `waits_for_gpu` is False, they are not read.
@@ -60,7 +62,7 @@ def checked_lists(columns: Mapping[str, Any], waits_for_gpu: bool = True) -> dic
     return checked
 
 
-def require_sound_offsets(name: str, column: pa.Array | pa.ChunkedArray) -> None:
+def validate_arrow_offsets(name: str, column: pa.Array | pa.ChunkedArray) -> None:
     """Raise a `DataError` if an Arrow column has invalid offsets at any level.
 
     Arrow builds arrays without reading their offsets. Its own full check would also read all text,
@@ -82,9 +84,9 @@ def require_sound_offsets(name: str, column: pa.Array | pa.ChunkedArray) -> None
 
 def _with_checked_arrays(column: Ragged) -> Column:
     """Rebuild a `Ragged` from arrays whose types and devices have been checked."""
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     values = as_column_array(values, "values")
-    return nested(values, [as_offsets(offsets, device_of(values)) for offsets in levels])
+    return nest(values, [as_offsets(offsets, device_of(values)) for offsets in levels])
 
 
 def _levels(column: Column) -> Iterator[Ragged]:

@@ -17,16 +17,18 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError
 from gpuloader._table.arrow import column_to_arrow
-from gpuloader._table.checking import checked_lists, require_sound_offsets
-from gpuloader._table.device_table import DeviceColumn, DeviceTable, served_field, with_columns
+from gpuloader._table.checking import validate_arrow_offsets, validate_ragged_columns
+from gpuloader._table.device_table import DeviceColumn, DeviceTable, device_field, with_columns
 from gpuloader._table.devices import as_array, is_on_gpu, require_cuda, to_device
-from gpuloader._table.ragged import Ragged, as_column_array, nested, unnested
+from gpuloader._table.ragged import Ragged, as_column_array, nest, unnest
 from gpuloader._table.text import to_json
 
 
 def is_table(data: Any) -> bool:
     """Return whether `data` is something that `named_columns` can take apart."""
-    is_frame = any(is_a(data, module, "DataFrame") for module in ("pandas", "polars", "cudf"))
+    is_frame = any(
+        is_instance_of(data, module, "DataFrame") for module in ("pandas", "polars", "cudf")
+    )
     return is_frame or isinstance(data, pa.Table | pa.RecordBatch | Mapping)
 
 
@@ -35,13 +37,13 @@ def named_columns(data: Any) -> dict[str, Any] | None:
     if isinstance(data, pa.Table | pa.RecordBatch):
         names = data.column_names
         columns = data.columns
-    elif is_a(data, "polars", "DataFrame"):
+    elif is_instance_of(data, "polars", "DataFrame"):
         names = data.columns
         columns = data.get_columns()
-    elif is_a(data, "cudf", "DataFrame"):
+    elif is_instance_of(data, "cudf", "DataFrame"):
         names = [str(name) for name in data.columns]
         columns = [data[name] for name in data.columns]
-    elif is_a(data, "pandas", "DataFrame") or isinstance(data, Mapping):
+    elif is_instance_of(data, "pandas", "DataFrame") or isinstance(data, Mapping):
         names = [str(name) for name in data]
         columns = [column for _, column in data.items()]
     else:
@@ -85,7 +87,7 @@ def to_table(columns: Mapping[str, Any], objects: Collection[str] = ()) -> pa.Ta
     }
     on_gpu = [column for column in columns.values() if _is_on_gpu(column)]
     with _synchronizing_gpu_of(on_gpu[0]) if on_gpu else nullcontext():
-        columns = checked_lists(columns)
+        columns = validate_ragged_columns(columns)
         converted = {name: _convert_column(name, column) for name, column in columns.items()}
     require_equal_lengths(converted)
     if not any(isinstance(column, DeviceColumn) for column in converted.values()):
@@ -96,7 +98,7 @@ def to_table(columns: Mapping[str, Any], objects: Collection[str] = ()) -> pa.Ta
 def _convert_column(name: str, column: Any) -> Any:
     """Convert one column to Arrow, or to a `DeviceColumn` if it can stay on its GPU."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
-        require_sound_offsets(name, column)
+        validate_arrow_offsets(name, column)
     try:
         return _from_gpu(name, column) if _is_on_gpu(column) else _to_arrow(column)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
@@ -109,19 +111,19 @@ def _convert_column(name: str, column: Any) -> Any:
 
 def _as_json(column: Any, name: str) -> Any:
     """Encode a column of Python values as JSON text. Arrow or Polars text is JSON already."""
-    if isinstance(column, pa.Array | pa.ChunkedArray) or is_a(column, "polars", "Series"):
+    if isinstance(column, pa.Array | pa.ChunkedArray) or is_instance_of(column, "polars", "Series"):
         return column
-    column = checked_lists({name: column})[name]
+    column = validate_ragged_columns({name: column})[name]
     return to_json(column.tolist() if hasattr(column, "tolist") else column, name)
 
 
 def _leaf_values(column: Any) -> Any:
-    values, _ = unnested(column)
+    values, _ = unnest(column)
     return values
 
 
 def _is_on_gpu(column: Any) -> bool:
-    return is_a(column, "cudf", "Series") or is_on_gpu(_leaf_values(column))
+    return is_instance_of(column, "cudf", "Series") or is_on_gpu(_leaf_values(column))
 
 
 @contextmanager
@@ -131,7 +133,7 @@ def _synchronizing_gpu_of(column: Any) -> Iterator[None]:
     The data may have been written on any stream, and will be read on others.
     """
     cupy = require_cuda()
-    if is_a(column, "cudf", "Series"):
+    if is_instance_of(column, "cudf", "Series"):
         device = cupy.cuda.Device()  # cuDF works on the current device only
     else:
         device = as_array(_leaf_values(column)).device
@@ -143,12 +145,12 @@ def _synchronizing_gpu_of(column: Any) -> Iterator[None]:
 
 def _from_gpu(name: str, column: Any) -> DeviceColumn | pa.Array:
     """View a GPU column as a `DeviceColumn`, or copy it to Arrow if its type needs that."""
-    if is_a(column, "cudf", "Series"):
+    if is_instance_of(column, "cudf", "Series"):
         return _from_cudf(name, column)
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     if len(levels) > 1:  # a `DeviceColumn` cannot hold lists of lists
         host_levels = [to_device(offsets, None) for offsets in levels]
-        return column_to_arrow(nested(to_device(values, None), host_levels))
+        return column_to_arrow(nest(to_device(values, None), host_levels))
     cupy = require_cuda()
     values = cupy.ascontiguousarray(as_column_array(values, "it"))
     if not levels:
@@ -159,7 +161,7 @@ def _from_gpu(name: str, column: Any) -> DeviceColumn | pa.Array:
 def _from_cudf(name: str, series: Any) -> DeviceColumn | pa.Array:
     from gpuloader._table.cudf import column_from_cudf, require_empty_null_lists
 
-    field = served_field(name, series.head(0).to_arrow().type)
+    field = device_field(name, series.head(0).to_arrow().type)
     if field is None:
         return series.to_arrow()
     view = column_from_cudf(series.to_pylibcudf()[0], field)
@@ -172,9 +174,9 @@ def _to_arrow(column: Any) -> pa.Array | pa.ChunkedArray:
         return column
     if isinstance(column, Ragged):
         return column_to_arrow(column)
-    if is_a(column, "polars", "Series"):
+    if is_instance_of(column, "polars", "Series"):
         return column.to_arrow()
-    if is_a(column, "pandas", "Series") or np.ma.is_masked(column):
+    if is_instance_of(column, "pandas", "Series") or np.ma.is_masked(column):
         return pa.array(column)
     if isinstance(column, str | bytes | set | Mapping):
         raise TypeError(f"it is a {type(column).__name__}")
@@ -187,7 +189,7 @@ def _to_arrow(column: Any) -> pa.Array | pa.ChunkedArray:
     return pa.array(column)
 
 
-def is_a(data: Any, module: str, class_name: str) -> bool:
+def is_instance_of(data: Any, module: str, class_name: str) -> bool:
     """Return whether `data` is an instance of `module.class_name`, without importing the module.
 
     If it is one, whoever made it has imported the module already.

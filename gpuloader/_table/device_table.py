@@ -128,7 +128,7 @@ class DeviceColumn:
             return values
         return Ragged._unchecked(values, offsets) if offsets.dtype == np.int64 else None
 
-    def values_in(self, borders: list[int]) -> list[int]:
+    def count_values_between(self, borders: list[int]) -> list[int]:
         """Count the numbers in the rows between each two `borders`.
 
         It waits for the current stream.
@@ -197,7 +197,7 @@ def _copy_mask(mask: Array | None) -> Array | None:
     return None if mask is None else mask.copy()
 
 
-def served_field(name: str, arrow_type: pa.DataType) -> Field | None:
+def device_field(name: str, arrow_type: pa.DataType) -> Field | None:
     """Return the field of a column that a `DeviceColumn` can hold: numbers, or lists of them.
 
     For any other type it returns None, and Arrow must convert the column.

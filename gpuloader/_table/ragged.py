@@ -62,7 +62,7 @@ class Ragged:
     def __init__(self, values: Array, offsets: Array) -> None:
         if not isinstance(values, Ragged):
             values = as_column_array(values, "values")
-        innermost_values, _ = unnested(values)
+        innermost_values, _ = unnest(values)
         self.values: Array = values
         self.offsets: Array = as_offsets(offsets, device_of(innermost_values))
         validate_offsets(to_device(self.offsets, None), len(values))
@@ -152,14 +152,14 @@ def _on_host(array: Any) -> Array:
     return to_device(as_array(array), None)
 
 
-def nested(values: Array, levels: Sequence[Array]) -> Column:
+def nest(values: Array, levels: Sequence[Array]) -> Column:
     """Wrap `values` in a `Ragged` for each array of offsets, outermost first, without checks."""
     for offsets in reversed(levels):
         values = Ragged._unchecked(values, offsets)
     return values
 
 
-def unnested(column: Column) -> tuple[Array, list[Array]]:
+def unnest(column: Column) -> tuple[Array, list[Array]]:
     """Return a column's innermost values, and its arrays of offsets from the outermost in."""
     levels = []
     while isinstance(column, Ragged):

@@ -154,7 +154,7 @@ class Schema(Mapping[str, Field]):
         return f"Schema({', '.join(columns)})"
 
 
-def summary(rows: int, schema: Schema) -> str:
+def describe_table(rows: int, schema: Schema) -> str:
     """Describe a table for its repr. A wide table shows only its first columns."""
     columns = [f"{name}: {column.type}" for name, column in schema.items()]
     if len(columns) > _SHOWN_COLUMNS:

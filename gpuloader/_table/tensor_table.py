@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gpuloader._base.errors import unknown_column
 from gpuloader._table.arrow import column_from_arrow, column_to_arrow
-from gpuloader._table.checking import require_sound_offsets
+from gpuloader._table.checking import validate_arrow_offsets
 from gpuloader._table.dataframes import (
     named_columns,
     require_equal_lengths,
@@ -30,11 +30,11 @@ from gpuloader._table.ragged import (
     Ragged,
     as_column_array,
     is_text,
-    nested,
+    nest,
     text_kind,
-    unnested,
+    unnest,
 )
-from gpuloader._table.schema import Field, Schema, flat_names, summary
+from gpuloader._table.schema import Field, Schema, describe_table, flat_names
 
 
 class TensorTable(Mapping[str, Any]):
@@ -85,7 +85,7 @@ class TensorTable(Mapping[str, Any]):
             raise TypeError(f"expected a pyarrow.Table, not {type(table).__name__}")
         require_unique(table.column_names)
         for name, column in zip(table.column_names, table.columns, strict=True):
-            require_sound_offsets(name, column)
+            validate_arrow_offsets(name, column)
         if isinstance(table, pa.RecordBatch):
             table = pa.table(table)
         return cls._from_source_table(table)
@@ -99,10 +99,10 @@ class TensorTable(Mapping[str, Any]):
         for leaf in leaves:
             field = leaf.field()
             converted = column_from_arrow(table[leaf.path[0]], leaf.path, field)
-            values, levels = unnested(converted.column)
+            values, levels = unnest(converted.column)
             if field.is_text:
                 values = values.to_numpy(zero_copy_only=False)
-            columns[leaf.name] = nested(values, levels)
+            columns[leaf.name] = nest(values, levels)
         return cls(columns)
 
     @classmethod
@@ -133,7 +133,7 @@ class TensorTable(Mapping[str, Any]):
         """The types of its arrays."""
         fields = []
         for name, column in self._columns.items():
-            values, levels = unnested(column)
+            values, levels = unnest(column)
             kind = text_kind(values) if is_text(values) else "number"
             fields.append(Field(name, values.dtype, values.shape[1:], len(levels), kind))
         return Schema(fields)
@@ -141,7 +141,7 @@ class TensorTable(Mapping[str, Any]):
     @property
     def device(self) -> str:
         """The device that it is on: "cpu" or "cuda:N"."""
-        values = {name: unnested(column)[0] for name, column in self._columns.items()}
+        values = {name: unnest(column)[0] for name, column in self._columns.items()}
         numbers = {name: array for name, array in values.items() if not is_text(array)}
         return device_name(common_device(numbers))
 
@@ -165,9 +165,9 @@ class TensorTable(Mapping[str, Any]):
         """Apply `convert` to all values and offsets, except those of text columns."""
         columns = dict(self._columns)
         for name, column in self._columns.items():
-            values, levels = unnested(column)
+            values, levels = unnest(column)
             if not (is_text(values) or isinstance(values, pa.Array)):
-                columns[name] = nested(convert(values), list(map(convert, levels)))
+                columns[name] = nest(convert(values), list(map(convert, levels)))
         return TensorTable._unchecked(columns, self._num_rows)
 
     def to_dict(self) -> dict[str, Array]:
@@ -180,7 +180,7 @@ class TensorTable(Mapping[str, Any]):
         """
         arrays: dict[str, Array] = {}
         for name, column in self._columns.items():
-            values, levels = unnested(column)
+            values, levels = unnest(column)
             arrays.update(zip(flat_names(name, len(levels)), (values, *levels), strict=True))
         return arrays
 
@@ -225,4 +225,4 @@ class TensorTable(Mapping[str, Any]):
         return len(self._columns)
 
     def __repr__(self) -> str:
-        return f"TensorTable({summary(self.num_rows, self.schema)})"
+        return f"TensorTable({describe_table(self.num_rows, self.schema)})"

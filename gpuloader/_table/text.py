@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError, one_line
-from gpuloader._table.ragged import Array, Column, nested, unnested
+from gpuloader._table.ragged import Array, Column, nest, unnest
 from gpuloader._table.schema import Field
 
 
@@ -22,7 +22,7 @@ def text_type(field: Field) -> pa.DataType:
     return pa.large_binary() if field.kind == "binary" else pa.large_string()
 
 
-def bytes_of(text: pa.Array) -> tuple[Array, Array]:
+def text_buffers(text: pa.Array) -> tuple[Array, Array]:
     """View large strings or binary as bytes and offsets. The offsets need not start at 0."""
     if not len(text):
         return np.zeros(0, np.uint8), np.zeros(1, np.int64)
@@ -46,7 +46,7 @@ def text_from_buffers(
 
 def as_python(column: Column, field: Field) -> Column:
     """Convert a column of Arrow text to Python objects. Any other column is returned as it is."""
-    values, offsets = unnested(column)
+    values, offsets = unnest(column)
     if not isinstance(values, pa.Array):
         return column
     objects = values.to_numpy(zero_copy_only=False, writable=True)
@@ -59,20 +59,20 @@ def as_python(column: Column, field: Field) -> Column:
                 f"column {field.name!r} holds {error.doc[:40]!r}, which is not JSON; load it as "
                 "str, not as object"
             ) from None
-    return nested(objects, offsets)
+    return nest(objects, offsets)
 
 
 def as_arrow(column: Column, field: Field) -> Column:
     """Convert a column of Python objects to Arrow text. Any other column is returned as it is."""
-    values, offsets = unnested(column)
+    values, offsets = unnest(column)
     if isinstance(values, pa.Array) or not field.is_text:
         return column
     if field.shape:
         raise DataError(f"column {field.name!r} is text with several axes; make it a Ragged")
     if field.kind == "object":
-        return nested(to_json(values, field.name), offsets)
+        return nest(to_json(values, field.name), offsets)
     try:
-        return nested(pa.array(values, text_type(field)), offsets)
+        return nest(pa.array(values, text_type(field)), offsets)
     except (pa.ArrowException, UnicodeError) as error:
         raise DataError(
             f"column {field.name!r} began as {field.kind}, but has other values too "

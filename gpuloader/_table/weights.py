@@ -8,7 +8,7 @@ import pyarrow as pa
 from gpuloader._base import limits
 from gpuloader._base.errors import DataError
 from gpuloader._table.devices import to_device
-from gpuloader._table.ragged import Array, Column, unnested
+from gpuloader._table.ragged import Array, Column, unnest
 from gpuloader._table.tensor_table import TensorTable
 
 
@@ -39,7 +39,7 @@ def require_loadable_rows(piece: TensorTable) -> None:
 
 
 def _row_bytes(column: Column) -> Array:
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     row_borders = np.arange(len(column) + 1)  # followed through each level, to the values
     for offsets in levels:
         row_borders = to_device(offsets, None)[row_borders]

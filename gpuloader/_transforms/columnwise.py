@@ -10,7 +10,7 @@ from typing import Any, Self
 from gpuloader._base.arguments import name_list
 from gpuloader._base.errors import DataError
 from gpuloader._dataset.steps import Transform
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.devices import device_of, to_device
 from gpuloader._table.schema import Padding
 
@@ -68,9 +68,9 @@ class Columnwise(Transform):
     def _require_aligned(self, table: TensorTable, verb: str, levels: int = 1) -> None:
         """Refuse lists that differ in length within a row, at any of the outer `levels`."""
         first, *others = self.columns
-        _, first_levels = unnested(table[first])
+        _, first_levels = unnest(table[first])
         for name in others:
-            _, other_levels = unnested(table[name])
+            _, other_levels = unnest(table[name])
             for expected, found in zip(first_levels[:levels], other_levels, strict=False):
                 if (to_device(expected, device_of(found)) != found).any():
                     raise DataError(
@@ -92,8 +92,8 @@ class Columnwise(Transform):
         """Replace each column's values with `function(values, name)`, keeping any lists."""
         columns = {}
         for name in self.columns:
-            values, levels = unnested(table[name])
-            columns[name] = nested(function(values, name), levels)
+            values, levels = unnest(table[name])
+            columns[name] = nest(function(values, name), levels)
         return columns
 
 

@@ -10,18 +10,18 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._table import Array, TensorTable, unnested
+from gpuloader._table import Array, TensorTable, unnest
 from gpuloader._transforms.columnwise import flatten
-from gpuloader._transforms.index import as_keys, counted_text
+from gpuloader._transforms.index import as_keys, count_text
 
 _MIN_ROWS_TO_MERGE = 1 << 20
 _MAX_BINS_PER_VALUE = 16  # beyond this, `np.bincount` would waste too much memory
 
 
-def counts_in(pieces: Iterator[TensorTable]) -> pa.Table | None:
+def count_values_in(pieces: Iterator[TensorTable]) -> pa.Table | None:
     """Count the values of all the columns of the pieces together. It is None if there are none."""
     columns = (column for piece in pieces for column in piece.values())
-    return merge_counts(_count(flatten(values)) for values, _ in map(unnested, columns))
+    return merge_counts(_count(flatten(values)) for values, _ in map(unnest, columns))
 
 
 def merge_counts(counts: Iterable[pa.Table | None]) -> pa.Table | None:
@@ -46,7 +46,7 @@ def _sum_counts(tables: list[pa.Table]) -> pa.Table:
     table = pa.concat_tables(tables)
     values, counts = table["value"], table["count"]
     if not pa.types.is_integer(values.type):
-        return counted_text(values.combine_chunks(), counts.to_numpy())
+        return count_text(values.combine_chunks(), counts.to_numpy())
     if binned := _count_small_ids(values.to_numpy(), counts.to_numpy()):
         return binned
     sums = table.group_by("value", use_threads=False).aggregate([("count", "sum")])
@@ -61,7 +61,7 @@ def _count(values: Array) -> pa.Table:
     if keys.null_count:
         keys = keys.drop_null()
     if not pa.types.is_integer(keys.type):
-        return counted_text(keys, None)
+        return count_text(keys, None)
     counts = keys.value_counts()
     return pa.table({"value": counts.field("values"), "count": counts.field("counts")})
 

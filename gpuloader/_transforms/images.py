@@ -11,7 +11,7 @@ import numpy as np
 from gpuloader._base.arguments import one_of, whole_number
 from gpuloader._base.errors import DataError, needs_extra, one_line
 from gpuloader._base.memory import empty
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest
 from gpuloader._table.casting import as_item, can_hold
 from gpuloader._table.rows import offsets_of
 from gpuloader._transforms.columnwise import Columnwise
@@ -99,7 +99,7 @@ class DecodeImages(Columnwise):
         pixels = [np.zeros((0, channels), self._dtype)]
         pixels += [image.reshape(-1, channels) for image in images]
         levels = [offsets_of(heights), offsets_of(np.repeat(widths, heights))]
-        return nested(np.concatenate(pixels), levels)
+        return nest(np.concatenate(pixels), levels)
 
     def _decode_image(self, table: TensorTable, name: str, row: int) -> Array:
         """Decode one row's image to a uint8 array of shape `[height, width, channels]`."""

@@ -147,7 +147,7 @@ class Index:
             return ids
         words, positions = empty((2, len(values)), np.int64)
         text = _text_addresses(values)
-        kernels.words_of_text(*text, words)
+        kernels.text_to_words(*text, words)
         adds_keys = False
         kernels.find_text(
             self._hash_table, words, *text, *self._key_addresses, adds_keys, positions
@@ -164,7 +164,7 @@ class Index:
             words = _words(kernels, self.keys)
             self._key_addresses = _text_addresses(self.keys)
         hash_table = _empty_hash_table(len(self.keys))
-        kernels.fill_slots(hash_table, words)
+        kernels.insert_words(hash_table, words)
         self._hash_table = hash_table  # last, since other threads use it as soon as it is set
 
     def _find_with_arrow(self, values: Array, first_id: int, absent: int) -> Array:
@@ -189,7 +189,7 @@ class Index:
         return xp.where(sorted_keys[nearest] == values, positions[nearest] + first_id, absent)
 
 
-def counted_text(text: pa.Array, weights: Array | None) -> pa.Table:
+def count_text(text: pa.Array, weights: Array | None) -> pa.Table:
     """Count the distinct values of text that has no nulls, as the columns `value` and `count`."""
     kernels = compiled_kernels(text.nbytes)
     if kernels is None:
@@ -208,7 +208,7 @@ def counted_text(text: pa.Array, weights: Array | None) -> pa.Table:
     return pa.table({"value": text.take(distinct), "count": counts[distinct].astype(np.int64)})
 
 
-def rising_order(keys: pa.Array) -> Array:
+def argsort_keys(keys: pa.Array) -> Array:
     """Return the indices that sort distinct keys."""
     import pyarrow.compute as pc
 
@@ -248,7 +248,7 @@ def _words(kernels: ModuleType, values: Array) -> Array:
     if not isinstance(values, pa.Array):
         return values.astype(np.int64)
     words = empty((len(values),), np.int64)
-    kernels.words_of_text(*_text_addresses(values), words)
+    kernels.text_to_words(*_text_addresses(values), words)
     return words
 
 

@@ -14,10 +14,10 @@ from gpuloader._base.arguments import name_list
 from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._dataset.dataset import Dataset
 from gpuloader._dataset.readers import Reader
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.casting import can_hold, is_valid_fill
 from gpuloader._table.devices import device_of, to_device, using_device
-from gpuloader._table.rows import no_rows, select_columns, take_from, to_plain, with_padding
+from gpuloader._table.rows import empty_table, select_columns, take_from, to_plain, with_padding
 from gpuloader._table.text import text_type
 from gpuloader._transforms.columnwise import Columnwise, flatten, padding_like, shape_of
 from gpuloader._transforms.index import Index, as_keys, first_flagged_value
@@ -61,7 +61,7 @@ class Join(Columnwise):
             needed_columns = None if features is None else dict.fromkeys([on, *features])
             table = Dataset(table, columns=needed_columns)
         reader = table._reader
-        if reader.is_random or reader.is_redrawn:
+        if reader.is_random or reader.changes_each_epoch:
             raise ValueError("Join: the table is random; join one whose rows are fixed")
         keys = self._read_keys(reader, on)
         schema = self._select_features(reader.schema, on, features)
@@ -75,7 +75,7 @@ class Join(Columnwise):
         self._fills = _fills_by_feature(unknown, schema)
         self._fill_row = None if self._fills is None else _make_fill_row(self._fills, schema)
         # A list that `Pad` has seen in the table comes out as an array.
-        _, self._features = with_padding(no_rows(schema), schema)
+        _, self._features = with_padding(empty_table(schema), schema)
 
     def _read_keys(self, reader: Reader, on: str) -> pa.Array:
         """Read the table's column of ids, which must be distinct and not null."""
@@ -157,7 +157,7 @@ class Join(Columnwise):
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
         columns = {}
         for name in self.columns:
-            ids, id_levels = unnested(table[name])
+            ids, id_levels = unnest(table[name])
             features = self._look_up(flatten(ids), name)
             if not isinstance(ids, pa.Array):
                 features = features._on(device_of(ids))
@@ -249,10 +249,10 @@ def _fills_by_feature(unknown: Any, features: Schema) -> dict[str, Any] | None:
 
 def _make_fill_row(fills: Mapping[str, Any], features: Schema) -> TensorTable:
     """Return the one row that an unknown id gets: the fills, and empty lists."""
-    columns = dict(no_rows(features))
+    columns = dict(empty_table(features))
     for name, field in features.items():
         if field.is_list:
-            columns[name] = nested(columns[name].values, [np.zeros(2, np.int64)])
+            columns[name] = nest(columns[name].values, [np.zeros(2, np.int64)])
         elif field.is_text:
             columns[name] = pa.array([fills[name]], text_type(field))
         else:
@@ -264,7 +264,7 @@ def _nest_like_ids(
     column: Column, field: Field, id_shape: tuple[int, ...], id_levels: list[Array]
 ) -> Column:
     """Give a feature, which has a row for each flat id, the axes and the lists of the ids."""
-    values, _ = unnested(column)
+    values, _ = unnest(column)
     levels = list(id_levels)
     if field.is_list or field.is_text:
         # An array cannot hold lists or text, so each further axis becomes lists of one length.
@@ -274,4 +274,4 @@ def _nest_like_ids(
     else:
         column = values.reshape(id_shape + values.shape[1:])
     device = None if field.is_text else device_of(values)
-    return nested(column, [to_device(offsets, device) for offsets in levels])
+    return nest(column, [to_device(offsets, device) for offsets in levels])

@@ -15,7 +15,7 @@ from gpuloader._base.errors import error_context
 from gpuloader._dataset.steps import RandomTransform
 from gpuloader._loader.mapping import BatchForm, BatchTransform
 from gpuloader._loader.placement import Consumer
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.casting import can_hold
 from gpuloader._table.devices import device_of, to_device
 from gpuloader._transforms.columnwise import Columnwise, padding_like
@@ -127,7 +127,7 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
     def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
         """Draw the negatives on the host, so that a seed gives the same ones on any device."""
         (name,) = self.columns
-        positives, levels = unnested(table[name])
+        positives, levels = unnest(table[name])
         is_per_item = self._per == "item"
         outer_shape = positives.shape if is_per_item else (table.num_rows,)
         negatives = self._sampler.draw((*outer_shape, self._count), rng)
@@ -141,19 +141,19 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
         device = device_of(positives)
         negative_levels = levels if is_per_item else []
         columns = {
-            new_name: nested(to_device(array, device), negative_levels)
+            new_name: nest(to_device(array, device), negative_levels)
             for new_name, array in self._negative_columns(negatives).items()
         }
         if self._has_log_probs:
             log_probs = self._sampler.log_probabilities(to_device(positives, None))
-            columns[f"{name}__log_prob"] = nested(to_device(log_probs, device), levels)
+            columns[f"{name}__log_prob"] = nest(to_device(log_probs, device), levels)
         return columns
 
     def _exclusions_in(self, table: TensorTable) -> Exclusions:
         """Collect the ids that each row has in the `exclude` columns."""
         columns = [table[name] for name in self._exclude]
         rows = np.concatenate([_row_of_each_value(column) for column in columns])
-        ids = _concat_ids(to_device(values, None) for values, _ in map(unnested, columns))
+        ids = _concat_ids(to_device(values, None) for values, _ in map(unnest, columns))
         return Exclusions(rows, ids, self._ids_to_draw)
 
     def _negative_columns(self, negatives: Array) -> dict[str, Array]:
@@ -215,7 +215,7 @@ def _weights_of(ids: Vocabulary | range | int, power: float) -> Array | None:
 
 def _row_of_each_value(column: Column) -> Array:
     """Return the row that each of a column's flattened values belongs to, on the host."""
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     rows = np.arange(len(column))
     for offsets in levels:
         rows = np.repeat(rows, np.diff(to_device(offsets, None)))

@@ -12,9 +12,9 @@ import numpy as np
 from gpuloader._base.arguments import dict_by_column, name_list, whole_number
 from gpuloader._base.errors import DataError
 from gpuloader._dataset.dataset import as_dataset
-from gpuloader._dataset.readers.passes import over_partitions
+from gpuloader._dataset.readers.passes import map_partitions
 from gpuloader._dataset.steps import IdMap
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.casting import as_item, can_hold, cast_and_fill
 from gpuloader._table.devices import device_of, namespace_of, to_device
 from gpuloader._table.floats import cast_exactly
@@ -147,7 +147,7 @@ class Normalize(Columnwise):
         unfitted = cls(dict.fromkeys(names, (0, 1)), log1p=log1p)
         unfitted._fields(reader.schema)  # refuses unsuitable columns
         totals = dict.fromkeys(names, _Moments())
-        for moments in over_partitions(reader, names, unfitted._measure, "Measuring", client):
+        for moments in map_partitions(reader, names, unfitted._measure, "Measuring", client):
             totals = {name: total.merge(moments[name]) for name, total in totals.items()}
         statistics = {name: _mean_and_deviation(total, name) for name, total in totals.items()}
         return cls(statistics, log1p=log1p)
@@ -207,7 +207,7 @@ class Normalize(Columnwise):
         by_column: dict[str, list[_Moments]] = {name: [] for name in self.columns}
         for piece in pieces:
             for name, moments in by_column.items():
-                values, _ = unnested(piece[name])
+                values, _ = unnest(piece[name])
                 floats = self._as_float64(values, name)
                 rows = (~np.isnan(floats)).sum(axis=0)
                 with np.errstate(invalid="ignore"):  # infinities are reported by `fit`
@@ -298,12 +298,12 @@ class Stack(Columnwise):
         return dropped | {name: stacked}
 
     def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        _, levels = unnested(table[self.columns[0]])
+        _, levels = unnest(table[self.columns[0]])
         if levels:
             self._require_aligned(table, "stack", levels=len(levels))
         arrays = []
         for name in self.columns:
-            values, _ = unnested(table[name])
+            values, _ = unnest(table[name])
             if self._dtype is not None:
                 values = cast_and_fill(
                     values, nulls=None, field=Field(name, self._dtype), fill=None
@@ -311,4 +311,4 @@ class Stack(Columnwise):
             arrays.append(values)
         xp = namespace_of(arrays[0])
         stacked = interleave_columns(arrays) if xp is np else xp.stack(arrays, axis=1)
-        return {self._name: nested(stacked, levels)}
+        return {self._name: nest(stacked, levels)}

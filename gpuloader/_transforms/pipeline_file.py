@@ -1,7 +1,7 @@
 """Writes and reads a saved pipeline, which is a ZIP file of JSON, NumPy and Arrow members.
 
-`docs/formats.md` describes the format. Every dict key and class name that is written here is
-part of it.
+`docs/reference/formats.md` describes the format. Every dict key and class name that is written here
+is part of it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import pyarrow as pa
 from gpuloader._base.errors import DataError, one_line, require_version
 from gpuloader._dataset.steps import name_of
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._sources.storage.writing import whole_or_nothing
+from gpuloader._sources.storage.writing import atomic_write
 from gpuloader._table import Field, Ragged
 from gpuloader._table.ragged import validate_offsets
 from gpuloader._table.schema import Padding
@@ -81,7 +81,7 @@ class PipelineContents(NamedTuple):
 def write(path: Path, contents: PipelineContents) -> None:
     """Save a pipeline. The file appears whole or not at all."""
     names = [_stored_name(index, transform) for index, transform in enumerate(contents.transforms)]
-    with whole_or_nothing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         encode = _Encoder(archive).encode
         inputs = [_encode_input(column, encode) for column in contents.inputs or ()]
         transforms = [

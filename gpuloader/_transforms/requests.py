@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._table import Array, Column, Field, Path, TensorTable, leaves_in, nested, unnested
+from gpuloader._table import Array, Column, Field, Path, TensorTable, leaves_in, nest, unnest
 from gpuloader._table.arrow import column_from_arrow
 from gpuloader._table.dataframes import require_equal_lengths, to_table
 from gpuloader._table.devices import to_device
@@ -193,7 +193,7 @@ def _as_arrow(name: str, values: Any, field: Field) -> Any:
 
 def _copy_to_host(column: Column) -> Column:
     """Return a writable copy on the host. Like a batch, it shares no memory with its source."""
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     if not isinstance(values, pa.Array):
         values = to_device(values, None).copy()
-    return nested(values, [to_device(offsets, None).copy() for offsets in levels])
+    return nest(values, [to_device(offsets, None).copy() for offsets in levels])

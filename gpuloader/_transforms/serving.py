@@ -112,7 +112,7 @@ def _run_plan(plan: _ServingPlan, table: TensorTable) -> TensorTable:
     rows = table.num_rows
     columns = table._columns
     for step in plan.steps:
-        if step.is_ours:
+        if step.is_builtin:
             # Columns that it drops stay until the end, which saves a new table for each step.
             columns.update(step.transform._columns(table))
         else:

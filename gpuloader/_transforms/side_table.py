@@ -12,7 +12,7 @@ from gpuloader._table.devices import using_device
 from gpuloader._table.rows import (
     concat,
     copy_column,
-    no_rows,
+    empty_table,
     select_columns,
     take_from,
     to_plain,
@@ -63,7 +63,7 @@ class CachedSideTable:
         self._reader = reader
 
     def take(self, rows: Array) -> TensorTable:
-        if self._reader.fills_blocks:
+        if self._reader.can_take_block:
             return self._reader.take_block(rows)
         with using_device(self._reader.device):
             return to_plain(self._reader.take(rows))
@@ -80,7 +80,7 @@ def open_side_table(reader: Reader, schema: Schema) -> SideTable:
     reader = reader.project(list(schema))
     reader.require_fills()
     is_on_gpu = reader.is_in_memory and reader.device is not None
-    if reader.fills_blocks or is_on_gpu:
+    if reader.can_take_block or is_on_gpu:
         return CachedSideTable(reader, schema)
     return InMemorySideTable(_copy_to_host(reader, schema), schema)
 
@@ -90,10 +90,10 @@ def _copy_to_host(reader: Reader, schema: Schema) -> TensorTable:
     with using_device(reader.device):
         pieces = [
             select_columns(to_plain(piece), schema)._on_host()
-            for piece in reader.in_pieces().span(0, reader.rows)
+            for piece in reader.for_full_scan().span(0, reader.rows)
         ]
     if not pieces:
-        return no_rows(schema)
+        return empty_table(schema)
     if len(pieces) > 1:
         return concat(pieces)
     # `concat` would return a single table without copying it.

@@ -1,4 +1,7 @@
-"""The transform that maps values to consecutive ids. `docs/formats.md` describes its file."""
+"""The transform that maps values to consecutive ids.
+
+`docs/reference/formats.md` describes its file.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,14 @@ import pyarrow.parquet as pq
 from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import DataError, one_line, require_version
 from gpuloader._dataset.dataset import as_dataset
-from gpuloader._dataset.readers.passes import over_partitions
+from gpuloader._dataset.readers.passes import map_partitions
 from gpuloader._dataset.steps import IdMap
-from gpuloader._sources.storage.writing import whole_or_nothing
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._sources.storage.writing import atomic_write
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.devices import as_array, to_device
 from gpuloader._transforms.columnwise import Columnwise, flatten, shape_of
-from gpuloader._transforms.counting import counts_in, merge_counts
-from gpuloader._transforms.index import Index, as_keys, first_flagged_value, key_type, rising_order
+from gpuloader._transforms.counting import count_values_in, merge_counts
+from gpuloader._transforms.index import Index, argsort_keys, as_keys, first_flagged_value, key_type
 from gpuloader._transforms.numbers import id_field
 
 _VERSION = 1
@@ -99,7 +102,7 @@ class Vocabulary(Columnwise):
         if max_size is not None:
             max_new_values = whole_number("max_size", max_size, len(vocabulary)) - len(vocabulary)
         value_type = vocabulary._common_key_type(reader.schema)
-        parts = over_partitions(reader, vocabulary.columns, counts_in, "Counting", client)
+        parts = map_partitions(reader, vocabulary.columns, count_values_in, "Counting", client)
         counts = merge_counts(parts)
         if counts is not None:
             vocabulary._add_counts(counts, value_type, min_count, max_new_values)
@@ -137,7 +140,7 @@ class Vocabulary(Columnwise):
         >>> Vocabulary("word", ["a", "b"]).decode([3, 2, 1]).tolist()
         ['b', 'a', None]
         """
-        ids, levels = unnested(ids)
+        ids, levels = unnest(ids)
         ids = to_device(as_array(ids), None)
         if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= len(self)):
             raise ValueError(f"ids must be integers from 0 to {len(self) - 1}")
@@ -145,7 +148,7 @@ class Vocabulary(Columnwise):
         is_reserved = positions < 0
         values = self._index.keys.take(pa.array(positions, mask=is_reserved)).to_pylist()
         objects = np.fromiter(values, object, len(values)).reshape(ids.shape)
-        return nested(objects, [to_device(offsets, None) for offsets in levels])
+        return nest(objects, [to_device(offsets, None) for offsets in levels])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Parquet file of `value`, `id` and `count`. It appears whole or not at all.
@@ -164,7 +167,7 @@ class Vocabulary(Columnwise):
             {"value": self._index.keys, "id": ids, "count": self._counts},
             metadata={_METADATA_KEY: json.dumps({"version": _VERSION, **settings})},
         )
-        with whole_or_nothing(Path(path).expanduser()) as file:
+        with atomic_write(Path(path).expanduser()) as file:
             pq.write_table(table, file, write_page_checksum=True)
 
     @classmethod
@@ -215,7 +218,7 @@ class Vocabulary(Columnwise):
         self._counts[positions[is_known]] = counts[is_known]
 
         new = table.filter(~is_known & (counts >= min_count))
-        by_value = rising_order(new["value"].combine_chunks())
+        by_value = argsort_keys(new["value"].combine_chunks())
         new_counts = new["count"].to_numpy()
         by_count = by_value[np.argsort(-new_counts[by_value], kind="stable")]
         new = new.take(by_count[:max_new_values])

@@ -12,7 +12,7 @@ from gpuloader._devices.reference import ReferenceBackend
 from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Permutation
 from gpuloader._plan.random import derive_keys
-from gpuloader._table.rows.order import permuted
+from gpuloader._table.rows.order import permutation_rows
 from tests.helpers import NUMBERS, random_column, random_table, rows_of
 
 
@@ -61,7 +61,7 @@ def test_gather_and_concatenate(seed):
 @pytest.mark.parametrize("size", [1, 2, 64, 65, 99_999, 2**24 + 1, 2**30 - 1, 2**30])
 def test_compiled_permutation_is_the_plans(size):
     order, count = Permutation(size, derive_keys(size)), min(size, 5000)
-    out = permuted(order, size - count, count)
+    out = permutation_rows(order, size - count, count)
     assert out.tolist() == order.at(np.arange(size - count, size)).tolist()
 
 

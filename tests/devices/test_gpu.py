@@ -64,7 +64,7 @@ def test_kernels_match_the_reference(gpu, seed, monkeypatch):
             for column, own in zip(lists, restarted, strict=True)
         ]
         arrays = [*(own.offsets for own in restarted), *backend.pad(grids, borders)]
-        arrays.append(backend.end_to_end([lists[-1].values[skip:], lists[-2].values[1:]]))
+        arrays.append(backend.concatenate_arrays([lists[-1].values[skip:], lists[-2].values[1:]]))
         tables = [gathered, backend.concatenate(pieces, skip + start, count)]
         tables += [TensorTable({"array": array}) for array in arrays]
         return as_bytes(tables), [own[1:] for own in restarted]
@@ -210,5 +210,5 @@ def test_a_table_on_the_gpu_is_shared_out_and_resumed_as_on_the_cpu(gpu, shuffle
         resumed.load_state_dict(first.state_dict())
         return as_bytes(resumed)
 
-    assert Dataset(table.to("cuda"))._reader.resident is not None
+    assert Dataset(table.to("cuda"))._reader.gpu_table is not None
     assert rest(table.to("cuda")) == rest(table, device="cpu")

@@ -15,7 +15,7 @@ import gpuloader.tensorflow
 import gpuloader.torch
 from gpuloader import Dataset, Loader
 from gpuloader._cli.doctor import doctor
-from gpuloader._devices import give_back
+from gpuloader._devices import release_gpu_memory
 from gpuloader._loader import planner
 from tests.helpers import column_of, loader_threads, write
 from tests.stand_ins import machine, memory, pylibcudf, queues, runtime
@@ -36,7 +36,7 @@ def checked_kernels(simulated):
     for gpu in range(machine.GPUS):
         Loader({"x": [1]}, 1, device=f"cuda:{gpu}").peek()
         gc.collect(0)
-        give_back(gpu)
+        release_gpu_memory(gpu)
     simulated.reset()
 
 
@@ -177,7 +177,7 @@ def test_memory_is_bounded_reused_and_given_back(simulated, tmp_path, monkeypatc
     items = pa.ListArray.from_arrays(np.arange(len(ids) + 1) * 2, ids.repeat(2))
     path = write(tmp_path / "x.parquet", {"id": ids, "items": items}, row_group_size=3000)
     gc.collect()
-    give_back(0)  # what the loaders of other tests have left for a next pass
+    release_gpu_memory(0)  # what the loaders of other tests have left for a next pass
     pylibcudf._resource().free_all_blocks()
     gc.disable()
     try:

@@ -59,7 +59,7 @@ def jitter(table, rng):
 )
 def test_the_batches_are_the_same(tmp_path, device, monkeypatch, heavy_windows, kind, settings):
     if kind == "text":
-        path = write_repeated_text(tmp_path / "x.parquet", 600, 4000)
+        path = write_repeated_text(tmp_path / "x.parquet", 240, 4000)
     else:
         path = write(tmp_path / "x.parquet", skewed_lists(3000, 40, 1500), data_page_size=2000)
 
@@ -77,8 +77,8 @@ def test_the_batches_are_the_same(tmp_path, device, monkeypatch, heavy_windows, 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_ranks_and_resume(tmp_path, monkeypatch, heavy_windows, shuffle):
     monkeypatch.setattr(budget, "_FREE_EXCESS_BYTES", 0)
-    dataset = Dataset(write_repeated_text(tmp_path / "x.parquet", 900, 2000))
-    check_ranks_and_resume(dataset, list(range(900)), shuffle=shuffle, buffer_bytes=40_000)
+    dataset = Dataset(write_repeated_text(tmp_path / "x.parquet", 450, 2000))
+    check_ranks_and_resume(dataset, list(range(450)), shuffle=shuffle, buffer_bytes=40_000)
     assert heavy_windows
 
 

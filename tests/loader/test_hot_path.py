@@ -81,9 +81,9 @@ def test_a_task_s_calls_do_not_grow_with_the_columns(tmp_path, monkeypatch, code
 
 
 def test_small_files_are_read_many_to_a_task(tmp_path, monkeypatch):
-    def counting(self, starts, stops, goes_on=False, decode=ChunkDecoder.decode):
+    def counting(self, starts, stops, more_may_follow=False, decode=ChunkDecoder.decode):
         sizes.append(len(starts))
-        return decode(self, starts, stops, goes_on)
+        return decode(self, starts, stops, more_may_follow)
 
     for number in range(100):
         write(
@@ -148,10 +148,10 @@ def test_ids_are_made_from_a_dictionary_s_entries(tmp_path, monkeypatch, where, 
     for step in steps if where == "map" else ():
         dataset = dataset.map(step)
     loader, sizes = Loader(dataset, 99, transforms=steps if where == "transforms" else None), []
-    hashed, words = numbers.hashed, index._words
+    hashed, words = numbers.hash_values, index._words
     monkeypatch.setattr(
         numbers,
-        "hashed",
+        "hash_values",
         lambda values, *a, **k: sizes.append(len(values)) or hashed(values, *a, **k),
     )
     monkeypatch.setattr(

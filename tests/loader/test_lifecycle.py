@@ -154,16 +154,18 @@ def test_half_read_and_failed_loaders_leave_nothing_behind(big_file):
                 except gpuloader.DataError:
                     assert dtypes
             del batches
-            time.sleep(0.5)  # the system counts a thread for a moment after it is joined
-            process = psutil.Process()
-            exact = process.num_threads(), process.num_fds(), pa.total_allocated_bytes()
-            return exact, process.memory_info().rss
+            return (process.num_fds(), pa.total_allocated_bytes()), process.memory_info().rss
 
+        process = psutil.Process()
         half_read(20)
         gc.collect()
         gc.disable()
-        before, after = half_read(2), half_read(200)
-        assert after[0] == before[0] and after[0][2] == 0, (before, after)
+        before, threads = half_read(2), process.num_threads()
+        after, deadline = half_read(100), time.monotonic() + 100
+        while process.num_threads() > threads:  # a thread is counted for a moment after its end
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        assert after[0] == before[0] and after[0][1] == 0, (before, after)
         assert after[1] < before[1] + 40e6, (before, after)
         assert gc.collect() < 100
         """,

@@ -120,9 +120,9 @@ def test_row_groups_of_one_page_are_kept_and_not_decoded_for_each_slice(tmp_path
     monkeypatch.setattr(budget, "_MIN_KEEP_BYTES", 1)
     decode, rows = ChunkDecoder.decode, []
 
-    def counted(decoder, starts, stops, goes_on=False):
+    def counted(decoder, starts, stops, more_may_follow=False):
         rows.append(sum(stops) - sum(starts))
-        return decode(decoder, starts, stops, goes_on)
+        return decode(decoder, starts, stops, more_may_follow)
 
     monkeypatch.setattr(ChunkDecoder, "decode", counted)
     monkeypatch.setattr(SliceDecoder, "decode_slices", lambda *_: pytest.fail("a page was cut"))

@@ -17,7 +17,7 @@ PERMUTE = """
     import gpuloader
     assert gpuloader.__file__.startswith(sys.argv[1])
     part, _ = gpuloader.Dataset({"x": range(8)}).split([0.5, 0.5])
-    print(part._reader._picks[numpy.arange(4)].tolist())
+    print(part._reader._selection_vector[numpy.arange(4)].tolist())
 """
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._sources.parquet.row_group import RowGroup
+from gpuloader._sources.parquet.row_group import ArrowRowGroupReader
 from tests.helpers import column_of, rows_of, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 from tests.random_types import table_of_any_types
@@ -93,14 +93,14 @@ def test_ranks_stay_equal_and_disjoint(device, tmp_path, seed):
 @pytest.fixture
 def reads(monkeypatch):
     """Each row group and its columns, as they are decoded."""
-    seen, original = [], RowGroup.__init__
+    seen, original = [], ArrowRowGroupReader.__init__
 
     def record(self, file, index, stored, *arguments):
         seen.append((index, list(stored)))
         original(self, file, index, stored, *arguments)
 
     monkeypatch.setenv("GPULOADER_DECODER", "arrow")
-    monkeypatch.setattr(RowGroup, "__init__", record)
+    monkeypatch.setattr(ArrowRowGroupReader, "__init__", record)
     return seen
 
 

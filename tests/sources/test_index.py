@@ -20,7 +20,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from gpuloader import DataError, Dataset, Loader
 from gpuloader._sources.parquet.footer_cache import FOOTER_CACHE
-from gpuloader._sources.text import blocks
+from gpuloader._sources.text import chunks
 from gpuloader.formats import ArrowIpc, Csv, ImageFolder, JsonLines, TextLines
 from tests.helpers import (
     Counting,
@@ -173,7 +173,7 @@ FORMATS = {"csv": Csv, "jsonl": JsonLines, "txt": TextLines, "arrow": ArrowIpc}
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_files_without_footers(suffix, tmp_path, index, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
     folder, caches = write_text(tmp_path / "data", suffix), tmp_path / "caches"
     name = "text" if suffix == "txt" else "id"
     choices = [{"columns": "day"}, {}, {"columns": name, "dtypes": {name: "f4"}}]

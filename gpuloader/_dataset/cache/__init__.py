@@ -1,4 +1,4 @@
-"""Decoded rows, kept in memory or on disk. `docs/formats.md` describes the format.
+"""Decoded rows, kept in memory or on disk. `docs/reference/formats.md` describes the format.
 
 A cache is cut into **parts** of consecutive rows, which a **store** keeps by name. `PartCache`
 opens and builds the parts, and `CachedReader` reads rows from them.

@@ -62,7 +62,7 @@ def make_cache(
     """
     total_bytes = int(parent.partition_bytes.sum())
     part_bytes = _choose_part_bytes(total_bytes, store)
-    parent = parent.in_pieces(part_bytes)
+    parent = parent.for_full_scan(part_bytes)
     folder = folder_name(key) if key else ""
 
     if not isinstance(store, DiskStore):

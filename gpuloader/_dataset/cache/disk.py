@@ -13,10 +13,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from gpuloader._base.memory import with_huge_pages
+from gpuloader._base.memory import advise_huge_pages
 from gpuloader._dataset.cache.part import encode_part
 from gpuloader._dataset.cache.stores import PartStore, base_name
-from gpuloader._sources.storage.writing import locked
+from gpuloader._sources.storage.writing import file_lock
 from gpuloader._table import TensorTable
 
 _MAX_WRITEV_BUFFERS = 1024
@@ -39,7 +39,7 @@ class DiskStore(PartStore):
         try:
             # The mapping outlives the descriptor, so thousands of parts can be open at once.
             with pa.memory_map(os.fsencode(self.root / name)) as file:
-                return with_huge_pages(file.read_buffer())
+                return advise_huge_pages(file.read_buffer())
         except FileNotFoundError:
             return None
 
@@ -59,7 +59,7 @@ class DiskStore(PartStore):
         With `wait` it always does. A claim ends when its process dies.
         """
         path = self._hidden_sibling(name, "lock")
-        with locked(path, wait) as descriptor:
+        with file_lock(path, wait) as descriptor:
             is_claimed = descriptor is not None
             try:
                 yield is_claimed
@@ -73,7 +73,7 @@ class DiskStore(PartStore):
 
     def _write_atomically(self, name: str, buffers: Sequence[Any]) -> None:
         unfinished = self._hidden_sibling(name, "unfinished")
-        with locked(unfinished, wait=True) as descriptor:
+        with file_lock(unfinished, wait=True) as descriptor:
             assert descriptor is not None
             try:
                 os.ftruncate(descriptor, 0)

@@ -37,7 +37,7 @@ from gpuloader._dataset.cache.opaque import (
 )
 from gpuloader._dataset.readers.digests import UnknownInput
 from gpuloader._dataset.steps import Transform
-from gpuloader._sources.pieces import serialised
+from gpuloader._sources.pieces import to_ipc_buffer
 from gpuloader._table import Field, Ragged, Schema, TensorTable
 
 _Token: TypeAlias = "str | bytes | pa.Buffer | NDArray[np.uint8] | UnknownInput"
@@ -112,7 +112,7 @@ def _content_tokens(value: Any, ancestors: tuple[object, ...]) -> Iterator[_Toke
         yield repr((value.dtype, value.shape))
         yield np.ascontiguousarray(value).reshape(-1).view(np.uint8)
     elif isinstance(value, _ARROW_DATA):
-        yield serialised(value if isinstance(value, pa.Table) else pa.table({"": value}))
+        yield to_ipc_buffer(value if isinstance(value, pa.Table) else pa.table({"": value}))
     elif (children := _children(value)) is not None:
         yield f"{_type_name(value)} of {len(children)}"
         for child in children:

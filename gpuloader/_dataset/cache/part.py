@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.arrow import column_to_arrow
 from gpuloader._table.nesting import nulls_of
 from gpuloader._table.row_major import RowMajorTable, records_of
-from gpuloader._table.text import bytes_of
+from gpuloader._table.text import text_buffers
 
 _MAX_FILE_BYTES = 1 << 31
 _EXTENT_BYTES = 1 << 20
@@ -212,12 +212,12 @@ def _arrays_of(column: Column) -> Iterator[Array]:
     That is its offsets from the outside in, and then its values. The values of text are three
     arrays: offsets, bytes, and a mask of nulls that is empty if there are none.
     """
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     yield from levels
     if not isinstance(values, pa.Array):
         yield values
         return
-    text_bytes, text_offsets = bytes_of(values)
+    text_bytes, text_offsets = text_buffers(values)
     nulls = nulls_of(values)
     yield text_offsets
     yield text_bytes[: text_offsets[-1]]
@@ -225,7 +225,7 @@ def _arrays_of(column: Column) -> Iterator[Array]:
 
 
 def _to_arrow(column: Column) -> pa.Array:
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     if not isinstance(values, pa.Array):
         if values.dtype == bool:  # Arrow's own bools are bits, which NumPy could not view
             values = values.view(np.uint8)
@@ -244,6 +244,6 @@ def _from_arrow(array: pa.Array, field: Field) -> Column:
         levels.append(np.frombuffer(offsets_buffer, np.int64, len(array) + 1))
         array = array.values
     if field.is_text:
-        return nested(array, levels)
+        return nest(array, levels)
     values_buffer = array.buffers()[-1] or b""
-    return nested(np.ndarray((len(array), *field.shape), field.dtype, values_buffer), levels)
+    return nest(np.ndarray((len(array), *field.shape), field.dtype, values_buffer), levels)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gpuloader._base.stats import timing
-from gpuloader._base.waiting import acquire, holding
+from gpuloader._base.waiting import acquire, hold_lock
 from gpuloader._base.workers import Background, no_background
 from gpuloader._dataset.cache.manifest import Manifest
 from gpuloader._dataset.cache.part import DamagedCacheError, Part
@@ -107,7 +107,7 @@ class PartCache:
             with timing("read"):
                 part.verify_rows(start, stop)
         except DamagedCacheError as error:
-            with holding(self._job_lock(index)):
+            with hold_lock(self._job_lock(index)):
                 with suppress(DamagedCacheError):  # another thread or process may have rebuilt it
                     latest = self.load(index)
                     if latest is not None:

@@ -22,7 +22,7 @@ from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.row_major import records_of
 from gpuloader._table.rows import (
     concat,
-    no_rows,
+    empty_table,
     select_columns,
     slice_rows,
     take_from,
@@ -46,7 +46,7 @@ class CachedReader(Reader):
         self.is_seekable = holds_all_rows
         self.is_in_memory = holds_all_rows
         self.is_row_major = self.device is None
-        self.fills_blocks = self.is_row_major and holds_all_rows
+        self.can_take_block = self.is_row_major and holds_all_rows
         self._uncached = part_cache.parent  # it reads the rows that do not fit
         manifest = part_cache.manifest
         if holds_all_rows or self._uncached is None:
@@ -106,7 +106,7 @@ class CachedReader(Reader):
     def _take_from_parts(self, rows: Array, as_plain: bool) -> TensorTable:
         """Gather rows from the parts. With `as_plain`, the result is not row-major."""
         if not len(rows):
-            return no_rows(self.schema)
+            return empty_table(self.schema)
         # `locate` may overwrite its argument.
         part_of_row, row_in_part = self.part_cache.locator.locate(rows.copy())
         is_needed = np.zeros(len(self.part_cache.manifest.borders), bool)
@@ -170,10 +170,10 @@ class CachedReader(Reader):
         reader._set_partitions(np.diff(borders), np.diff(self.bytes_before(borders)))
         return reader
 
-    def most_lanes(self, demand: LaneDemand) -> float:
+    def max_lanes(self, demand: LaneDemand) -> float:
         if self.is_seekable or self._uncached is None:
             return math.inf
-        return self._uncached.most_lanes(demand)
+        return self._uncached.max_lanes(demand)
 
     def for_pass(self, settings: PassSettings) -> Reader:
         reader = copy.copy(self)

@@ -14,13 +14,12 @@ from gpuloader._base.errors import DataError
 from gpuloader._base.workers import Background, no_background
 from gpuloader._dataset.readers.digests import column_types, short_digest
 from gpuloader._dataset.readers.pass_settings import LaneDemand, PassSettings
-from gpuloader._dataset.readers.pieces import piece_bounds as piece_bounds
 from gpuloader._dataset.readers.pieces import take_from_pieces
 from gpuloader._dataset.steps import TransformStep
 from gpuloader._plan import Slice
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Schema, TensorTable
-from gpuloader._table.rows import concat, no_rows, take
+from gpuloader._table.rows import concat, empty_table, take
 
 # The size of a piece where no loader's buffer sets one.
 PIECE_BYTES = 32 << 20
@@ -47,11 +46,11 @@ class Reader(ABC):
         is_in_memory: Whether reading is only a copy, with nothing to fetch or decode.
         is_random: Whether a random transform applies, so that a row's values depend on the pass
             and on the rows that are read with it.
-        is_redrawn: Whether it has different rows in each epoch. See `for_epoch`.
-        has_own_borders: Whether its partitions begin at arbitrary rows within those of a source
+        changes_each_epoch: Whether it has different rows in each epoch. See `for_epoch`.
+        has_unaligned_partitions: Whether its partitions begin anywhere within those of a source
             that cannot seek, which makes each one costly to enter.
         is_row_major: Whether its tables are `RowMajorTable`s.
-        fills_blocks: Whether it implements `take_block`.
+        can_take_block: Whether it implements `take_block`.
         decoded_share: The fraction of `partition_bytes` that decoding really produces. It is
             below 1 where text is turned into ids as it is read.
         held_share: The fraction of `partition_bytes` that a window holds. It is below 1 for text,
@@ -63,7 +62,7 @@ class Reader(ABC):
     partition_bytes: Array
     is_in_memory = False
     is_row_major = False
-    fills_blocks = False
+    can_take_block = False
     decoded_share = 1.0
     held_share = 1.0
     _demand: LaneDemand | None = None  # set by `for_pass`
@@ -74,8 +73,10 @@ class Reader(ABC):
         self.device: int | None = parents[0].device if parents else None
         self.is_seekable: bool = all(parent.is_seekable for parent in parents)
         self.is_random: bool = any(parent.is_random for parent in parents)
-        self.is_redrawn: bool = any(parent.is_redrawn for parent in parents)
-        self.has_own_borders: bool = any(parent.has_own_borders for parent in parents)
+        self.changes_each_epoch: bool = any(parent.changes_each_epoch for parent in parents)
+        self.has_unaligned_partitions: bool = any(
+            parent.has_unaligned_partitions for parent in parents
+        )
 
     # Sizes
 
@@ -110,9 +111,9 @@ class Reader(ABC):
         """
         return allowed
 
-    def most_lanes(self, demand: LaneDemand) -> float:
+    def max_lanes(self, demand: LaneDemand) -> float:
         """Return how many lanes can read it in turn without decoding its data many times over."""
-        return min((parent.most_lanes(demand) for parent in self.parents), default=math.inf)
+        return min((parent.max_lanes(demand) for parent in self.parents), default=math.inf)
 
     # Reading
 
@@ -124,14 +125,14 @@ class Reader(ABC):
         piece is asked for.
         """
 
-    def bytes_among_many(self, slice_: Slice) -> float:
+    def read_many_bytes(self, slice_: Slice) -> float:
         """Estimate what `read_many` would decode for a slice. Infinity says to use `read`."""
         return math.inf
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
         """Return one piece that holds all the slices, end to end. It is as lazy as `read`.
 
-        Each slice must have a finite `bytes_among_many`.
+        Each slice must have a finite `read_many_bytes`.
         """
         raise NotImplementedError
 
@@ -166,14 +167,14 @@ class Reader(ABC):
             slice_ = Slice(partition, int(local_rows[0]), int(local_rows[-1]) + 1)
             pieces = self.read(slice_, min(slice_.stop, self.piece_rows(partition)), no_background)
             tables += take_from_pieces(pieces, slice_.start, [local_rows])
-        return concat(tables) if tables else no_rows(self.schema)
+        return concat(tables) if tables else empty_table(self.schema)
 
     def take_block(self, rows: Array) -> TensorTable:
         """Return these rows ready to be handed over: on the host, column by column, and aligned."""
         raise NotImplementedError
 
     @property
-    def resident(self) -> TensorTable | None:
+    def gpu_table(self) -> TensorTable | None:
         """All the rows, if they already lie on a GPU as one table. Offsets need not start at 0."""
         return None
 
@@ -209,7 +210,7 @@ class Reader(ABC):
         """
         return self
 
-    def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
+    def for_full_scan(self, size: int = PIECE_BYTES) -> Reader:
         """Repartition for a scan of all the rows, into partitions of about `size` bytes."""
         return self.repartition(max(int(size / self.row_bytes), 1))
 
@@ -218,8 +219,8 @@ class Reader(ABC):
         return self
 
     def for_epoch(self, epoch: int) -> Reader:
-        """Return the reader of that epoch's rows, which is this one unless it `is_redrawn`."""
-        if not self.is_redrawn:
+        """Return the reader of that epoch's rows: this one, unless it `changes_each_epoch`."""
+        if not self.changes_each_epoch:
             return self
         return self._rebuild_on([parent.for_epoch(epoch) for parent in self.parents])
 

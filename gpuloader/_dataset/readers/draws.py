@@ -21,7 +21,7 @@ from gpuloader._dataset.readers.apportioning import (
     count_in_group_before,
 )
 from gpuloader._dataset.readers.base import Reader
-from gpuloader._dataset.readers.passes import over_partitions
+from gpuloader._dataset.readers.passes import map_partitions
 from gpuloader._dataset.readers.redrawn import RedrawnReader, purpose_for_epoch, require_fixed_rows
 from gpuloader._dataset.readers.selection_vector import (
     SEGMENT_ROWS,
@@ -36,7 +36,7 @@ from gpuloader._dataset.steps import Purpose
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, TensorTable
 from gpuloader._table.rows.hashing import hash_to_unit_interval, hash_values
-from gpuloader._table.rows.order import permuted
+from gpuloader._table.rows.order import permutation_rows
 
 _KEY_BITS = 32  # in each number that `derive_keys` returns
 _PHASE_BITS = 20
@@ -267,7 +267,7 @@ def _shuffled_orders(rows: int, purpose: Purpose) -> Iterator[Array]:
     """Yield a random order for each segment's rows, numbered from the segment's start."""
     for start in range(0, rows, SEGMENT_ROWS):
         permutation = segment_permutation(rows, start, purpose)
-        yield permuted(permutation, 0, permutation.size).astype(np.int64)
+        yield permutation_rows(permutation, 0, permutation.size).astype(np.int64)
 
 
 def _weight_segments(reader: Reader, weights: str | Array) -> Iterator[Array]:
@@ -331,7 +331,7 @@ def _column_segments(
         return [convert(piece[column]) for piece in pieces]
 
     pending = None
-    for arrays in over_partitions(reader, [column], convert_pieces, f"Reading {column}"):
+    for arrays in map_partitions(reader, [column], convert_pieces, f"Reading {column}"):
         pending = np.concatenate(arrays if pending is None else [pending, *arrays])
         while len(pending) >= SEGMENT_ROWS:
             yield pending[:SEGMENT_ROWS]

@@ -20,7 +20,7 @@ from gpuloader._plan import Slice
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using_device
-from gpuloader._table.rows import no_rows, to_plain
+from gpuloader._table.rows import empty_table, to_plain
 
 _SAMPLE_ROWS = 64
 
@@ -46,7 +46,7 @@ class MappedReader(Reader):
         self._fused = parent.fuse(step)
         if self._fused and step.growth <= 1:
             self.decoded_share = self._fused.decoded_share
-        if step.is_ours and step.growth <= 1:
+        if step.is_builtin and step.growth <= 1:
             self.held_share = self._decoding_reader.held_share
         self._set_partitions(parent.partition_rows, parent.partition_bytes * max(step.growth, 1))
 
@@ -71,13 +71,13 @@ class MappedReader(Reader):
     def best_piece_rows(self, partition: int, allowed: int) -> int:
         return self._fused.best_piece_rows(partition, allowed) if self._fused else allowed
 
-    def bytes_among_many(self, slice_: Slice) -> float:
+    def read_many_bytes(self, slice_: Slice) -> float:
         # What a user's function makes of a row might depend on the rows that come with it.
-        if self.is_random or not self._step.is_ours:
+        if self.is_random or not self._step.is_builtin:
             return math.inf
         if self._fused:
-            return self._fused.bytes_among_many(slice_)
-        return self.parents[0].bytes_among_many(slice_) * max(self._step.growth, 1)
+            return self._fused.read_many_bytes(slice_)
+        return self.parents[0].read_many_bytes(slice_) * max(self._step.growth, 1)
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
         if self._fused:
@@ -102,12 +102,12 @@ class MappedReader(Reader):
 
     def take(self, rows: Array) -> TensorTable:
         if not len(rows):
-            return no_rows(self.schema)
+            return empty_table(self.schema)
         rows_id = short_digest([np.ascontiguousarray(rows)]) if self.is_random else ""
         return self._apply(self.parents[0].take(rows), rows_id)
 
-    def most_lanes(self, demand: LaneDemand) -> float:
-        return self._decoding_reader.most_lanes(demand)
+    def max_lanes(self, demand: LaneDemand) -> float:
+        return self._decoding_reader.max_lanes(demand)
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         return self._rebuild_on([self.parents[0].repartition(rows, any_order)])
@@ -164,7 +164,7 @@ def _count_maps(reader: Reader) -> int:
 
 def with_transform(reader: Reader, transform: Any) -> Reader:
     """Return the reader of `Dataset.map`. Each transform of a chain becomes a view of its own."""
-    transforms = unchained([transform], reader)
+    transforms = flatten_chains([transform], reader)
     with using_device(reader.device):
         sample = sample_of(reader)
         for single_transform in transforms:
@@ -174,7 +174,7 @@ def with_transform(reader: Reader, transform: Any) -> Reader:
     return reader
 
 
-def unchained(transforms: Sequence[Any], reader: Reader) -> list[Any]:
+def flatten_chains(transforms: Sequence[Any], reader: Reader) -> list[Any]:
     """List the transforms that are to run on `reader`, with each `Chain` replaced by its members.
 
     A chain that comes first is checked against the way in which the reader loads its columns.

@@ -18,7 +18,7 @@ from gpuloader._dataset.readers.subset import subset_of
 from gpuloader._dataset.readers.take_based import TakeBasedReader
 from gpuloader._sources.columns.labels import agreed_class_names
 from gpuloader._table import Array, Field, Schema, TensorTable
-from gpuloader._table.rows import no_rows, select_columns, take_from, to_plain
+from gpuloader._table.rows import empty_table, select_columns, take_from, to_plain
 
 
 class _MixComponent(NamedTuple):
@@ -62,7 +62,7 @@ class MixedReader(TakeBasedReader):
         self._seed = seed
         self._each_epoch = each_epoch
         self._components = self._draw_components(epoch=0)
-        self.is_redrawn |= each_epoch
+        self.changes_each_epoch |= each_epoch
         self.held_share = max(parent.held_share for parent in parents)
 
     def take(self, rows: Array) -> TensorTable:
@@ -77,7 +77,7 @@ class MixedReader(TakeBasedReader):
                 row_in_table[targets] = np.arange(len(targets))
                 tables.append(to_plain(select_columns(table, self.schema)))
         if not tables:
-            return no_rows(self.schema)
+            return empty_table(self.schema)
         return take_from(tables, table_of_row, row_in_table)
 
     def _take_from_component(
@@ -128,7 +128,7 @@ class MixedReader(TakeBasedReader):
         return reader
 
     def for_epoch(self, epoch: int) -> Reader:
-        if not self.is_redrawn:
+        if not self.changes_each_epoch:
             return self
         reader = self._with_parents(parent.for_epoch(epoch) for parent in self.parents)
         if self._each_epoch:

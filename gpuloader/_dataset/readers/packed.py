@@ -10,13 +10,13 @@ import numpy as np
 
 from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._dataset.readers.base import Reader
-from gpuloader._dataset.readers.passes import over_partitions
+from gpuloader._dataset.readers.passes import map_partitions
 from gpuloader._dataset.readers.redrawn import require_fixed_rows
 from gpuloader._dataset.readers.take_based import TakeBasedReader
 from gpuloader._table import Array, Field, Schema, TensorTable
 from gpuloader._table.casting import can_hold
 from gpuloader._table.devices import to_device
-from gpuloader._table.rows import no_rows, offsets_of, select_columns, to_plain
+from gpuloader._table.rows import empty_table, offsets_of, select_columns, to_plain
 
 # The indices that lay the tokens out weigh more than the tokens do.
 _INDEX_BYTES_PER_TOKEN = 32
@@ -62,7 +62,7 @@ class PackedReader(TakeBasedReader):
         first_lists = [np.zeros(0, np.int64)]
         first_tokens = [np.zeros(0, np.int64)]
         tokens_before = lists_before = 0
-        partitions = over_partitions(
+        partitions = map_partitions(
             parent, self._names[:1], self._list_lengths_by_piece, "Counting tokens"
         )
         for lengths_by_piece in partitions:
@@ -83,7 +83,7 @@ class PackedReader(TakeBasedReader):
 
     def take(self, rows: Array) -> TensorTable:
         if not len(rows):
-            return no_rows(self.schema)
+            return empty_table(self.schema)
         list_numbers = self._lists_in(rows)
         lists = to_plain(select_columns(self.parents[0].take(list_numbers), self._names))._on_host()
         lengths = self._list_lengths(lists)

@@ -37,14 +37,15 @@ from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._sources.parquet.cudf.columns import ServedColumns
-from gpuloader._sources.parquet.decoder.chunks import ChunkDecoder, RowGroupBytes
+from gpuloader._sources.parquet.cudf.columns import CudfColumns
+from gpuloader._sources.parquet.decoder.chunks import ChunkDecoder
 from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow
+from gpuloader._sources.parquet.decoder.reading import RowGroupInput
 from gpuloader._sources.parquet.footers import FileSchema
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._table import Array, TensorTable
-from gpuloader._table.arena import ArrayLayout, layout_of_schema, side_by_side
+from gpuloader._table.arena import ArrayLayout, layout_of_schema, merge_columns
 from gpuloader._table.rows import concat
 from gpuloader._table.weights import require_loadable_rows
 
@@ -134,10 +135,10 @@ class ParquetReader(SourceReader):
         cached_rows = max(piece_bytes * partition_rows // decoded_bytes, 1)
         return min(rows, cached_rows)
 
-    def served_by_cudf(self) -> dict[FileSchema, ServedColumns]:
+    def cudf_columns_by_layout(self) -> dict[FileSchema, CudfColumns]:
         """Return the columns that cuDF can decode, for each schema among the files."""
-        layouts = (stack.layout for stack in self._parquet.stacks)
-        return {layout: ServedColumns(layout, self._selected) for layout in layouts}
+        layouts = (stack.layout for stack in self._parquet.layout_groups)
+        return {layout: CudfColumns(layout, self._selected) for layout in layouts}
 
     @property
     def _parquet(self) -> ParquetSource:
@@ -158,7 +159,7 @@ class ParquetReader(SourceReader):
 
     # Many small slices as one piece
 
-    def bytes_among_many(self, slice_: Slice) -> float:
+    def read_many_bytes(self, slice_: Slice) -> float:
         if not keeps_all_rows(self.source, slice_.partition) or not decoder_kernels():
             return math.inf
         return float(self._decoded_bytes[slice_.partition])
@@ -184,7 +185,7 @@ class ParquetReader(SourceReader):
             row_groups = []
             for partition in partitions:
                 file, index = parquet.row_groups[partition]
-                row_groups.append(RowGroupBytes(file, index, downloads.get(partition)))
+                row_groups.append(RowGroupInput(file, index, downloads.get(partition)))
             return ChunkDecoder(kernels, plan, row_groups).decode(starts, stops)
 
         tables, assignment = self._decode_or_fall_back(decode, self._schema_reasons(partitions))
@@ -315,7 +316,7 @@ class ParquetReader(SourceReader):
         """Return a reader that takes its bytes from `downloads`, and does not fetch them again."""
         if not downloads:
             return arrow_reader
-        parquet = self._parquet.sharing(downloads)
+        parquet = self._parquet.with_range_readers(downloads)
         return arrow_reader.with_source(replace_parquet(self.source, parquet))
 
     def _join_columns(
@@ -326,7 +327,7 @@ class ParquetReader(SourceReader):
         It empties `tables`, so that a caller's suspended frame keeps no piece alive.
         """
         note_fallbacks(assignment.reasons_by_name)
-        table = tables[0] if len(tables) == 1 else side_by_side(self._array_layout, tables)
+        table = tables[0] if len(tables) == 1 else merge_columns(self._array_layout, tables)
         tables.clear()
         if partition is not None:
             with error_context(self.describe(partition)):

@@ -16,7 +16,7 @@ from gpuloader._sources.parquet.decoder.plan import DecodePlan
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._table import Array, TensorTable
-from gpuloader._table.arena import side_by_side
+from gpuloader._table.arena import merge_columns
 
 
 def parquet_in(source: BaseSource) -> ParquetSource | None:
@@ -95,12 +95,12 @@ class RowIndexColumn:
         arrays: list[Array] = list(map(np.arange, first_rows + starts, first_rows + stops))
         rows = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         if self._deletions:
-            rows = self._deletions.renumbered(rows)
+            rows = self._deletions.renumber(rows)
         return TensorTable._unchecked({self._name: rows.astype(np.int64, copy=False)}, len(rows))
 
     def append_to(
         self, table: TensorTable, plan: DecodePlan, slices: Sequence[Slice]
     ) -> TensorTable:
         """Add this column to the table that `plan` has decoded from these slices."""
-        layout = plan.layout.with_integers(self._name)
-        return side_by_side(layout, [table, self.for_slices(slices)])
+        layout = plan.layout.with_int64_column(self._name)
+        return merge_columns(layout, [table, self.for_slices(slices)])

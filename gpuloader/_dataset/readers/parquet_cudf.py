@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuloader._base.allowance import TooHeavyError
+from gpuloader._base.allowance import AllowanceExceededError
 from gpuloader._base.errors import error_context, one_line
 from gpuloader._base.workers import Background, no_background
 from gpuloader._dataset.readers.parquet import ParquetReader
@@ -18,12 +18,12 @@ from gpuloader._sources import BaseSource
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.cudf import calls
 from gpuloader._sources.parquet.footers import FileSchema
-from gpuloader._table import Field, TensorTable, unnested
+from gpuloader._table import Field, TensorTable, unnest
 from gpuloader._table.devices import is_on_gpu, ordinal_of
 from gpuloader._table.rows import concat, to_plain
 
 # The limit for one call, since cuDF copies a file's whole footer each time that a call names it.
-_MOST_FOOTER_BYTES = 64 << 20
+_MAX_FOOTER_BYTES = 64 << 20
 
 
 class _CudfCallKey(NamedTuple):
@@ -67,13 +67,13 @@ class CudfParquetReader(ParquetReader):
     ) -> None:
         super().__init__(source, selected, row_index)
         self._piece_bytes = piece_bytes
-        self._columns_by_layout = self.served_by_cudf()
+        self._columns_by_layout = self.cudf_columns_by_layout()
         self._readers_by_names: dict[tuple[str, ...], _ReadersByDevice] = {}
 
     def best_piece_rows(self, partition: int, allowed: int) -> int:
         return allowed
 
-    def bytes_among_many(self, slice_: Slice) -> float:
+    def read_many_bytes(self, slice_: Slice) -> float:
         if not self._suits_cudf(slice_.partition):
             return math.inf
         file, index = self._parquet.row_groups[slice_.partition]
@@ -120,7 +120,7 @@ class CudfParquetReader(ParquetReader):
             if file is not previous_file:
                 previous_file = file
                 footer_bytes += file.parsed_footer_bytes
-                is_full = footer_bytes > _MOST_FOOTER_BYTES
+                is_full = footer_bytes > _MAX_FOOTER_BYTES
             if not planned or planned[-1].key != key or is_full:
                 planned.append(_CudfCall(key, []))
                 footer_bytes = file.parsed_footer_bytes
@@ -133,7 +133,7 @@ class CudfParquetReader(ParquetReader):
         if call.key.names:
             try:
                 return self._read_call_with_cudf(call)
-            except (MemoryError, TooHeavyError):
+            except (MemoryError, AllowanceExceededError):
                 raise
             except Exception as error:
                 failure = _describe_error(error)
@@ -168,7 +168,7 @@ class CudfParquetReader(ParquetReader):
                     rest = rest._replace(start=rest.start + piece.num_rows)
                     yield piece
                 return
-            except (MemoryError, TooHeavyError):
+            except (MemoryError, AllowanceExceededError):
                 raise
             except Exception as error:
                 failure = _describe_error(error)
@@ -221,7 +221,7 @@ class CudfParquetReader(ParquetReader):
 
 def _read_on_host(reader: ParquetReader, slices: list[Slice]) -> TensorTable:
     """Read slices as one piece with `ParquetReader`'s methods, even if `reader` overrides them."""
-    if all(ParquetReader.bytes_among_many(reader, slice_) < math.inf for slice_ in slices):
+    if all(ParquetReader.read_many_bytes(reader, slice_) < math.inf for slice_ in slices):
         return next(ParquetReader.read_many(reader, slices, no_background))
     pieces = []
     for slice_ in slices:
@@ -253,7 +253,7 @@ def _concat_across_devices(tables: list[TensorTable]) -> TensorTable:
 
 def _columns_on_gpu(table: TensorTable) -> tuple[bool, ...]:
     """Tell for each column whether it is on a GPU."""
-    return tuple(is_on_gpu(values) for values, _ in map(unnested, table.values()))
+    return tuple(is_on_gpu(values) for values, _ in map(unnest, table.values()))
 
 
 def _describe_error(error: Exception) -> str:

@@ -13,8 +13,9 @@ from gpuloader._dataset.readers.parquet_access import RowIndexColumn, keeps_all_
 from gpuloader._dataset.readers.pieces import piece_bounds, take_from_pieces
 from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource, FilteredSource
-from gpuloader._sources.parquet.decoder.chunks import ChunkDecoder, RowGroupBytes
+from gpuloader._sources.parquet.decoder.chunks import ChunkDecoder
 from gpuloader._sources.parquet.decoder.plan import DecodePlan
+from gpuloader._sources.parquet.decoder.reading import RowGroupInput
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._table import Array, TensorTable
@@ -48,7 +49,7 @@ class SequentialPieceDecoder:
             yield from self._decode_unfiltered(parquet, slice_)
             return
         assert isinstance(self.source, FilteredSource)
-        source = self.source.over(parquet.sharing(self.downloads))
+        source = self.source.over(parquet.with_range_readers(self.downloads))
         kept_positions = source.positions_kept(partition, self.piece_rows, self.background)
         row_arrays = _rows_of_filtered_pieces(kept_positions, slice_, self.piece_rows)
         row_group = Slice(partition, 0, parquet.partition_rows[partition])
@@ -62,10 +63,10 @@ class SequentialPieceDecoder:
         if file.store.is_remote and download is None:
             slots = self.plan.leaves_in(file.layout).slots.tolist()
             download = RangeReader(file, index, slots, self.background, streams=True, keeps=True)
-        decoder = ChunkDecoder(self.kernels, self.plan, [RowGroupBytes(file, index, download)])
+        decoder = ChunkDecoder(self.kernels, self.plan, [RowGroupInput(file, index, download)])
 
         def decode_piece(start: int, stop: int) -> TensorTable:
-            table: TensorTable = decoder.decode([start], [stop], goes_on=stop < slice_.stop)
+            table: TensorTable = decoder.decode([start], [stop], more_may_follow=stop < slice_.stop)
             if is_streamed:
                 decoder.release_bytes()
             if slice_.stop - stop > 2 * piece_rows:

@@ -27,9 +27,9 @@ from gpuloader._plan import Slice
 from gpuloader._plan.lanes import ENOUGH_LANES
 from gpuloader._sources import BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._sources.parquet.decoder.chunks import OUR_CODECS
 from gpuloader._sources.parquet.decoder.dictionaries import KeptDictionaries, dictionary_bytes
 from gpuloader._sources.parquet.decoder.plan import DecodePlan
+from gpuloader._sources.parquet.decoder.reading import SUPPORTED_CODECS
 from gpuloader._sources.parquet.decoder.slices import SliceDecoder
 from gpuloader._sources.parquet.local_copy import LocalCopy
 from gpuloader._table import Array, TensorTable
@@ -71,13 +71,13 @@ class SlicingParquetReader(ParquetReader):
         self._page_tables = BoundedCache(0)
         self._local_copies = BoundedCache(0)
 
-    def most_lanes(self, demand: LaneDemand) -> float:
+    def max_lanes(self, demand: LaneDemand) -> float:
         seek_bytes = np.average(self._seek_bytes, weights=self.partition_rows) if self.rows else 0
         waste_per_slice = max(seek_bytes - _FREE_WASTE_BYTES, 1e-9)
         window_bytes = demand.share * self._held_total
         cheap_lanes = window_bytes / waste_per_slice
         tolerable_lanes = min(_MAX_WASTE_RATIO * cheap_lanes, ENOUGH_LANES)
-        return max(super().most_lanes(demand), cheap_lanes, tolerable_lanes)
+        return max(super().max_lanes(demand), cheap_lanes, tolerable_lanes)
 
     def for_pass(self, settings: PassSettings) -> Reader:
         if settings.cudf_piece_bytes and not settings.demand:
@@ -94,8 +94,8 @@ class SlicingParquetReader(ParquetReader):
             reader._local_copies = BoundedCache(settings.demand.lanes + _SPARE_COPIES)
         return reader
 
-    def bytes_among_many(self, slice_: Slice) -> float:
-        whole_bytes = super().bytes_among_many(slice_)
+    def read_many_bytes(self, slice_: Slice) -> float:
+        whole_bytes = super().read_many_bytes(slice_)
         if not self._will_revisit(slice_):
             return whole_bytes
         if not self._reads_by_pages(slice_.partition):
@@ -130,7 +130,7 @@ class SlicingParquetReader(ParquetReader):
         Like all of a filtered partition's sizes, they are scaled by the share of rows that is kept.
         """
         parquet = self._parquet
-        wasted = parquet.seek_bytes([column.path for column in self._selected], OUR_CODECS)
+        wasted = parquet.seek_bytes([column.path for column in self._selected], SUPPORTED_CODECS)
         kept_share = np.divide(self.partition_rows, np.maximum(parquet.partition_rows, 1))
         return wasted * kept_share
 
@@ -172,7 +172,7 @@ class SlicingParquetReader(ParquetReader):
         partition = slices[0].partition
         source = self.source
         if local_copy is not None:
-            parquet = self._parquet.with_copy(partition, local_copy.complete())
+            parquet = self._parquet.with_local_copy(partition, local_copy.complete())
             source = replace_parquet(source, parquet)
         reasons = self._schema_reasons([partition])
         decode = partial(self._decode_filtered, kernels, source, slices)
@@ -243,7 +243,7 @@ class SlicingParquetReader(ParquetReader):
         _, starts, stops = zip(*slices, strict=True)
         parquet = parquet_in(source)
         assert parquet
-        file, index = parquet.place_of(partition)
+        file, index = parquet.locate_row_group(partition)
         decoder = SliceDecoder(kernels, plan, file, index)
 
         key = (partition, plan.leaves_in(file.layout).slots.tobytes())

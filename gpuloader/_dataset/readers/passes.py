@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gpuloader._base.cores import cores_for_rank
-from gpuloader._base.progress import on_threads, run_ahead, with_progress
+from gpuloader._base.progress import map_on_threads, run_ahead, with_progress
 from gpuloader._dataset.readers.base import Reader
 from gpuloader._kernels import expect_job
 from gpuloader._table import TensorTable
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 _TASKS_AHEAD = 64  # submitted to a cluster, beyond two for each of its threads
 
 
-def over_partitions(
+def map_partitions(
     reader: Reader,
     names: Sequence[str],
     function: Callable[[Iterator[TensorTable]], Result],
@@ -31,7 +31,7 @@ def over_partitions(
 
     The pieces are on the host, and have just the columns `names`. See `run_jobs` for the rest.
     """
-    reader = reader.in_pieces().project(names)
+    reader = reader.for_full_scan().project(names)
     reader.require_fills()
     expect_job(reader.work_bytes())
     partitions = [index for index, rows in enumerate(reader.partition_rows) if rows]
@@ -46,7 +46,7 @@ def run_jobs(
     The jobs run on the cluster of a Dask `client`, or on threads if that is None.
     """
     if client is None:
-        results = on_threads(job, items, cores_for_rank())
+        results = map_on_threads(job, items, cores_for_rank())
     else:
         results = _run_on_cluster(job, items, client)
     return with_progress(results, len(items), label)

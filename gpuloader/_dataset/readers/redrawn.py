@@ -22,7 +22,7 @@ class RedrawnReader(Reader):
         super().__init__(first_epoch.schema, first_epoch)
         self._draw = draw
         self._projection: list[str] = []  # what `project` asked for, to apply to later draws
-        self.is_redrawn = True
+        self.changes_each_epoch = True
         self.is_row_major = first_epoch.is_row_major
         self.is_in_memory = first_epoch.is_in_memory
         self._set_partitions(first_epoch.partition_rows, first_epoch.partition_bytes)
@@ -53,7 +53,7 @@ class RedrawnReader(Reader):
 
 def require_fixed_rows(reader: Reader, operation: str) -> None:
     """Raise if the reader's rows change with the epoch. The error names the `operation`."""
-    if reader.is_redrawn:
+    if reader.changes_each_epoch:
         raise ValueError(
             f"{operation} needs the same rows in every epoch; do it before the draw that has "
             "each_epoch=True"

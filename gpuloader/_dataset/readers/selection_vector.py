@@ -19,7 +19,7 @@ from gpuloader._dataset.steps import Purpose
 from gpuloader._plan import Permutation
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array
-from gpuloader._table.rows.order import Locator, permuted
+from gpuloader._table.rows.order import Locator, permutation_rows
 
 SEGMENT_ROWS = 1 << 16
 # Up to this size a quick digest is the full one, so equal rows match however they were asked for.
@@ -281,7 +281,7 @@ class RandomSelectionVector(SelectionVector):
         permutation = segment_permutation(self._total_rows, start, self._purpose)
         positions = np.arange(start, start + permutation.size + 1)
         repeats_by_position = np.diff(self._count_before(positions))
-        return repeats_by_position.take(permuted(permutation, 0, count))
+        return repeats_by_position.take(permutation_rows(permutation, 0, count))
 
 
 def segment_permutation(total_rows: int, start: int, purpose: Purpose) -> Permutation:

@@ -31,7 +31,7 @@ from gpuloader._plan import Slice
 from gpuloader._plan.lanes import ENOUGH_LANES
 from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnested
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnest
 from gpuloader._table.arrow import column_from_arrow
 from gpuloader._table.casting import UnfilledError, describe_unfilled
 from gpuloader._table.device_table import DeviceColumn
@@ -95,7 +95,7 @@ class SourceReader(Reader):
         return self.source.describe(partition)
 
     @property
-    def resident(self) -> TensorTable | None:
+    def gpu_table(self) -> TensorTable | None:
         table = self.source.device_table
         if table is None or self._row_index is not None or self.rows >= _MAX_RESIDENT_ROWS:
             return None
@@ -111,7 +111,7 @@ class SourceReader(Reader):
         return TensorTable._unchecked(views, self.rows)
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
-        source = self.source.repartitioned(rows)
+        source = self.source.with_partition_rows(rows)
         if source is self.source:
             return self
         return type(self)(source, self._selected, self._row_index)
@@ -127,7 +127,7 @@ class SourceReader(Reader):
         row_index = self._row_index if self._row_index in names else None
         return type(self)(self.source, wanted, row_index)
 
-    def most_lanes(self, demand: LaneDemand) -> float:
+    def max_lanes(self, demand: LaneDemand) -> float:
         """Count the partitions that can be kept decoded, since each lane keeps its own."""
         if self.is_seekable:
             return math.inf
@@ -275,14 +275,14 @@ class SourceReader(Reader):
     # Nulls that need a fill
 
     @cached_property
-    def unfilled(self) -> list[UnfilledColumn]:
+    def unfilled_columns(self) -> list[UnfilledColumn]:
         """The columns that metadata shows to need a fill, each with a partition that does."""
         return unfilled_in_metadata(self.source, self._selected)
 
     def require_fills(self) -> None:
-        if not self.unfilled:
+        if not self.unfilled_columns:
             return
-        partition = self.unfilled[0].partition
+        partition = self.unfilled_columns[0].partition
         here = self.source.describe(partition)
         # A column's place is None where it is the one that the message begins with.
         places: dict[Field, str | None] = {}
@@ -297,7 +297,9 @@ class SourceReader(Reader):
         raise DataError(f"{here}: {describe_unfilled(places)}")
 
     def _places_of_unfilled(self) -> dict[Field, str]:
-        return {column.field: self.describe(partition) for column, partition in self.unfilled}
+        return {
+            column.field: self.describe(partition) for column, partition in self.unfilled_columns
+        }
 
     def _unfilled_error(self, table: Any) -> DataError:
         """Make the error for a null in `table`. It names every column that is cheap to check."""
@@ -350,7 +352,7 @@ class SourceReader(Reader):
             # `dense=` is ignored, since a row that a filter leaves out may have any shape.
             field = column.field if column.stored is None else column.stored
             converted = column_from_arrow(table[column.path[0]], column.path, field, fill)
-            values, levels = unnested(converted.column)
+            values, levels = unnest(converted.column)
             if is_text:
                 yield repr(values.to_pylist()).encode()
             else:

@@ -20,7 +20,7 @@ from gpuloader._plan import Permutation, Slice
 from gpuloader._plan.random import derive_keys
 from gpuloader._table import Array, TensorTable
 from gpuloader._table.rows import take
-from gpuloader._table.rows.order import permuted
+from gpuloader._table.rows.order import permutation_rows
 
 
 def subset_of(parent: Reader, rows: SelectionVector | range | Array) -> Reader:
@@ -65,10 +65,10 @@ class SubsetReader(Reader):
 
     def __init__(self, parent: Reader, selection: SelectionVector, any_order: bool = False) -> None:
         super().__init__(parent.schema, parent)
-        self._picks = selection
+        self._selection_vector = selection
         self.is_in_memory = parent.is_in_memory
         self.is_row_major = parent.is_row_major
-        self.fills_blocks = parent.fills_blocks
+        self.can_take_block = parent.can_take_block
         self.decoded_share = parent.decoded_share
         self.held_share = parent.held_share
 
@@ -111,7 +111,7 @@ class SubsetReader(Reader):
     def best_piece_rows(self, partition: int, allowed: int) -> int:
         return self.parents[0].best_piece_rows(int(self._parent_partitions[partition]), allowed)
 
-    def bytes_among_many(self, slice_: Slice) -> float:
+    def read_many_bytes(self, slice_: Slice) -> float:
         parent = self.parents[0]
         parent_partition = int(self._parent_partitions[slice_.partition])
         parent_rows = parent.partition_rows[parent_partition]
@@ -120,7 +120,7 @@ class SubsetReader(Reader):
         share = (slice_.stop - slice_.start) / selected_rows if self._demand else 1
         similar_slice = Slice(parent_partition, 0, math.ceil(share * parent_rows))
         growth_by_repeats = max(selected_rows / parent_rows, 1)
-        return parent.bytes_among_many(similar_slice) * growth_by_repeats
+        return parent.read_many_bytes(similar_slice) * growth_by_repeats
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
         parent = self.parents[0]
@@ -144,7 +144,7 @@ class SubsetReader(Reader):
         This runs on the training thread, which should not have to draw every row.
         """
         partition, start, stop = slice_
-        if self._picks.is_lazy and stop - start == self.partition_rows[partition]:
+        if self._selection_vector.is_lazy and stop - start == self.partition_rows[partition]:
             parent_partition = int(self._parent_partitions[partition])
             return Slice(parent_partition, 0, self.parents[0].partition_rows[parent_partition])
         return self._tight_parent_slice(slice_)
@@ -159,7 +159,9 @@ class SubsetReader(Reader):
 
     def _parent_rows(self, partition: int, rows: Array) -> Array:
         """Return the parent's numbers for these rows of one of this reader's partitions."""
-        return self._picks[self._first_entries[partition] + self._strides[partition] * rows]
+        return self._selection_vector[
+            self._first_entries[partition] + self._strides[partition] * rows
+        ]
 
     def fuse(self, step: TransformStep) -> Reader | None:
         # A value that has no id must not be an error in a row that is left out.
@@ -174,10 +176,10 @@ class SubsetReader(Reader):
         return reader
 
     def take(self, rows: Array) -> TensorTable:
-        return self.parents[0].take(self._picks[rows])
+        return self.parents[0].take(self._selection_vector[rows])
 
     def take_block(self, rows: Array) -> TensorTable:
-        return self.parents[0].take_block(self._picks[rows])
+        return self.parents[0].take_block(self._selection_vector[rows])
 
     def describe(self, partition: int) -> str:
         return self.parents[0].describe(int(self._parent_partitions[partition]))
@@ -185,10 +187,12 @@ class SubsetReader(Reader):
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
         parent = self.parents[0]
         parent_rows_per_row = max(parent.rows // max(self.rows, 1), 1)
-        return SubsetReader(parent.repartition(rows * parent_rows_per_row), self._picks, any_order)
+        return SubsetReader(
+            parent.repartition(rows * parent_rows_per_row), self._selection_vector, any_order
+        )
 
     def in_source_order(self) -> Reader:
-        reader = _push_beneath_maps(self.parents[0], self._picks)
+        reader = _push_beneath_maps(self.parents[0], self._selection_vector)
         return self if reader is None else reader.in_source_order()
 
     def project(self, names: Collection[str]) -> Reader:
@@ -197,13 +201,13 @@ class SubsetReader(Reader):
         return reader
 
     def state_fingerprint(self) -> Iterable[bytes]:
-        return [b"subset", self._picks.digest]
+        return [b"subset", self._selection_vector.digest]
 
     def quick_fingerprint(self) -> Iterable[bytes]:
-        return [b"subset", self._picks.quick_digest]
+        return [b"subset", self._selection_vector.quick_digest]
 
     def _rebuild_on(self, parents: Sequence[Reader]) -> Reader:
-        return SubsetReader(parents[0], self._picks)
+        return SubsetReader(parents[0], self._selection_vector)
 
 
 class ReorderedReader(TakeBasedReader):
@@ -240,7 +244,7 @@ class PermutedReader(TakeBasedReader):
         super().__init__(parent.schema, parent.rows, parent.row_bytes, parent)
         self.is_in_memory = parent.is_in_memory
         self.is_row_major = parent.is_row_major
-        self.fills_blocks = parent.fills_blocks
+        self.can_take_block = parent.can_take_block
 
     def for_pass(self, settings: PassSettings) -> Reader:
         reader = self._with_parents([self.parents[0].for_pass(settings)])
@@ -259,13 +263,13 @@ class PermutedReader(TakeBasedReader):
     def block(self, ranges: Iterable[range]) -> TensorTable:
         """Return these ranges of rows as a block, in one copy where reading pieces takes two.
 
-        It needs `fills_blocks`.
+        It needs `can_take_block`.
         """
         parent_rows = np.concatenate(list(map(self._parent_rows, ranges)))
         return self.parents[0].take_block(parent_rows)
 
     def _parent_rows(self, rows: range) -> Array:
-        return permuted(self._permutation, rows.start, len(rows))
+        return permutation_rows(self._permutation, rows.start, len(rows))
 
     def state_fingerprint(self) -> Iterable[bytes]:
         return [b"permuted"]

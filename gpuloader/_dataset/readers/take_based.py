@@ -27,7 +27,7 @@ class TakeBasedReader(Reader):
 
     def __init__(self, schema: Schema, rows: int, row_bytes: float, *parents: Reader) -> None:
         super().__init__(schema, *parents)
-        self.has_own_borders = not self.is_seekable
+        self.has_unaligned_partitions = not self.is_seekable
         self._set_equal_partitions(rows, max(int(PIECE_BYTES / row_bytes), 1), row_bytes)
 
     @abstractmethod
@@ -46,10 +46,10 @@ class TakeBasedReader(Reader):
         reader._set_equal_partitions(self.rows, rows, self.row_bytes)
         return reader
 
-    def in_pieces(self, size: int = PIECE_BYTES) -> Reader:
+    def for_full_scan(self, size: int = PIECE_BYTES) -> Reader:
         if not self.is_seekable:
             size //= _UNSEEKABLE_PARTITION_FACTOR  # which `repartition` multiplies back
-        return super().in_pieces(size)
+        return super().for_full_scan(size)
 
     def project(self, names: Collection[str]) -> Reader:
         reader = self._with_parents(parent.project(names) for parent in self.parents)
@@ -64,9 +64,9 @@ class TakeBasedReader(Reader):
         reader._demand = settings.demand
         return reader
 
-    def most_lanes(self, demand: LaneDemand) -> float:
+    def max_lanes(self, demand: LaneDemand) -> float:
         return min(
-            parent.most_lanes(self._demand_on_parent(index, demand))
+            parent.max_lanes(self._demand_on_parent(index, demand))
             for index, parent in enumerate(self.parents)
         )
 

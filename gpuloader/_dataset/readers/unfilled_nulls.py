@@ -25,7 +25,7 @@ def unfilled_in_metadata(
     """Return the columns that the source's metadata shows to need a fill."""
     unfilled = []
     for column in filter(_refuses_nulls, selected):
-        for partition in source.with_nulls(column.path, column.field):
+        for partition in source.partitions_with_nulls(column.path, column.field):
             if source.partition_rows[partition]:
                 unfilled.append(UnfilledColumn(column, partition))
                 break

@@ -18,12 +18,12 @@ from gpuloader._dataset.readers.parquet_slices import make_source_reader
 from gpuloader._dataset.steps import Transform, TransformStep
 from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource
-from gpuloader._sources.columns.dense import parts_of, vector_sizes, with_dense_shapes
+from gpuloader._sources.columns.dense import vector_leaves, vector_sizes, with_dense_shapes
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.columns.spark import DENSE, SPARSE
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nested, unnested
+from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.arrow import null_in_dense_column
-from gpuloader._table.rows import no_rows, select_columns
+from gpuloader._table.rows import empty_table, select_columns
 from gpuloader._table.weights import require_row_size
 
 
@@ -37,13 +37,13 @@ def make_dense_reader(
         return make_source_reader(source, selected, row_index)
     leaves = []
     for column in selected:
-        leaves += parts_of(column) if column.is_vector else [column]
+        leaves += vector_leaves(column) if column.is_vector else [column]
     parent = make_source_reader(source, leaves, row_index)
     names = [field.name for column in selected for field in column.batch_fields()]
     if row_index is not None:
         names.append(row_index)
     added_row_bytes = _expanded_row_bytes(vectors, source)
-    step = TransformStep(_ExpandVectors(vectors, names), parent.schema, no_rows(parent.schema))
+    step = TransformStep(_ExpandVectors(vectors, names), parent.schema, empty_table(parent.schema))
     return DenseVectorReader(parent, step, added_row_bytes)
 
 
@@ -54,7 +54,7 @@ def _expanded_row_bytes(vectors: list[SelectedColumn], source: BaseSource) -> fl
         field = vector.field
         vectors_per_row = 1.0
         if field.is_list:
-            type_leaf, *_ = parts_of(vector)
+            type_leaf, *_ = vector_leaves(vector)
             counts = np.asarray(source.sizes(type_leaf.path, type_leaf.field).values)
             averages = counts / np.maximum(source.partition_rows, 1)
             vectors_per_row = float(np.max(averages, initial=0))
@@ -87,9 +87,9 @@ class DenseVectorReader(MappedReader):
         by_name = {column.batch_name: column for column in [*others, *vectors]}
         return [by_name[name] for name in self.schema if name in by_name]
 
-    def bytes_among_many(self, slice_: Slice) -> float:
+    def read_many_bytes(self, slice_: Slice) -> float:
         added_bytes = (slice_.stop - slice_.start) * self._added_row_bytes
-        return self.parents[0].bytes_among_many(slice_) + added_bytes
+        return self.parents[0].read_many_bytes(slice_) + added_bytes
 
     def take(self, rows: Array) -> TensorTable:
         try:
@@ -103,7 +103,7 @@ class DenseVectorReader(MappedReader):
         parent = self.parents[0].project({*names, *expansion.input_names})
         if not expansion.input_names:
             return parent
-        step = TransformStep(expansion, parent.schema, no_rows(parent.schema))
+        step = TransformStep(expansion, parent.schema, empty_table(parent.schema))
         return DenseVectorReader(parent, step, self._added_row_bytes)
 
     def _rebuild_on(self, parents: Sequence[Reader]) -> Reader:
@@ -118,7 +118,7 @@ class _ExpandVectors(Transform):
     def __init__(self, vectors: list[SelectedColumn], names: list[str]) -> None:
         self.vectors = vectors
         self._names = names
-        self._leaves_by_vector = [parts_of(vector) for vector in vectors]
+        self._leaves_by_vector = [vector_leaves(vector) for vector in vectors]
         self.input_names: list[str] = []
         for leaves in self._leaves_by_vector:
             for leaf in leaves:
@@ -155,15 +155,15 @@ class _ExpandVectors(Transform):
         columns: dict[str, Column] = {}
         for vector, leaves in zip(self.vectors, self._leaves_by_vector, strict=True):
             type_leaf = leaves[0]
-            types, outer_offsets = unnested(stored[type_leaf.batch_name])
+            types, outer_offsets = unnest(stored[type_leaf.batch_name])
             array = _to_dense_array(vector, *(stored[leaf.batch_name] for leaf in leaves))
-            outputs = [nested(array, outer_offsets)]
+            outputs = [nest(array, outer_offsets)]
             if vector.is_masked:
                 # Any lists around the vectors have the same null masks as those around `type`.
                 _values, *list_masks, _value_mask = type_leaf.batch_fields()
                 outputs += [stored[mask.name] for mask in list_masks]
                 is_null = np.broadcast_to((types < 0)[:, None], array.shape).copy()
-                outputs.append(nested(is_null, outer_offsets))
+                outputs.append(nest(is_null, outer_offsets))
             names = (field.name for field in vector.batch_fields())
             columns.update(zip(names, outputs, strict=True))
         return columns
@@ -175,10 +175,10 @@ def _to_dense_array(
     """Build the `[vectors, size]` array from the four fields, ignoring any lists around them."""
     field = vector.field
     (size,) = field.shape
-    types, _ = unnested(types)
-    sizes, _ = unnested(sizes)
-    indices, index_offsets = unnested(indices)
-    values, value_offsets = unnested(values)
+    types, _ = unnest(types)
+    sizes, _ = unnest(sizes)
+    indices, index_offsets = unnest(indices)
+    values, value_offsets = unnest(values)
     index_counts = np.diff(index_offsets[-1])
     value_counts = np.diff(value_offsets[-1])
     is_sparse = types == SPARSE

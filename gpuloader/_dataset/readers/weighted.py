@@ -48,8 +48,8 @@ class WeightedReader(Reader):
         row_arrays = piece_row_numbers(slice_, piece_rows, self.first_rows[slice_.partition])
         return map(self._add_weights, pieces, row_arrays)
 
-    def bytes_among_many(self, slice_: Slice) -> float:
-        return self.parents[0].bytes_among_many(slice_)
+    def read_many_bytes(self, slice_: Slice) -> float:
+        return self.parents[0].read_many_bytes(slice_)
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
         def add_weights(table: TensorTable) -> TensorTable:

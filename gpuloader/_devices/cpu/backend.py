@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuloader._base.memory import addresses_of, allocate_together, empty
-from gpuloader._devices.base import Grids, Order, Restarted, ShufflingBackend
+from gpuloader._devices.base import BatchOffsets, Grids, Order, ShufflingBackend
 from gpuloader._devices.cpu.copying import copy_runs
 from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Permutation
@@ -17,7 +17,7 @@ from gpuloader._table import Array, Schema, TensorTable
 from gpuloader._table.arena import layout_of_schema
 from gpuloader._table.rows import concat, copy_column, slice_rows, to_plain
 from gpuloader._table.rows.gathering import Gatherer, GatherPiece, GatherWindow
-from gpuloader._table.rows.order import Locator, permuted
+from gpuloader._table.rows.order import Locator, permutation_rows
 from gpuloader._table.rows.padding import pad_grids
 from gpuloader._table.rows.taking import take_without_kernels
 
@@ -46,7 +46,7 @@ class HostCutter:
 class _HostBackend:
     """The methods that the host's two backends share."""
 
-    def end_to_end(self, arrays: Sequence[Array]) -> Array:
+    def concatenate_arrays(self, arrays: Sequence[Array]) -> Array:
         length = sum(map(len, arrays))
         return np.concatenate(arrays, out=empty((length,), arrays[0].dtype))
 
@@ -102,7 +102,7 @@ class KernelBackend(_HostBackend, ShufflingBackend[_KernelPiece, _KernelWindow])
         pieces, rows_in_piece = window.locator.locate(_rows_at(order, start, rows))
         return window.gatherer.gather(window.pieces, pieces, rows_in_piece, self._arenas)
 
-    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
+    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[BatchOffsets]:
         batches = len(borders) - 1
         # Each batch has an offset for each of its rows, and one more.
         results = [empty((len(column) - 1 + batches,), np.int64) for column in offsets]
@@ -112,7 +112,7 @@ class KernelBackend(_HostBackend, ShufflingBackend[_KernelPiece, _KernelWindow])
             addresses_of(offsets), borders_by_column, addresses_of(results), summary
         )
         items, shortest, longest = summary.tolist()
-        return list(map(Restarted, results, items, shortest, longest))
+        return list(map(BatchOffsets, results, items, shortest, longest))
 
     def _gatherer_for(self, piece: TensorTable) -> Gatherer:
         return Gatherer.for_table(self._kernels, self._layout, piece, makes_records=True)
@@ -147,7 +147,7 @@ class NumpyBackend(_HostBackend, ShufflingBackend[TensorTable, _NumpyWindow]):
         table_rows = _rows_at(order, start, rows).astype(np.int64) + window.skip
         return take_without_kernels(window.table, table_rows)
 
-    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
+    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[BatchOffsets]:
         return [_restart_with_numpy(column, borders) for column in offsets]
 
 
@@ -174,11 +174,11 @@ def _ranges_in_pieces(
 def _rows_at(order: Order, start: int, rows: int) -> Array:
     """Return a new array of the rows that `order` has at positions `start` to `start + rows`."""
     if isinstance(order, Permutation):
-        return permuted(order, start, rows)
+        return permutation_rows(order, start, rows)
     return order[start : start + rows].copy()
 
 
-def _restart_with_numpy(offsets: Array, borders: Array) -> Restarted:
+def _restart_with_numpy(offsets: Array, borders: Array) -> BatchOffsets:
     batch_rows = np.diff(borders)
     batch_count = len(batch_rows)
     border_offsets = offsets[borders]
@@ -199,4 +199,4 @@ def _restart_with_numpy(offsets: Array, borders: Array) -> Restarted:
         shortest[has_rows] = np.minimum.reduceat(lengths, first_rows)
         longest[has_rows] = np.maximum.reduceat(lengths, first_rows)
     items = np.diff(border_offsets)
-    return Restarted(restarted, items.tolist(), shortest.tolist(), longest.tolist())
+    return BatchOffsets(restarted, items.tolist(), shortest.tolist(), longest.tolist())

@@ -36,7 +36,7 @@ class CpuDevice:
     def upload(self, piece: TensorTable) -> TensorTable:
         return piece
 
-    def note_reader(self, handle: int | None, stream: Any) -> None:
+    def add_loop_stream(self, handle: int | None, stream: Any) -> None:
         pass
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuloader._base.memory import address_of, addresses_of
-from gpuloader._devices.base import Grids, Order, ResidentBackend, Restarted
+from gpuloader._devices.base import BatchOffsets, Grids, Order, ResidentBackend
 from gpuloader._devices.cuda.memory import GpuBuffer, PassMemory
 from gpuloader._devices.cuda.streams import DevicePointer
 from gpuloader._kernels.records import PADDING
@@ -125,7 +125,7 @@ class CudaBackend(ResidentBackend[ArenaTable, _CudaWindow]):
             self._gather_lists(chosen, list_ends, result)
         return result
 
-    def end_to_end(self, arrays: Sequence[Array]) -> Array:
+    def concatenate_arrays(self, arrays: Sequence[Array]) -> Array:
         dtype = arrays[0].dtype
         lengths = np.array(list(map(len, arrays)))
         sizes = lengths * dtype.itemsize
@@ -133,7 +133,7 @@ class CudaBackend(ResidentBackend[ArenaTable, _CudaWindow]):
         self.copy_runs(addresses_of(arrays), targets, sizes)
         return buffer.array((int(lengths.sum()),), dtype, 0)
 
-    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
+    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[BatchOffsets]:
         rows = int(borders[-1])
         batches = len(borders) - 1
         length = rows + batches  # each batch has an offset for each of its rows, and one more
@@ -141,7 +141,7 @@ class CudaBackend(ResidentBackend[ArenaTable, _CudaWindow]):
         results = [buffer.array((length,), np.int64, 0) for buffer in buffers]
         summary = self.restart(addresses_of(offsets), borders[np.newaxis], addresses_of(results))
         items, shortest, longest = summary.tolist()
-        return list(map(Restarted, results, items, shortest, longest))
+        return list(map(BatchOffsets, results, items, shortest, longest))
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
         results = []

@@ -75,7 +75,7 @@ def _run_every_method(backend: ShufflingBackend[StagedT, WindowT], piece: Tensor
         *in_order.to_dict().values(),
         *(column.offsets for column in restarted),
         *backend.pad(grids, borders),
-        backend.end_to_end([lists[0].offsets[3:], lists[1].offsets[:5]]),
+        backend.concatenate_arrays([lists[0].offsets[3:], lists[1].offsets[:5]]),
     ]
     summaries = [(column.items, column.shortest, column.longest) for column in restarted]
     return [[array.tolist() for array in arrays], summaries]

@@ -23,7 +23,7 @@ from gpuloader._devices.cuda.backend import CudaBackend
 from gpuloader._devices.cuda.flattening import FlatteningBackend, flat_schema, text_schema
 from gpuloader._devices.cuda.memory import PassMemory
 from gpuloader._devices.cuda.streams import use_gpu, wait_for
-from gpuloader._table import Column, Schema, TensorTable, unnested
+from gpuloader._table import Column, Schema, TensorTable, unnest
 from gpuloader._table.arena import ArenaTable, as_arena, layout_of_table
 from gpuloader._table.devices import keep_alive_scope
 from gpuloader._table.rows import to_plain
@@ -85,7 +85,7 @@ class CudaDevice:
             return uploaded
         return TensorTable._unchecked({**piece, **uploaded}, piece.num_rows)
 
-    def note_reader(self, handle: int | None, stream: Any) -> None:
+    def add_loop_stream(self, handle: int | None, stream: Any) -> None:
         """The loop queues work on this stream. A handle of None stands for any stream at all."""
         self._memory.loop_streams.add(handle, stream)
 
@@ -130,5 +130,5 @@ class CudaDevice:
 
 
 def _has_numbers_on_host(column: Column) -> bool:
-    values, _ = unnested(column)
+    values, _ = unnest(column)
     return isinstance(values, np.ndarray)  # text is an Arrow array at this stage

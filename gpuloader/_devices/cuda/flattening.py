@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuloader._devices.base import Grids, Order, Restarted, ShufflingBackend
-from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable, nested, unnested
+from gpuloader._devices.base import BatchOffsets, Grids, Order, ShufflingBackend
+from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable, nest, unnest
 from gpuloader._table.rows import offsets_of
 
 
@@ -92,10 +92,10 @@ class FlatteningBackend(ShufflingBackend[_NumbersAndText, _NumbersAndText]):
             text = self._text_backend.gather(window.text, order, start, rows)
         return self._reassemble(numbers, text, rows)
 
-    def end_to_end(self, arrays: Sequence[Array]) -> Array:
-        return self._number_backend.end_to_end(arrays)
+    def concatenate_arrays(self, arrays: Sequence[Array]) -> Array:
+        return self._number_backend.concatenate_arrays(arrays)
 
-    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[Restarted]:
+    def restart_offsets(self, offsets: Sequence[Array], borders: Array) -> list[BatchOffsets]:
         return self._number_backend.restart_offsets(offsets, borders)
 
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
@@ -142,7 +142,7 @@ def _flat_fields(field: Field) -> list[Field]:
 
 def _flatten_column(column: Column) -> list[Column]:
     """Split a column into the flat ones that `_flat_fields` describes."""
-    values, levels = unnested(column)
+    values, levels = unnest(column)
     if len(levels) < 2:
         return [column]
     row_offsets, *inner_levels = levels  # where each row begins, in the next level
@@ -160,4 +160,4 @@ def _unflatten_column(flat_columns: list[Column]) -> Column:
         return value_column
     outer_offsets = length_columns[0].offsets
     inner_levels = [offsets_of(lengths.values) for lengths in length_columns]
-    return nested(value_column.values, [outer_offsets, *inner_levels])
+    return nest(value_column.values, [outer_offsets, *inner_levels])

@@ -12,7 +12,7 @@ from gpuloader._devices.cuda.gpu import Gpu, Slabs, gpu_at
 from gpuloader._devices.cuda.lending import LoopStreams
 from gpuloader._devices.cuda.staging import SLOTS
 from gpuloader._devices.cuda.streams import DevicePointer
-from gpuloader._kernels.records import LINE
+from gpuloader._kernels.records import CACHE_LINE_BYTES
 from gpuloader._table import Array
 from gpuloader._table.arena import ArenaTable
 
@@ -68,7 +68,7 @@ class PassMemory:
 
     def lend(self, sizes: list[int]) -> list[GpuBuffer]:
         """Allocate aligned buffers that may reach the loop, all in one allocation."""
-        aligned_sizes = [round_up(size, LINE) for size in sizes]
+        aligned_sizes = [round_up(size, CACHE_LINE_BYTES) for size in sizes]
         *starts, total = np.cumsum([0, *aligned_sizes]).tolist()
         # One byte more, so that even an empty array points into the allocation.
         pointer = self.gpu.lender.lend(total + 1, self.loop_streams)
@@ -77,7 +77,7 @@ class PassMemory:
     def upload(self, table: ArenaTable) -> ArenaTable:
         """Copy a table from the host into one allocation."""
         sizes = table.lengths * table.layout.item_bytes
-        aligned_sizes = round_up(sizes, LINE)
+        aligned_sizes = round_up(sizes, CACHE_LINE_BYTES)
         starts = aligned_sizes.cumsum() - aligned_sizes
         total = int(aligned_sizes.sum())
         pointer = self.gpu.pool.malloc(total + 1)

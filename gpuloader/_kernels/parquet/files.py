@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import register_jitable
 
 from gpuloader._kernels.compiler import kernel
-from gpuloader._kernels.parquet.footer import footer_varint
+from gpuloader._kernels.parquet.footer import read_footer_varint
 from gpuloader._kernels.parquet.footer import walk_footer as python_walk_footer
 from gpuloader._kernels.parquet.records import Ranges
 
@@ -21,7 +21,7 @@ close_file = types.ExternalFunction("close", types.int32(types.int32))
 READ_ONLY = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 
 # These are compiled here, so that `footer.py` can run as Python without importing numba.
-register_jitable(_nrt=False)(footer_varint)
+register_jitable(_nrt=False)(read_footer_varint)
 walk_footer = kernel(python_walk_footer)
 
 

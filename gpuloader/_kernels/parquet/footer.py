@@ -91,7 +91,7 @@ _STRUCT = 12
 _LONG_LIST = 15  # in place of a size
 
 
-def footer_varint(data: Int8s, offset: int) -> tuple[int, int]:
+def read_footer_varint(data: Int8s, offset: int) -> tuple[int, int]:
     """Return a varint's low 63 bits and the offset after it, which is past the end if it is cut."""
     number = 0
     for shift in range(0, 70, 7):
@@ -147,7 +147,7 @@ def walk_footer(
             offset += 1
             field_ids[depth] += id_delta
             if value_type and not id_delta:
-                zigzag, offset = footer_varint(data, offset)
+                zigzag, offset = read_footer_varint(data, offset)
                 field_ids[depth] = (zigzag >> 1) & 0xFFFF
             path = (path << _FIELD_ID_BITS) | min(max(field_ids[depth], 1), _MAX_FIELD_ID)
             is_at_end = not value_type
@@ -194,16 +194,16 @@ def walk_footer(
             num_items = (data[offset] >> 4) & 0x0F
             offset += 1
             if num_items == _LONG_LIST:
-                num_items, offset = footer_varint(data, offset)
+                num_items, offset = read_footer_varint(data, offset)
             field_ids[depth] = num_items
         elif value_type == _BINARY:
-            number, start = footer_varint(data, offset)  # only its length is collected
+            number, start = read_footer_varint(data, offset)  # only its length is collected
             offset = start + min(number, len(data))
             if path == _CREATED_BY:
                 file[WRITER_START] = start
                 file[WRITER_STOP] = offset
         elif _I16 <= value_type <= _I64:
-            zigzag, offset = footer_varint(data, offset)
+            zigzag, offset = read_footer_varint(data, offset)
             number = (zigzag >> 1) ^ -(zigzag & 1)
         elif value_type == _BYTE:
             offset += 1

@@ -7,7 +7,7 @@ from typing import Annotated, Protocol, TypeAlias
 from gpuloader._base.arrays import Array
 from gpuloader._kernels.records import record_dtype
 
-SLACK = 128  # bytes after every buffer, so that loops can read and write in whole steps
+SLACK_BYTES = 128  # bytes after every buffer, so that loops can read and write in whole steps
 MAX_HEADER_BYTES = 1 << 16  # of a page that a page table can list
 
 # `CompressionCodec` in `parquet.thrift`.

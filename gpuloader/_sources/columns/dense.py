@@ -16,7 +16,7 @@ from gpuloader._sources import BaseSource, FilteredSource
 from gpuloader._sources.columns.hugging_face import array_shape_in
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.columns.spark import DENSE, SPARSE, VECTOR_FIELDS
-from gpuloader._table import Array, Field, Path, unnested
+from gpuloader._table import Array, Field, Path, unnest
 from gpuloader._table.device_table import DeviceColumn
 from gpuloader._table.devices import using_device
 from gpuloader._table.nesting import as_single_array, descend, split_lists
@@ -42,7 +42,7 @@ def with_dense_shapes(selected: list[SelectedColumn], source: BaseSource) -> lis
     return [_with_shape(column, source) if column.stored else column for column in selected]
 
 
-def parts_of(vector: SelectedColumn) -> list[SelectedColumn]:
+def vector_leaves(vector: SelectedColumn) -> list[SelectedColumn]:
     """Return the leaves that are read for a Spark vector, in the order of `VectorLeaves`."""
     depth = vector.field.depth
     int64 = np.dtype(np.int64)
@@ -139,13 +139,13 @@ def _list_shape_in(table: pa.Table, column: SelectedColumn) -> tuple[int, ...] |
 
 def _vector_shape_in(table: pa.Table, column: SelectedColumn) -> tuple[int] | None:
     """Return the size of the first vector that is not null, or None if there is none."""
-    leaves = VectorLeaves(*parts_of(column))
+    leaves = VectorLeaves(*vector_leaves(column))
     # Only the values' offsets matter, and floats can be read with neither a cast nor a fill.
     float_field = replace(leaves.values.field, dtype=np.dtype(float))
     values = replace(leaves.values, field=float_field, fill=None)
-    _, value_offsets = unnested(values.to_column(table).column)
-    kinds, _ = unnested(leaves.type.to_column(table).column)
-    declared_sizes, _ = unnested(leaves.size.to_column(table).column)
+    _, value_offsets = unnest(values.to_column(table).column)
+    kinds, _ = unnest(leaves.type.to_column(table).column)
+    declared_sizes, _ = unnest(leaves.size.to_column(table).column)
     for size in vector_sizes(kinds, declared_sizes, value_counts=np.diff(value_offsets[-1])):
         if size >= 0:
             return (int(size),)
@@ -193,7 +193,7 @@ def _read_in_pieces(
     column: SelectedColumn, source: BaseSource, partition: int
 ) -> Iterator[pa.Table]:
     """Return one partition of the column, in pieces of about `_PIECE_VALUES` values."""
-    leaf = VectorLeaves(*parts_of(column)).values if column.is_vector else column
+    leaf = VectorLeaves(*vector_leaves(column)).values if column.is_vector else column
     value_counts = np.asarray(source.sizes(leaf.path, leaf.stored or leaf.field).values)
     rows = source.partition_rows[partition]
     values = max(int(value_counts[partition]), rows)

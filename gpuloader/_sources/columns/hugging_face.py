@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from gpuloader._table import Path
-from gpuloader._table.dataframes import is_a
+from gpuloader._table.dataframes import is_instance_of
 from gpuloader._table.leaves import LISTS
 
 # The names of the classes of each label column, in the order of their labels.
@@ -33,10 +33,12 @@ def class_names_in(schema: pa.Schema) -> ClassNames:
 
 def class_names_of(data: Any) -> ClassNames:
     """Return the class names of an object in memory, whose source will lack its metadata."""
-    if is_a(data, "datasets", "Dataset") or is_a(data, "datasets", "IterableDataset"):
+    if is_instance_of(data, "datasets", "Dataset") or is_instance_of(
+        data, "datasets", "IterableDataset"
+    ):
         return dict(_walk_class_labels(data.features.to_dict(), ())) if data.features else {}
     is_arrow = isinstance(data, pa.Table | pa.RecordBatch | pa.RecordBatchReader)
-    if is_arrow or is_a(data, "pyarrow.dataset", "Dataset"):
+    if is_arrow or is_instance_of(data, "pyarrow.dataset", "Dataset"):
         return class_names_in(data.schema)
     return {}
 

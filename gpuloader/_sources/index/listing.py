@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._sources.bad_files import BadFile, listed, warn_of_skipped
+from gpuloader._sources.bad_files import BadFile, format_bad_files, warn_of_skipped
 from gpuloader._sources.filtered import KeptRows
 from gpuloader._sources.index.archive import IndexReader, IndexWriter
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import FoundFiles, Places
+from gpuloader._sources.storage.paths import FoundFile, SourcePaths
 from gpuloader._sources.storage.stores import Entry, Store
 from gpuloader._table import Array
 
@@ -49,7 +49,7 @@ class _VersionPlaceholder:
 
 
 def save_files(
-    writer: IndexWriter, places: Places, files: Sequence[File], more_columns: Mapping[str, Any]
+    writer: IndexWriter, places: SourcePaths, files: Sequence[File], more_columns: Mapping[str, Any]
 ) -> None:
     """Store the files' paths, versions and Hive keys, and `more_columns` with a row for each file.
 
@@ -85,7 +85,7 @@ def save_files(
 
 
 def load_files(
-    reader: IndexReader, places: Places, file_class: type[AnyFile]
+    reader: IndexReader, places: SourcePaths, file_class: type[AnyFile]
 ) -> tuple[list[AnyFile], pa.Table]:
     """Return the indexed files, and the table that has a row for each. No file is touched."""
     table = reader.read_table("files.arrow")
@@ -103,7 +103,7 @@ def load_files(
         store, path = places.stores_and_paths[source]
         if stored_path is not None:
             path = origins[source] + os.fsdecode(stored_path)
-        found = FoundFiles(store, Entry(path, False, version), root="", was_named=False)
+        found = FoundFile(store, Entry(path, False, version), root="", was_named=False)
         file = file_class(found, keys)
         file.index = reader.name
         files.append(file)
@@ -157,7 +157,8 @@ def report_bad_files(reader: IndexReader, skips_bad_files: bool) -> None:
     if bad_files and not skips_bad_files:
         raise DataError(
             f"the index {reader.name} lacks files that could not be opened when it was built; "
-            "pass skip_bad_files=True, or mend them and delete the index:" + listed(bad_files)
+            "pass skip_bad_files=True, or mend them and delete the index:"
+            + format_bad_files(bad_files)
         )
     warn_of_skipped(bad_files, f" when the index {reader.name} was built")
 

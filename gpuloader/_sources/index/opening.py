@@ -13,21 +13,29 @@ from typing import Any, BinaryIO
 from gpuloader._base.progress import RunJobs
 from gpuloader._sources.base import BaseSource, Format
 from gpuloader._sources.dispatch import file_formats, find_data, format_of, is_image_folder
+from gpuloader._sources.file_source import FileSource
 from gpuloader._sources.filtered import KeptRows
 from gpuloader._sources.index import parquet, scans
 from gpuloader._sources.index.archive import IndexReader, IndexWriter
 from gpuloader._sources.index.listing import report_bad_files
-from gpuloader._sources.index.request import Request
-from gpuloader._sources.indexed import FileSource
+from gpuloader._sources.index.request import IndexRequest
 from gpuloader._sources.parquet.footers import PARQUET_NAME
 from gpuloader._sources.splits import warn_of_splits
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import FoundFiles, Places, find_files, places_of, would_find
+from gpuloader._sources.storage.paths import (
+    FoundFile,
+    SourcePaths,
+    find_files,
+    resolve_paths,
+    would_find,
+)
 from gpuloader._sources.storage.stores import Entry, Store
-from gpuloader._sources.storage.writing import locked, whole_or_nothing
+from gpuloader._sources.storage.writing import atomic_write, file_lock
 
 
-def indexable(data: Any, options: Mapping[str, Any]) -> tuple[Places, FileSource | None]:
+def places_and_format(
+    data: Any, options: Mapping[str, Any]
+) -> tuple[SourcePaths, FileSource | None]:
     """Return the paths in what a user passed, or raise an error if it cannot have an index.
 
     For a class of `gpuloader.formats`, the second result is its source.
@@ -36,12 +44,12 @@ def indexable(data: Any, options: Mapping[str, Any]) -> tuple[Places, FileSource
         return data._places, data._source
     paths = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in paths):
-        return places_of(data, options), None
+        return resolve_paths(data, options), None
     raise _not_indexable_error(f"a {type(data).__name__}")
 
 
 def open_index(
-    index: Any, request: Request, run_jobs: RunJobs | None = None
+    index: Any, request: IndexRequest, run_jobs: RunJobs | None = None
 ) -> tuple[BaseSource, KeptRows | None]:
     """Return the source, not yet filtered, and the rows that the request's filter keeps of it.
 
@@ -77,7 +85,7 @@ def _garbage_collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _locate_index(index: Any, data_places: Places) -> tuple[Store, str]:
+def _locate_index(index: Any, data_places: SourcePaths) -> tuple[Store, str]:
     """Return the store that holds the index, and its path there."""
     if not isinstance(index, str | os.PathLike):
         raise TypeError(f"index must be the path of a file, not {index!r}")
@@ -86,7 +94,7 @@ def _locate_index(index: Any, data_places: Places) -> tuple[Store, str]:
     protocol, _, after_protocol = os.fspath(index).partition("://")
     if after_protocol and any(name.startswith(f"{protocol}://") for name in data_places.names):
         options = data_places.options
-    return places_of(index, options).stores_and_paths[0]
+    return resolve_paths(index, options).stores_and_paths[0]
 
 
 @contextmanager
@@ -104,14 +112,14 @@ def _open_index_file(store: Store, path: str) -> Iterator[BinaryIO]:
     if entry.is_folder:
         raise IsADirectoryError(f"index: {name} is a folder; pass the path of a file")
     if store.is_remote:
-        remote = File(FoundFiles(store, entry, root="", was_named=True), keys={})
+        remote = File(FoundFile(store, entry, root="", was_named=True), keys={})
         yield io.BytesIO(remote.read(0, remote.size))
     else:
         with open(path, "rb") as file:
             yield file
 
 
-def _build_once(path: Path, request: Request, run_jobs: RunJobs | None) -> None:
+def _build_once(path: Path, request: IndexRequest, run_jobs: RunJobs | None) -> None:
     """Build the index and write it to `path`, unless another process does so first.
 
     Builders take turns with a lock, to spare the store. Without locks, the first to finish wins.
@@ -126,16 +134,16 @@ def _build_once(path: Path, request: Request, run_jobs: RunJobs | None) -> None:
         )
     with ExitStack() as stack:
         with suppress(OSError, ImportError):  # this file system or platform has no locks
-            stack.enter_context(locked(lock_path, wait=True))
+            stack.enter_context(file_lock(lock_path, wait=True))
         stack.callback(lock_path.unlink, missing_ok=True)
         if not os.path.lexists(path):
             _require_not_mistakable_for_data(path, request.places)
             writer = _build_in_memory(request, run_jobs)
-            with whole_or_nothing(path, replaces=False) as file:
+            with atomic_write(path, replaces=False) as file:
                 writer.write(file)
 
 
-def _build_in_memory(request: Request, run_jobs: RunJobs | None) -> IndexWriter:
+def _build_in_memory(request: IndexRequest, run_jobs: RunJobs | None) -> IndexWriter:
     """Find the files, and index them as their format requires."""
     writer = IndexWriter()
     writer.manifest |= request.to_json()
@@ -150,17 +158,17 @@ def _build_in_memory(request: Request, run_jobs: RunJobs | None) -> IndexWriter:
             return writer
         source = source_class(searches)
     elif not source.files:  # a format class that is given an index does not search for files
-        source = source.over_searches(find_files(request.places))
+        source = source.for_searches(find_files(request.places))
     scans.build(writer, request, source, run_jobs)
     return writer
 
 
-def _require_not_mistakable_for_data(path: Path, data_places: Places) -> None:
+def _require_not_mistakable_for_data(path: Path, data_places: SourcePaths) -> None:
     """Raise an error if a search for the data would take an index at `path` for a data file.
 
     Searches know an index by its first bytes and pass over it, unless it has a data file's suffix.
     """
-    found = FoundFiles(Store(), Entry(str(path), False), root="", was_named=False)
+    found = FoundFile(Store(), Entry(str(path), False), root="", was_named=False)
     has_data_suffix = PARQUET_NAME.search(path.name) or any(
         source_class.claims(found) for source_class in file_formats()
     )

@@ -11,6 +11,7 @@ import pyarrow as pa
 from gpuloader._base.errors import error_context
 from gpuloader._base.progress import RunJobs
 from gpuloader._sources.base import ColumnMetadata
+from gpuloader._sources.file_source import IsWanted
 from gpuloader._sources.filtered import FilteredSource, KeptRows
 from gpuloader._sources.index.archive import IndexReader, IndexWriter
 from gpuloader._sources.index.listing import (
@@ -21,12 +22,11 @@ from gpuloader._sources.index.listing import (
     save_kept_rows,
 )
 from gpuloader._sources.index.request import (
-    Request,
+    IndexRequest,
     require_columns,
     require_filter_types,
     unindexed_columns,
 )
-from gpuloader._sources.indexed import IsWanted
 from gpuloader._sources.parquet.footers import (
     FileSchema,
     ParquetFile,
@@ -45,15 +45,15 @@ from gpuloader._sources.parquet.source import (
     group_by_layout,
     share_chunk_table,
 )
-from gpuloader._sources.parquet.thrift import Chunks
-from gpuloader._sources.storage.paths import FoundFiles
+from gpuloader._sources.parquet.thrift import ChunkMetadata
+from gpuloader._sources.storage.paths import FoundFile
 from gpuloader._table import Array
 
 
 def build(
     writer: IndexWriter,
-    request: Request,
-    searches: list[list[FoundFiles]],
+    request: IndexRequest,
+    searches: list[list[FoundFile]],
     run_jobs: RunJobs | None,
 ) -> None:
     """Read the files' footers, count the rows that any filter keeps, and add both to the index."""
@@ -76,7 +76,7 @@ def build(
     int96_units = _filter_int96_units(request, layouts)
     if request.row_filter:
         microsecond_columns = {name for name, unit in int96_units.items() if unit == "us"}
-        source.narrow([], microsecond_columns)
+        source.set_read_hints([], microsecond_columns)
         save_kept_rows(writer, FilteredSource(source, request.row_filter).kept(run_jobs))
 
     _save_file_table(writer, request, opened, layouts)
@@ -102,7 +102,10 @@ def build(
 
 
 def _save_file_table(
-    writer: IndexWriter, request: Request, opened: OpenedParquetFiles, layouts: list[FileSchema]
+    writer: IndexWriter,
+    request: IndexRequest,
+    opened: OpenedParquetFiles,
+    layouts: list[FileSchema],
 ) -> None:
     files = opened.files
     layout_numbers = {layout: number for number, layout in enumerate(layouts)}
@@ -123,7 +126,7 @@ def _save_layouts(writer: IndexWriter, files: list[ParquetFile], groups: list[La
         writer.add_grid(f"layouts/{number}.arrow", group.chunks._asdict())
 
 
-def load(reader: IndexReader, request: Request) -> tuple[ParquetSource, KeptRows | None]:
+def load(reader: IndexReader, request: IndexRequest) -> tuple[ParquetSource, KeptRows | None]:
     """Return the source that an index describes, and the rows that its filter keeps."""
     with reader.reporting_damage():
         manifest = reader.manifest
@@ -185,7 +188,7 @@ def _load_layout_groups(
         table = _load_chunk_table(reader, number, layout, len(stored))
         if len(used) < len(stored):
             table = table.compress(is_partition_used[stored], axis=1)
-        chunks = Chunks(*table)
+        chunks = ChunkMetadata(*table)
         file_sizes = file_size_of_partition[used]
         if not are_row_groups_valid(layout, chunks, partition_rows[used], file_sizes).all():
             raise ValueError("its row groups do not fit their files")
@@ -224,10 +227,10 @@ def _load_chunk_table(
     indexed_leaves = reader.manifest["layouts"][number]["leaves"]
     position_in_grid = {leaf: position for position, leaf in enumerate(indexed_leaves)}
     wanted = [position_in_grid[leaf] for leaf in layout.indices.tolist()]
-    return reader.read_grid(f"layouts/{number}.arrow", Chunks._fields, partitions, wanted)
+    return reader.read_grid(f"layouts/{number}.arrow", ChunkMetadata._fields, partitions, wanted)
 
 
-def _filter_int96_units(request: Request, layouts: Iterable[FileSchema]) -> dict[str, str]:
+def _filter_int96_units(request: IndexRequest, layouts: Iterable[FileSchema]) -> dict[str, str]:
     """Return the unit in which the filter reads each of its INT96 columns.
 
     Of all Parquet's types, only INT96 reaches a filter in a unit that a cast decides.

@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 
 from gpuloader._base.errors import DataError
 from gpuloader._sources.bad_files import BadFile
+from gpuloader._sources.file_source import FileSource, IsWanted, ScanResult
 from gpuloader._sources.index.archive import IndexReader
-from gpuloader._sources.indexed import FileSource, IsWanted, Scanned
 from gpuloader._sources.parquet.opening import OpenedParquetFiles
 from gpuloader._sources.row_filter import RowFilter
-from gpuloader._sources.storage.paths import Places
+from gpuloader._sources.storage.paths import SourcePaths
 from gpuloader._table import Item
 
-ReadResult = TypeVar("ReadResult", OpenedParquetFiles, Scanned)
+ReadResult = TypeVar("ReadResult", OpenedParquetFiles, ScanResult)
 
 
 @dataclass(frozen=True)
-class Request:
+class IndexRequest:
     """The arguments of a dataset that decide how its index is built, and which index suits it.
 
     Attributes:
@@ -35,7 +35,7 @@ class Request:
         tries_all_columns: Whether to try to index the columns that this dataset leaves out too.
     """
 
-    places: Places
+    places: SourcePaths
     format_source: FileSource | None
     may_need: IsWanted
     casts: Mapping[str, Item]

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuloader._base.progress import RunJobs
 from gpuloader._sources.dispatch import file_formats
+from gpuloader._sources.file_source import FileSource, IsWanted, ScanResult
 from gpuloader._sources.filtered import FilteredSource, KeptRows
 from gpuloader._sources.index.archive import IndexReader, IndexWriter
 from gpuloader._sources.index.listing import (
@@ -19,34 +20,33 @@ from gpuloader._sources.index.listing import (
     save_kept_rows,
 )
 from gpuloader._sources.index.request import (
-    Request,
+    IndexRequest,
     require_columns,
     require_filter_types,
     unindexed_columns,
 )
-from gpuloader._sources.indexed import FileSource, IsWanted, Scanned
-from gpuloader._sources.scan import Partition, Scan, Stretch, Totals
+from gpuloader._sources.scan import LeafTotals, Partition, Scan, Stretch
 from gpuloader._sources.storage.file import File
 from gpuloader._table import Path
 
-# The stored names of the fields of `Stretch` and of `Totals`, in their order.
+# The stored names of the fields of `Stretch` and of `LeafTotals`, in their order.
 _STRETCH_COLUMNS = ("start", "stop", "rows", "checksum")
 _TOTALS_COLUMNS = ("values", "text_bytes", "has_nulls", "rows_present")
 
 
 def build(
-    writer: IndexWriter, request: Request, source: FileSource, run_jobs: RunJobs | None
+    writer: IndexWriter, request: IndexRequest, source: FileSource, run_jobs: RunJobs | None
 ) -> None:
     """Scan the files, count the rows that any filter keeps, and add both to the index."""
 
-    def read(is_wanted: IsWanted) -> Scanned:
-        return source.scanned(is_wanted, request.skips_bad_files, run_jobs)
+    def read(is_wanted: IsWanted) -> ScanResult:
+        return source.scan_files(is_wanted, request.skips_bad_files, run_jobs)
 
     result, is_indexed = request.read_columns_to_index(read)
     readable = result.source  # without the bad files
-    scan = readable.with_checks_done(result.scan)
+    scan = readable.with_extra_checks(result.scan)
     # This raises if the dataset cannot load the files, so that they leave no index behind.
-    typed = readable.to_column(scan, request.is_wanted, request.casts)
+    typed = readable.with_scan(scan, request.is_wanted, request.casts)
     if request.row_filter:
         save_kept_rows(writer, FilteredSource(typed, request.row_filter).kept(run_jobs))
 
@@ -58,7 +58,7 @@ def build(
         "format": readable.suffixes[0],
         "options": readable.options(),
         "left_out": unindexed_columns(typed.names, is_indexed),
-        "filter_types": typed.parsed_as(request.is_filtered_on),
+        "filter_types": typed.parsed_types(request.is_filtered_on),
         "outer_keys": sorted(readable.outer),
         "layouts": scan.layouts,
         "leaves": list(scan.totals),
@@ -84,7 +84,7 @@ def _save_totals(writer: IndexWriter, scan: Scan) -> None:
     writer.add_grid("totals.arrow", dict(zip(_TOTALS_COLUMNS, by_field, strict=True)))
 
 
-def load(reader: IndexReader, request: Request) -> tuple[FileSource, KeptRows | None]:
+def load(reader: IndexReader, request: IndexRequest) -> tuple[FileSource, KeptRows | None]:
     """Return the source that an index describes, and the rows that its filter keeps."""
     with reader.reporting_damage():
         manifest = reader.manifest
@@ -101,8 +101,8 @@ def load(reader: IndexReader, request: Request) -> tuple[FileSource, KeptRows | 
             manifest["types"],
         )
         kept = load_kept_rows(reader, np.arange(len(partitions)))
-    source = source.to_column(scan, request.is_wanted, request.casts)
-    require_filter_types(reader, source.parsed_as(request.is_filtered_on))
+    source = source.with_scan(scan, request.is_wanted, request.casts)
+    require_filter_types(reader, source.parsed_types(request.is_filtered_on))
     return source, kept
 
 
@@ -125,7 +125,9 @@ def _load_partitions(reader: IndexReader) -> list[Partition]:
     return partitions
 
 
-def _load_totals(reader: IndexReader, partitions: int, is_wanted: IsWanted) -> dict[Path, Totals]:
+def _load_totals(
+    reader: IndexReader, partitions: int, is_wanted: IsWanted
+) -> dict[Path, LeafTotals]:
     """Read the totals of the wanted leaves. The index may have more leaves."""
     position_in_grid = {
         tuple(path): position
@@ -134,4 +136,4 @@ def _load_totals(reader: IndexReader, partitions: int, is_wanted: IsWanted) -> d
     }
     positions = list(position_in_grid.values())
     grid = reader.read_grid("totals.arrow", _TOTALS_COLUMNS, partitions, positions)
-    return {path: Totals(*grid[:, :, slot]) for slot, path in enumerate(position_in_grid)}
+    return {path: LeafTotals(*grid[:, :, slot]) for slot, path in enumerate(position_in_grid)}

@@ -17,10 +17,10 @@ from gpuloader._base.progress import map_with_progress
 from gpuloader._sources.lake.mapping import ColumnMapping, field_id
 from gpuloader._sources.lake.options import to_fsspec_options, to_library_options
 from gpuloader._sources.lake.snapshot import DataFile, Snapshot
-from gpuloader._sources.storage.paths import natural_order, places_of, url_or_absolute
+from gpuloader._sources.storage.paths import natural_order, resolve_paths, url_or_absolute
 from gpuloader._sources.storage.stores import public_url
 from gpuloader._table import Array
-from gpuloader._table.dataframes import is_a
+from gpuloader._table.dataframes import is_instance_of
 
 if TYPE_CHECKING:
     from pyiceberg.io import FileIO
@@ -68,7 +68,7 @@ def iceberg_snapshot(table: Any, snapshot_id: int | None, options: Mapping[str, 
     `table` is a `Table`, a metadata file, or a folder whose version hint names one. `options` are
     fsspec's storage options.
     """
-    if is_a(table, "pyiceberg.table", "Table"):
+    if is_instance_of(table, "pyiceberg.table", "Table"):
         url = table.location()
         library_options = {}
         options = options or to_fsspec_options("pyiceberg", url, table.io.properties)
@@ -104,7 +104,7 @@ def _find_metadata_file(url: str, options: Mapping[str, Any]) -> str:
     if url.endswith(".metadata.json"):
         return url
     folder_url = f"{url.rstrip('/')}/metadata"
-    store, folder = places_of(folder_url, options).stores_and_paths[0]
+    store, folder = resolve_paths(folder_url, options).stores_and_paths[0]
     hint_file = store.find(f"{folder}/version-hint.text")
     if hint_file and hint_file.version:
         size = hint_file.version["size"]

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._sources.parquet.renames import Renames, members_of
+from gpuloader._sources.parquet.renames import Renames, child_fields
 
 # This hides a field that the table no longer has. No table has a column whose name begins so.
 _DROPPED_PREFIX = "\0dropped "
@@ -45,8 +45,8 @@ class ColumnMapping(ABC):
         return renames
 
     def _renames_inside(self, file_type: pa.DataType, table_type: pa.DataType) -> Renames:
-        file_children = members_of(file_type)
-        table_children = members_of(table_type)
+        file_children = child_fields(file_type)
+        table_children = child_fields(table_type)
         if pa.types.is_struct(file_type) and pa.types.is_struct(table_type):
             renames = self.renames(file_children, table_children)
             for child in filter(self.has_default, table_children):

@@ -18,11 +18,11 @@ from gpuloader._sources.lake.iceberg import iceberg_snapshot
 from gpuloader._sources.lake.snapshot import DataFile, Snapshot
 from gpuloader._sources.lake.source import LakeSource
 from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
-from gpuloader._sources.parquet.opening import Opener
+from gpuloader._sources.parquet.opening import ParquetOpener
 from gpuloader._sources.python.table import TableSource
 from gpuloader._sources.row_filter import RowFilter
 from gpuloader._sources.storage.hive import HiveKeys
-from gpuloader._sources.storage.paths import FoundFiles, places_of
+from gpuloader._sources.storage.paths import FoundFile, resolve_paths
 from gpuloader._sources.storage.stores import open_stores
 from gpuloader._sources.storage.table_folders import (
     DELTA,
@@ -30,18 +30,18 @@ from gpuloader._sources.storage.table_folders import (
     ICEBERG_METADATA,
     TableFolderError,
 )
-from gpuloader._table.dataframes import is_a
+from gpuloader._table.dataframes import is_instance_of
 from gpuloader._table.leaves import item_of, leaves_in
 
 
-def snapshot_of(data: Any, options: Mapping[str, Any]) -> Snapshot | None:
+def as_snapshot(data: Any, options: Mapping[str, Any]) -> Snapshot | None:
     """Return the snapshot of `data`, or None unless its type or name shows it to be a table."""
     if isinstance(data, Format) and isinstance(data._source, Snapshot):
         return data._source
-    if is_a(data, "deltalake", "DeltaTable"):
+    if is_instance_of(data, "deltalake", "DeltaTable"):
         return delta_snapshot(data, None, options)
     is_metadata = isinstance(data, str | os.PathLike) and ICEBERG_METADATA.search(os.fspath(data))
-    if is_metadata or is_a(data, "pyiceberg.table", "Table"):
+    if is_metadata or is_instance_of(data, "pyiceberg.table", "Table"):
         return iceberg_snapshot(data, None, options)
     return None
 
@@ -53,7 +53,7 @@ def snapshot_in_folder(
 
     Return None if `paths` names anything but that folder, or the table is in another format.
     """
-    stores_and_paths = places_of(paths, options).stores_and_paths
+    stores_and_paths = resolve_paths(paths, options).stores_and_paths
     _, first_path = stores_and_paths[0]
     if len(stores_and_paths) > 1 or first_path.rstrip("/") != error.root:
         return None
@@ -103,14 +103,14 @@ def open_snapshot(
     return LakeSource(snapshot, {file: listed[index] for index, file in opened.items() if file})
 
 
-class _TableOpener(Opener):
+class _TableOpener(ParquetOpener):
     """Opens a table's Parquet files, and gives their columns the table's names."""
 
     def __init__(
         self,
         snapshot: Snapshot,
         listed: list[DataFile],
-        found: list[FoundFiles],
+        found: list[FoundFile],
         is_wanted: Callable[[str], bool],
         row_filter: RowFilter | None,
         skips_bad_files: bool,
@@ -128,7 +128,7 @@ class _TableOpener(Opener):
         renames = self._snapshot.mapping.renames(schema, self._snapshot.schema)
         return FileSchema(schema, footer, self._is_wanted, renames)
 
-    def _judge(self, file: ParquetFile, tail: bytes) -> None:
+    def _prune_row_groups(self, file: ParquetFile, tail: bytes) -> None:
         """Prune row groups by their statistics, if the filter's columns have the table's types.
 
         Statistics are in a file's own types, which compare unlike those they were widened to.
@@ -137,19 +137,19 @@ class _TableOpener(Opener):
         table_types = {leaf.path: item_of(leaf.type) for leaf in leaves_in(self._snapshot.schema)}
         compared = [field for field in file.layout.schema if self._filter.may_need(field.name)]
         if all(item_of(leaf.type) == table_types.get(leaf.path) for leaf in leaves_in(compared)):
-            super()._judge(file, tail)
+            super()._prune_row_groups(file, tail)
 
 
 def _find_files(
     snapshot: Snapshot, listed: list[DataFile]
-) -> tuple[dict[int, FoundFiles], list[str]]:
+) -> tuple[dict[int, FoundFile], list[str]]:
     """Return the files that exist, by their index in `listed`, and the names of the others."""
     stores_and_paths = open_stores([file.url for file in listed], snapshot.storage_options)
 
-    def find(index: int) -> FoundFiles | None:
+    def find(index: int) -> FoundFile | None:
         store, path = stores_and_paths[index]
         try:
-            return FoundFiles(store, store.stat(path), os.path.dirname(path), was_named=True)
+            return FoundFile(store, store.stat(path), os.path.dirname(path), was_named=True)
         except FileNotFoundError:
             return None
 

@@ -37,16 +37,16 @@ class LakeSource(ParquetSource):
     def describe(self, partition: int | None = None) -> str:
         return self._name if partition is None else super().describe(partition)
 
-    def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+    def set_read_hints(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
         # A filter's columns must come in the table's unit too, since far dates fit no other.
         declared = [field.name for field in self.schema if getattr(field.type, "unit", "") == "us"]
-        super().narrow(leaves, {*microseconds, *declared})
+        super().set_read_hints(leaves, {*microseconds, *declared})
 
     def state_fingerprint(self) -> Iterable[bytes]:
         """Yield what identifies the rows. The version is left out, as many commits change none."""
         yield from super().state_fingerprint()
         # Two columns can swap names with no change to any file.
-        for group in self.stacks:
+        for group in self.layout_groups:
             layout = group.layout
             column_indices = {
                 leaf.path: int(layout.indices[slot])

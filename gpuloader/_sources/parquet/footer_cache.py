@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from gpuloader._base.waiting import holding
+from gpuloader._base.waiting import hold_lock
 
 MAX_BYTES = 128 << 20  # of raw and parsed footers together, for all datasets
 _PARSED_CHUNK_BYTES = 1 << 10  # what Arrow takes for each column of each row group
@@ -80,7 +80,7 @@ class FooterCache:
         key = digest + library.encode()
         with self._lock:
             parse_lock = self._parse_locks.setdefault(key, threading.Lock())
-        with holding(parse_lock):  # threads that begin a file together parse its footer once
+        with hold_lock(parse_lock):  # threads that begin a file together parse its footer once
             with self._lock:
                 footer = self._parsed.get(key)
                 tail = self._raw.get(digest)

@@ -20,7 +20,12 @@ from gpuloader._sources.bad_files import DamagedError
 from gpuloader._sources.columns.hugging_face import class_names_in
 from gpuloader._sources.parquet.footer_cache import FOOTER_CACHE, estimate_parsed_bytes
 from gpuloader._sources.parquet.renames import Renames
-from gpuloader._sources.parquet.thrift import TRAILER_BYTES, Chunks, Footer, build_chunk_table
+from gpuloader._sources.parquet.thrift import (
+    TRAILER_BYTES,
+    ChunkMetadata,
+    Footer,
+    build_chunk_table,
+)
 from gpuloader._sources.storage.file import File
 from gpuloader._table import Array, Leaf, Path
 from gpuloader._table.dataframes import require_unique
@@ -58,7 +63,7 @@ class FileSchema:
     Attributes:
         schema: The Arrow schema, with the unwanted columns too.
         leaves: For each wanted column, its leaves by slot.
-        slots: The slot of each wanted leaf, which is also its place in `Chunks`.
+        slots: The slot of each wanted leaf, which is also its place in `ChunkMetadata`.
         indices: For each slot, the leaf's index among all the file's leaf columns.
         physical: For each slot, how the leaf is stored.
         is_flat: For each slot, whether the leaf is outside any list.
@@ -136,8 +141,8 @@ class ParquetFile(File):
     pruning_results: Sequence[bool | None] = ()
 
     @cached_property
-    def chunks(self) -> Chunks:
-        return Chunks(*self.chunk_table)
+    def chunks(self) -> ChunkMetadata:
+        return ChunkMetadata(*self.chunk_table)
 
     def read_tail(self) -> bytes | None:
         """Read the footer and the eight bytes after it. Return None if the file has no footer."""
@@ -237,7 +242,7 @@ def parse_with_arrow(tail: bytes) -> pq.ParquetReader:
 
 
 def are_row_groups_valid(
-    layout: FileSchema, chunks: Chunks, rows: Array, file_sizes: Array
+    layout: FileSchema, chunks: ChunkMetadata, rows: Array, file_sizes: Array
 ) -> Array:
     """Return, for each row group, whether its chunks have its rows and lie within its file."""
     rows_by_chunk = rows[:, None]
@@ -262,7 +267,7 @@ def set_row_groups(files: Sequence[ParquetFile], footers: Sequence[Footer]) -> l
     row_group_counts = [len(footer.rows) for footer in footers]
     rows = np.concatenate([footer.rows for footer in footers])
     file_sizes = np.repeat([file.size for file in files], row_group_counts)
-    is_valid = are_row_groups_valid(layout, Chunks(*table), rows, file_sizes).tolist()
+    is_valid = are_row_groups_valid(layout, ChunkMetadata(*table), rows, file_sizes).tolist()
     has_flat_leaf = layout.is_flat.any()
 
     inconsistent = []

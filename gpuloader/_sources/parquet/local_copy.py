@@ -14,7 +14,7 @@ from functools import partial
 import pyarrow.parquet as pq
 
 from gpuloader._base.stats import timing
-from gpuloader._base.waiting import holding
+from gpuloader._base.waiting import hold_lock
 from gpuloader._base.workers import Background
 from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.ranges import ByteRange, request_ranges
@@ -72,7 +72,7 @@ class LocalCopy(ParquetFile):
 
     def _download(self, byte_range: ByteRange) -> None:
         """Download a range, or wait for the thread that is doing so."""
-        with timing("read"), holding(self._locks[byte_range]):
+        with timing("read"), hold_lock(self._locks[byte_range]):
             if self._error is not None:
                 raise self._error
             if byte_range not in self._missing:

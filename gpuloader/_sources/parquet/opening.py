@@ -13,13 +13,13 @@ from typing import NamedTuple, TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuloader._base.progress import RunJobs, on_threads, with_progress
+from gpuloader._base.progress import RunJobs, map_on_threads, with_progress
 from gpuloader._kernels import compiled_kernels
 from gpuloader._sources.bad_files import (
     BadFile,
     DamagedError,
+    bad_file_or_raise,
     require_skippable,
-    unless_inaccessible,
     warn_of_skipped,
 )
 from gpuloader._sources.base import ColumnMetadata
@@ -36,8 +36,8 @@ from gpuloader._sources.parquet.nvtabular import read_column_metadata
 from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._sources.parquet.thrift import FOOTER_WEIGHT, Footer, FooterWalker
 from gpuloader._sources.row_filter import RowFilter
-from gpuloader._sources.storage.hive import HiveKeys, keys_of, with_keys
-from gpuloader._sources.storage.paths import FoundFiles, is_data, name_of
+from gpuloader._sources.storage.hive import HiveKeys, parse_hive_keys, with_hive_keys
+from gpuloader._sources.storage.paths import FoundFile, is_data, name_of
 
 # Our own decoder needs no footer, so opening caches only the first few, in case Arrow does.
 _CACHED_FOOTER_BYTES = 8 << 20
@@ -70,7 +70,7 @@ class OpenedParquetFiles(NamedTuple):
 
 
 def open_parquet(
-    searches: list[list[FoundFiles]],
+    searches: list[list[FoundFile]],
     is_one_path: bool,
     is_wanted: Callable[[str], bool],
     row_filter: RowFilter | None,
@@ -86,7 +86,7 @@ def open_parquet(
 
 
 def read_footers(
-    searches: list[list[FoundFiles]],
+    searches: list[list[FoundFile]],
     is_wanted: Callable[[str], bool],
     row_filter: RowFilter | None,
     counts_every_row: bool,
@@ -101,13 +101,13 @@ def read_footers(
     """
     found = [file for search in searches for file in search]
     store = found[0].store
-    keys = keys_of(found)
+    keys = parse_hive_keys(found)
     if store.is_http and found[0].was_named:
         column_metadata = {}  # the URL of one file on the web implies no folder to look in
     else:
         column_metadata = read_column_metadata(store, found[0].root)
     is_wanted = including_targets(is_wanted, column_metadata)
-    opener = Opener(found, keys, is_wanted, row_filter, skips_bad_files)
+    opener = ParquetOpener(found, keys, is_wanted, row_filter, skips_bad_files)
 
     ruled_out: set[int] = set()
     if reports_ruled_out or not counts_every_row:
@@ -127,7 +127,7 @@ def read_footers(
     )
 
 
-def _require_data_in_each_search(searches: list[list[FoundFiles]], opener: Opener) -> None:
+def _require_data_in_each_search(searches: list[list[FoundFile]], opener: ParquetOpener) -> None:
     start = 0
     for search in searches:
         stop = start + len(search)
@@ -136,7 +136,7 @@ def _require_data_in_each_search(searches: list[list[FoundFiles]], opener: Opene
         start = stop
 
 
-def _no_data_error(search: list[FoundFiles]) -> FileNotFoundError:
+def _no_data_error(search: list[FoundFile]) -> FileNotFoundError:
     message = f"{search[0].store.describe(search[0].root)}: no data files found"
     if example := next(filter(is_data, search), None):
         message += (
@@ -178,12 +178,12 @@ def _has_unnamed_pandas_index(schema: pa.Schema) -> bool:
         return False
 
 
-class Opener:
+class ParquetOpener:
     """Reads the footers of files, which its methods refer to by their index in `found`."""
 
     def __init__(
         self,
-        found: list[FoundFiles],
+        found: list[FoundFile],
         keys: HiveKeys,
         is_wanted: Callable[[str], bool],
         row_filter: RowFilter | None,
@@ -218,7 +218,7 @@ class Opener:
                     for name, values in self._hive_keys.columns.items()
                     if name not in schema.names
                 }
-                ruled_out = self._filter.files_ruled_out(with_keys(schema, file.keys), keys)
+                ruled_out = self._filter.files_ruled_out(with_hive_keys(schema, file.keys), keys)
                 return ruled_out - self._files.keys()
         return set()
 
@@ -288,7 +288,7 @@ class Opener:
             is_slow = wall_seconds > 2 * cpu_seconds
             yield from results
         if tasks:
-            for results in on_threads(run_task, tasks, store.threads):
+            for results in map_on_threads(run_task, tasks, store.threads):
                 yield from results
 
     def _open_many(self, indices: list[int], total_files: int) -> list[_OpenResult]:
@@ -309,7 +309,7 @@ class Opener:
             except DamagedError as error:
                 results.append(BadFile.of(file.name, error))
             except OSError as error:
-                results.append(unless_inaccessible(found, error))
+                results.append(bad_file_or_raise(found, error))
             else:
                 footers_by_layout[file.layout][file] = footer
                 tails[file] = tail
@@ -323,7 +323,7 @@ class Opener:
         if self._filter:
             for file, tail in tails.items():
                 try:
-                    self._judge(file, tail)
+                    self._prune_row_groups(file, tail)
                 except DamagedError as error:
                     damaged[file] = BadFile.of(file.name, error)
         if damaged:
@@ -373,14 +373,14 @@ class Opener:
     def _new_layout(self, schema: pa.Schema, footer: pq.FileMetaData) -> FileSchema:
         return FileSchema(schema, footer, self._is_wanted)
 
-    def _judge(self, file: ParquetFile, tail: bytes) -> None:
+    def _prune_row_groups(self, file: ParquetFile, tail: bytes) -> None:
         """Set the file's `pruning_results`, from its Hive keys and its footer's statistics."""
         assert self._filter
         keys = {name: key for name, key in file.keys.items() if name not in file.layout.leaves}
-        schema = with_keys(file.layout.schema, keys)
+        schema = with_hive_keys(file.layout.schema, keys)
         with file.translating_errors():
             parse_with_arrow(tail)  # this fails on damage that only Arrow sees
-        file.pruning_results = self._filter.verdicts(tail, len(file.rows), schema, keys)
+        file.pruning_results = self._filter.pruning_results(tail, len(file.rows), schema, keys)
 
 
 def _split(indices: list[int], size: int) -> list[list[int]]:

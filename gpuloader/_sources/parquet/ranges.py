@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from gpuloader._base.stats import timing
-from gpuloader._base.waiting import holding
+from gpuloader._base.waiting import hold_lock
 from gpuloader._base.workers import Background
 from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._table import Array
@@ -77,7 +77,7 @@ class RangeReader:
 
     def verify(self) -> None:
         """Raise an error if the file had changed since opening when the latest bytes arrived."""
-        with holding(self._verify_lock):
+        with hold_lock(self._verify_lock):
             if not self._is_verified:
                 # Set before the check, so that bytes that arrive during it are checked again.
                 self._is_verified = True
@@ -163,7 +163,7 @@ class RangeReader:
 
     def _fetch(self, part: _RangePart) -> bytes | None:
         """Return a part's bytes, fetching them if no thread has, or None if it was dropped."""
-        with timing("read"), holding(part.lock):
+        with timing("read"), hold_lock(part.lock):
             if part.error is not None:
                 raise part.error
             if part.data is None and part.unread_bytes > 0:

@@ -40,7 +40,7 @@ class Renames(NamedTuple):
         return renamed.with_type(inner._rename_children(field.type))
 
     def _rename_children(self, arrow_type: pa.DataType) -> pa.DataType:
-        children = [self._rename_field(child) for child in members_of(arrow_type)]
+        children = [self._rename_field(child) for child in child_fields(arrow_type)]
         if pa.types.is_struct(arrow_type):
             return pa.struct(children)
         if pa.types.is_map(arrow_type):
@@ -52,7 +52,7 @@ class Renames(NamedTuple):
         return arrow_type
 
 
-def members_of(arrow_type: pa.DataType) -> list[pa.Field]:
+def child_fields(arrow_type: pa.DataType) -> list[pa.Field]:
     """Return a struct's fields, a map's key and value, or a list's item."""
     if pa.types.is_struct(arrow_type):
         return list(arrow_type)

@@ -25,7 +25,7 @@ _ALL_STREAM_BUFFERS_BYTES = 1 << 24
 _COLUMNS_PER_CALL = 256
 
 
-class RowGroup:
+class ArrowRowGroupReader:
     """Reads one row group with Arrow, once, in pieces of `piece_rows`.
 
     Args:

@@ -16,10 +16,10 @@ from gpuloader._base.workers import Background, no_background
 from gpuloader._sources.base import BaseSource, ColumnMetadata, Sizes
 from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
 from gpuloader._sources.parquet.ranges import RangeReader
-from gpuloader._sources.parquet.row_group import RowGroup
-from gpuloader._sources.parquet.thrift import Chunks
+from gpuloader._sources.parquet.row_group import ArrowRowGroupReader
+from gpuloader._sources.parquet.thrift import ChunkMetadata
 from gpuloader._sources.pieces import has_null_values
-from gpuloader._sources.storage.hive import with_keys
+from gpuloader._sources.storage.hive import with_hive_keys
 from gpuloader._table import Array, Field, Leaf, Path
 
 _NULL_SEARCH_ROWS = 1 << 12
@@ -33,7 +33,7 @@ class LayoutGroup(NamedTuple):
 
     layout: FileSchema
     partitions: Array
-    chunks: Chunks
+    chunks: ChunkMetadata
 
 
 class ParquetSource(BaseSource):
@@ -52,7 +52,7 @@ class ParquetSource(BaseSource):
         self.files = files
         self.row_groups = _list_row_groups(files)
         self.partition_rows = [file.rows[index] for file, index in self.row_groups]
-        self.stacks = group_by_layout(files) if groups is None else groups
+        self.layout_groups = group_by_layout(files) if groups is None else groups
         self._distinct_schemas = self._find_schemas()
         self.schema = next(iter(self._distinct_schemas.values()))
         self.notes = column_metadata
@@ -64,7 +64,7 @@ class ParquetSource(BaseSource):
         self._microsecond_columns: Collection[str] = ()
 
     def _find_schemas(self) -> dict[str, pa.Schema]:
-        return _find_distinct_schemas(self.files, self.stacks)
+        return _find_distinct_schemas(self.files, self.layout_groups)
 
     def schemas(self) -> Mapping[str, pa.Schema]:
         return self._distinct_schemas
@@ -87,18 +87,18 @@ class ParquetSource(BaseSource):
     def pieces(
         self, partition: int, columns: list[str], rows: int, background: Background
     ) -> Iterator[pa.Table]:
-        file, index = self.place_of(partition)
+        file, index = self.locate_row_group(partition)
         slots_by_column = self.slots_to_read(partition, columns)
         range_reader = self._range_readers.get(partition)
-        reader = RowGroup(file, index, slots_by_column, rows, background, range_reader)
+        reader = ArrowRowGroupReader(file, index, slots_by_column, rows, background, range_reader)
         return reader.read_pieces(columns, self._microsecond_columns)
 
-    def place_of(self, partition: int) -> tuple[ParquetFile, int]:
+    def locate_row_group(self, partition: int) -> tuple[ParquetFile, int]:
         """Return the file or local copy to read a partition from, and its row group's index."""
         file, index = self.row_groups[partition]
         return self._local_copies.get(partition, file), index
 
-    def narrow(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+    def set_read_hints(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
         needed = defaultdict(set)
         for path in leaves:
             needed[path[0]].add(path)
@@ -122,13 +122,13 @@ class ParquetSource(BaseSource):
         # If this file lacks a field, the others still give the lengths of the lists around it.
         return slots if len(slots) == len(needed) else list(leaves)
 
-    def sharing(self, readers: Mapping[int, RangeReader]) -> ParquetSource:
+    def with_range_readers(self, readers: Mapping[int, RangeReader]) -> ParquetSource:
         """Return a copy that takes these partitions' bytes from readers that already have them."""
         source = copy.copy(self)
         source._range_readers = readers
         return source
 
-    def with_copy(self, partition: int, file: ParquetFile) -> ParquetSource:
+    def with_local_copy(self, partition: int, file: ParquetFile) -> ParquetSource:
         """Return a copy that takes this partition's bytes from a local copy of its file."""
         source = copy.copy(self)
         source._local_copies = {partition: file}
@@ -148,7 +148,7 @@ class ParquetSource(BaseSource):
         Only a chunk with one of the `codecs` can be entered in the middle. Any other counts whole.
         """
         wasted = np.zeros(len(self.partition_rows))
-        for layout, partitions, chunks in self.stacks:
+        for layout, partitions, chunks in self.layout_groups:
             slots = [layout.slots[path] for path in paths if path in layout.slots]
             is_seekable = np.isin(chunks.codec[:, slots], list(codecs))
             sizes = np.where(is_seekable, chunks.seek_bytes[:, slots], chunks.page_bytes[:, slots])
@@ -158,17 +158,17 @@ class ParquetSource(BaseSource):
     def sizes(self, path: Path, field: Field) -> Sizes:
         values = np.array(self.partition_rows, np.int64)
         text_bytes = np.zeros(len(values), np.int64)
-        for layout, partitions, chunks in self.stacks:
+        for layout, partitions, chunks in self.layout_groups:
             slot = layout.slots.get(path)
             if slot is not None:
                 values[partitions] = chunks.values[:, slot]
                 text_bytes[partitions] = chunks.text_bytes[:, slot]
         return Sizes(values, text_bytes)
 
-    def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        return self.with_nulls_among(path, field, lambda partition: True)
+    def partitions_with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+        return self.partitions_with_nulls_among(path, field, lambda partition: True)
 
-    def with_nulls_among(
+    def partitions_with_nulls_among(
         self, path: Path, field: Field, is_wanted: Callable[[int], bool]
     ) -> Iterator[int]:
         """Yield the wanted partitions in which a leaf is known to have null values.
@@ -198,7 +198,7 @@ class ParquetSource(BaseSource):
         """Return the partitions in which a leaf has null values, going by the metadata alone."""
         name = path[0]
         has_nulls = np.zeros(len(self.row_groups), bool)
-        for layout, partitions, chunks in self.stacks:
+        for layout, partitions, chunks in self.layout_groups:
             slot = layout.slots.get(path)
             if slot is None:
                 if not field.is_list:  # a list that is absent has no values
@@ -230,7 +230,7 @@ class ParquetSource(BaseSource):
         versions = [repr(sorted(file.version.items())).encode() for file in self.files]
         return [*self.state_fingerprint(), *versions]
 
-    def verdicts(self) -> Sequence[bool | None]:
+    def pruning_results(self) -> Sequence[bool | None]:
         results: list[bool | None] = []
         for file in self.files:
             results += file.pruning_results or [None] * len(file.rows)
@@ -257,7 +257,7 @@ def group_by_layout(files: list[ParquetFile]) -> list[LayoutGroup]:
         table = np.concatenate([file.chunk_table for file in members], axis=1)
         share_chunk_table(members, table)
         partitions = np.array(partitions_by_layout[layout], np.int64)
-        groups.append(LayoutGroup(layout, partitions, Chunks(*table)))
+        groups.append(LayoutGroup(layout, partitions, ChunkMetadata(*table)))
     return groups
 
 
@@ -297,7 +297,7 @@ def _find_distinct_schemas(
                 f"{file.name} shares no column with {next(iter(schemas))}; load them separately"
             )
         seen_names.update(schema.names)
-        schemas[file.name] = with_keys(schema, file.keys)
+        schemas[file.name] = with_hive_keys(schema, file.keys)
     return schemas
 
 

@@ -29,7 +29,7 @@ from gpuloader._kernels.parquet.footer import (
     SOUND,
     WRITER_START,
     WRITER_STOP,
-    footer_varint,
+    read_footer_varint,
     walk_footer,
 )
 from gpuloader._table import Array
@@ -48,7 +48,7 @@ _BINARY = 8
 FlatStruct: TypeAlias = dict[int, bool | int | bytes]  # by field id
 
 
-class Chunks(NamedTuple):
+class ChunkMetadata(NamedTuple):
     """The metadata of column chunks. Each field is an array by row group and slot.
 
     What the footer does not give is 0. The fields' names are stored in indexes, as the columns of
@@ -178,10 +178,10 @@ def read_flat_struct(tail: bytes, position: int) -> FlatStruct:
             raise ValueError("the struct has an unexpected field")
         field_id += id_delta
         if field_type == _I64:
-            zigzag, position = footer_varint(data, position)
+            zigzag, position = read_footer_varint(data, position)
             fields[field_id] = (zigzag >> 1) ^ -(zigzag & 1)  # the lowest bit is the sign
         elif field_type == _BINARY:
-            length, position = footer_varint(data, position)
+            length, position = read_footer_varint(data, position)
             fields[field_id] = tail[position : position + length]
             position += length
         else:
@@ -189,7 +189,7 @@ def read_flat_struct(tail: bytes, position: int) -> FlatStruct:
 
 
 def build_chunk_table(footers: Sequence[Footer], columns: Array) -> Array:
-    """Return the `Chunks` of some leaf columns as one array, by field, row group and slot.
+    """Return the `ChunkMetadata` of some leaf columns as one array, by field, row group and slot.
 
     The row groups of all the footers follow each other.
     """
@@ -198,7 +198,7 @@ def build_chunk_table(footers: Sequence[Footer], columns: Array) -> Array:
     fields = dict(zip(CHUNK_FIELDS, np.concatenate([empty, *tables], axis=1), strict=True))
     start = _chunk_starts(fields)
     nulls = _plausible_null_counts(fields)
-    chunks = Chunks(
+    chunks = ChunkMetadata(
         codec=fields["codec"],
         start=start,
         stop=start + fields["total_compressed_size"],

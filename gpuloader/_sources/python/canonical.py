@@ -16,7 +16,7 @@ from gpuloader._sources.python.spool import PARTITION_BYTES, BytesLike
 from gpuloader._table import Array, Path, leaves_in
 from gpuloader._table.leaves import LISTS, item_of
 from gpuloader._table.nesting import as_single_array, descend, nulls_of, split_lists
-from gpuloader._table.text import bytes_of
+from gpuloader._table.text import text_buffers
 
 _ROWS_AT_ONCE = 1 << 16  # one record batch may be a whole table, which must not be copied whole
 _OFFSET_BYTES = 8
@@ -164,7 +164,7 @@ def _unnest(column: pa.Array, path: Path) -> tuple[list[_ListLevel], pa.Array]:
 
 def _text_lengths(text: pa.Array) -> Array:
     """Return the length of each string in bytes, which is 0 for a null."""
-    _, offsets = bytes_of(text.cast(pa.large_binary()))
+    _, offsets = text_buffers(text.cast(pa.large_binary()))
     lengths = np.diff(offsets)
     nulls = nulls_of(text)
     return lengths if nulls is None else np.where(nulls, 0, lengths)
@@ -183,5 +183,5 @@ def _value_buffers(values: pa.Array) -> list[BytesLike]:
         width = values.type.byte_width
         _, data = values.buffers()
         return [data.slice(values.offset * width, len(values) * width)]
-    data, offsets = bytes_of(values.cast(pa.large_binary()))
+    data, offsets = text_buffers(values.cast(pa.large_binary()))
     return [np.diff(offsets), data[offsets[0] : offsets[-1]]]

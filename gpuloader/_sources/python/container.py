@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError
 from gpuloader._sources.base import SeekableSource, Sizes
-from gpuloader._sources.pieces import measure
+from gpuloader._sources.pieces import measure_leaf
 from gpuloader._sources.python.rows import rows_to_table
 from gpuloader._table import Array, Field, Leaf, Path, leaves_in
 from gpuloader._table.device_table import with_columns
@@ -52,7 +52,7 @@ class ContainerSource(SeekableSource):
 
     def sizes(self, path: Path, field: Field) -> Sizes:
         sample = self._sample_table
-        values, text_bytes = measure(sample[path[0]], path)
+        values, text_bytes = measure_leaf(sample[path[0]], path)
         values_per_row = values / sample.num_rows
         text_bytes_per_row = text_bytes / sample.num_rows
         return Sizes(

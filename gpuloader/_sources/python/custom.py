@@ -11,7 +11,7 @@ import pyarrow as pa
 from gpuloader._base.arguments import whole_number
 from gpuloader._sources.base import BaseSource
 from gpuloader._sources.interface import Source
-from gpuloader._table.checking import require_sound_offsets
+from gpuloader._table.checking import validate_arrow_offsets
 
 
 class CustomSource(BaseSource):
@@ -55,5 +55,5 @@ def _validate_table(table: object, columns: list[str]) -> pa.Table:
     wanted = set(columns)
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name in wanted:
-            require_sound_offsets(name, column)
+            validate_arrow_offsets(name, column)
     return table

@@ -11,7 +11,7 @@ from gpuloader._base.errors import DataError
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.python.sizes import LeafSizes, measure_leaves, sizes_by_partition
 from gpuloader._table import Field, Path
-from gpuloader._table.dataframes import is_a, named_columns, to_table
+from gpuloader._table.dataframes import is_instance_of, named_columns, to_table
 from gpuloader._table.device_table import DeviceTable
 from gpuloader._table.devices import is_keeping_alive, require_cuda
 
@@ -32,7 +32,7 @@ class DaskSource(BaseSource):
     """
 
     def __init__(self, collection: Any) -> None:
-        if is_a(collection._meta, "cudf", "DataFrame"):
+        if is_instance_of(collection._meta, "cudf", "DataFrame"):
             self.device = require_cuda().cuda.runtime.getDevice()
         # Optimising may merge partitions, so these are counted, and `npartitions` is not.
         self._delayed_partitions = collection.to_delayed()

@@ -20,7 +20,7 @@ _MAX_ROW_LIMIT = 1 << 14
 _MAX_GROWTH = 8
 
 
-def tables_of(items: Iterable[Any], object_columns: Collection[str]) -> Iterator[pa.Table]:
+def items_to_tables(items: Iterable[Any], object_columns: Collection[str]) -> Iterator[pa.Table]:
     """Yield the items, each a row or a table, as tables of at most about a partition's size.
 
     `object_columns` names the columns that may hold any Python values.

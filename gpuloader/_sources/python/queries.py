@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from gpuloader._base.errors import one_line
-from gpuloader._table.dataframes import is_a
+from gpuloader._table.dataframes import is_instance_of
 
 _RECORD_BATCH_ROWS = 1 << 13
 
@@ -152,7 +152,7 @@ class _ArrowDataset(Query):
         Return None where the dataset's own options are to be used.
         """
         file_format: Any = getattr(self.data, "format", None)
-        if not is_a(file_format, "pyarrow.dataset", "ParquetFileFormat"):
+        if not is_instance_of(file_format, "pyarrow.dataset", "ParquetFileFormat"):
             return None
         options = file_format.default_fragment_scan_options
         with suppress(NotImplementedError):  # this Arrow cannot decrypt
@@ -183,20 +183,22 @@ class _ArrowStream(Query):
 
     def _open_reader(self) -> pa.RecordBatchReader:
         if self._reader is None:
-            is_scanner = is_a(self.data, "pyarrow.dataset", "Scanner")
+            is_scanner = is_instance_of(self.data, "pyarrow.dataset", "Scanner")
             self._reader = self.data.to_reader() if is_scanner else _import_stream(self.data)
         return self._reader
 
 
-def query_of(data: Any) -> Query | None:
+def as_query(data: Any) -> Query | None:
     """Return the adapter for `data`, or None if it gives no record batches. Nothing is run yet."""
-    if is_a(data, "duckdb", "DuckDBPyRelation"):
+    if is_instance_of(data, "duckdb", "DuckDBPyRelation"):
         return _DuckDBRelation(data)
-    if is_a(data, "polars", "LazyFrame"):
+    if is_instance_of(data, "polars", "LazyFrame"):
         return _PolarsLazyFrame(data)
-    if is_a(data, "pyarrow.dataset", "Dataset"):
+    if is_instance_of(data, "pyarrow.dataset", "Dataset"):
         return _ArrowDataset(data)
-    if is_a(data, "pyarrow.dataset", "Scanner") or hasattr(type(data), "__arrow_c_stream__"):
+    if is_instance_of(data, "pyarrow.dataset", "Scanner") or hasattr(
+        type(data), "__arrow_c_stream__"
+    ):
         return _ArrowStream(data)
     return None
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._table import Array, Ragged
-from gpuloader._table.checking import checked_lists
+from gpuloader._table.checking import validate_ragged_columns
 from gpuloader._table.dataframes import to_table
 
 
@@ -70,4 +70,4 @@ def _values_to_column(name: str, values: list[Any]) -> Array | Ragged | list[Any
 
 
 def _ragged_to_lists(name: str, value: Ragged) -> list[list[Any]]:
-    return checked_lists({name: value})[name].tolist()
+    return validate_ragged_columns({name: value})[name].tolist()

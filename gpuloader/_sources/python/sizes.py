@@ -8,7 +8,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from gpuloader._sources.base import Sizes
-from gpuloader._sources.pieces import measure
+from gpuloader._sources.pieces import measure_leaf
 from gpuloader._table import Path, leaves_in
 from gpuloader._table.device_table import DeviceTable
 
@@ -17,7 +17,9 @@ LeafSizes: TypeAlias = dict[Path, tuple[int, int]]
 
 
 def measure_leaves(table: pa.Table | DeviceTable) -> LeafSizes:
-    return {leaf.path: measure(table[leaf.path[0]], leaf.path) for leaf in leaves_in(table.schema)}
+    return {
+        leaf.path: measure_leaf(table[leaf.path[0]], leaf.path) for leaf in leaves_in(table.schema)
+    }
 
 
 def sizes_by_partition(partitions: Iterable[LeafSizes], path: Path) -> Sizes:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from gpuloader._base.errors import error_context
 from gpuloader._base.progress import with_progress
 from gpuloader._sources.base import BaseSource, Sizes
-from gpuloader._sources.pieces import serialised
+from gpuloader._sources.pieces import to_ipc_buffer
 from gpuloader._sources.python.sizes import LeafSizes, measure_leaves, sizes_by_partition
 from gpuloader._table import Array, Field, Path
 from gpuloader._table.device_table import with_columns
@@ -90,7 +90,7 @@ class SpooledSource(BaseSource):
         self._leaf_sizes.append(measure_leaves(table))
         self.partition_rows.append(table.num_rows)
         self._rows_written += table.num_rows
-        data = serialised(table)
+        data = to_ipc_buffer(table)
         num_bytes = self._file.write(data)
         self._file_offsets.append(self._file_offsets[-1] + num_bytes)
         return data

@@ -15,10 +15,10 @@ import pyarrow as pa
 from gpuloader._base.errors import DataError, error_context
 from gpuloader._sources.interface import Source
 from gpuloader._sources.python.canonical import canonical_buffers, canonical_partitions
-from gpuloader._sources.python.generator import tables_of
-from gpuloader._sources.python.queries import Query, query_of
+from gpuloader._sources.python.generator import items_to_tables
+from gpuloader._sources.python.queries import Query, as_query
 from gpuloader._sources.python.spool import BytesLike, SpooledSource
-from gpuloader._table.checking import require_sound_offsets
+from gpuloader._table.checking import validate_arrow_offsets
 from gpuloader._table.dataframes import is_table, require_unique
 
 T = TypeVar("T")
@@ -49,9 +49,9 @@ class QuerySource(SpooledSource):
         return canonical_buffers(table)
 
 
-def gives_batches(data: Any) -> bool:
+def is_query_or_arrow_stream(data: Any) -> bool:
     """Return whether `data` is a query or an Arrow stream, and no source of another kind too."""
-    query = query_of(data)
+    query = as_query(data)
     if query is None or isinstance(data, Source) or is_table(data):
         return False
     return query.can_be_rerun or not _is_indexed_by_row(data)
@@ -64,7 +64,7 @@ def open_stream(
     folder: Folder | None,
 ) -> tuple[SpooledSource, list[str]]:
     """Return the source for a query or an Arrow stream, and the names of all its columns."""
-    query = query_of(data)
+    query = as_query(data)
     assert query
     if isinstance(data, Iterable) and not hasattr(data, "__len__"):
         # An Arrow reader is iterable too. Stored states need it to be cut as a generator is.
@@ -97,7 +97,7 @@ def _read_as_generator(query: Query, object_columns: Collection[str]) -> Iterato
         raise _already_read_error()
     items = map(_to_pyarrow, _detect_reuse(query.data, query))
     is_empty = True
-    for table in tables_of(items, object_columns):
+    for table in items_to_tables(items, object_columns):
         is_empty = False
         yield table
     if is_empty:
@@ -141,5 +141,5 @@ def _already_read_error() -> DataError:
 
 def _validate_offsets(record_batch: pa.RecordBatch) -> pa.RecordBatch:
     for name, column in zip(record_batch.schema.names, record_batch.columns, strict=True):
-        require_sound_offsets(name, column)
+        validate_arrow_offsets(name, column)
     return record_batch

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from gpuloader._sources.base import BaseSource, Sizes, partitions_of
-from gpuloader._sources.pieces import measure, serialised, taken
+from gpuloader._sources.base import BaseSource, Sizes, equal_partitions
+from gpuloader._sources.pieces import measure_leaf, take_rows, to_ipc_buffer
 from gpuloader._table import Array, Field, Path
 from gpuloader._table.device_table import DeviceColumn, DeviceTable
 
@@ -33,7 +33,7 @@ class TableSource(BaseSource):
         self.device = table.device if isinstance(table, DeviceTable) else None
         self.device_table = table if isinstance(table, DeviceTable) else None
         self.schema = table.schema
-        self.partition_rows = partitions_of(table.num_rows, self._rows_per_partition)
+        self.partition_rows = equal_partitions(table.num_rows, self._rows_per_partition)
 
     def read(self, partition: int, columns: list[str]) -> pa.Table:
         return self._table.slice(partition * self._rows_per_partition, self._rows_per_partition)
@@ -42,8 +42,10 @@ class TableSource(BaseSource):
         column = self._table[path[0]]
         starts = range(0, self._table.num_rows, self._rows_per_partition)
         if isinstance(column, DeviceColumn):
-            return Sizes(column.values_in([*starts, len(column)]), [0] * len(starts))
-        sizes = [measure(column.slice(start, self._rows_per_partition), path) for start in starts]
+            return Sizes(column.count_values_between([*starts, len(column)]), [0] * len(starts))
+        sizes = [
+            measure_leaf(column.slice(start, self._rows_per_partition), path) for start in starts
+        ]
         return Sizes([values for values, _ in sizes], [text_bytes for _, text_bytes in sizes])
 
     def take(self, rows: Array, columns: list[str]) -> pa.Table | None:
@@ -59,17 +61,17 @@ class TableSource(BaseSource):
         sorted_rows = rows[order]
         rows_by_chunk = np.split(sorted_rows, np.searchsorted(sorted_rows, chunk_starts[1:]))
         tables = [
-            taken(pa.table(chunk), chunk_rows - start)
+            take_rows(pa.table(chunk), chunk_rows - start)
             for chunk, chunk_rows, start in zip(chunks, rows_by_chunk, chunk_starts, strict=False)
             if len(chunk_rows)
         ]
         inverse_order = np.argsort(order)
-        return taken(pa.concat_tables(tables), inverse_order)
+        return take_rows(pa.concat_tables(tables), inverse_order)
 
     def fingerprint(self) -> Iterable[pa.Buffer] | None:
         if isinstance(self._table, DeviceTable):
             return None
-        return map(serialised, self._table.to_batches(_ROWS_HASHED_AT_ONCE))
+        return map(to_ipc_buffer, self._table.to_batches(_ROWS_HASHED_AT_ONCE))
 
     def sample(self) -> Iterable[pa.Table | DeviceTable]:
         num_rows = self._table.num_rows
@@ -79,5 +81,5 @@ class TableSource(BaseSource):
     def describe(self, partition: int | None = None) -> str:
         return "the table in memory"
 
-    def repartitioned(self, rows: int) -> BaseSource:
+    def with_partition_rows(self, rows: int) -> BaseSource:
         return self if rows >= self._table.num_rows else TableSource(self._table, rows)

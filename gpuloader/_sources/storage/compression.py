@@ -27,7 +27,7 @@ _SIGNATURES = {
 _UNSUPPORTED_SIGNATURES = (b"\xfd7zXZ", b"\xff\x06\0\0sNaPpY")  # xz, and framed snappy
 
 
-def decompressed(stream: io.BufferedReader[Any], name: str) -> Any:
+def open_decompressed(stream: io.BufferedReader[Any], name: str) -> Any:
     """Return a stream of the decompressed bytes, or `stream` itself if it is not compressed."""
     head = stream.peek()[:SIGNATURE_BYTES]
     for codec, signature in _SIGNATURES.items():

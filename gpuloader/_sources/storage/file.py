@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError, RemovedError, UnreadableError
 from gpuloader._base.stats import timing
-from gpuloader._sources.storage.paths import FoundFiles
+from gpuloader._sources.storage.paths import FoundFile
 
 INDEX_MANIFEST = "gpuloader-index.json"
 _ZIP_NAME_OFFSET = 30  # where a ZIP archive has the name of its first member
@@ -30,7 +30,7 @@ class File:
     index: str | None = None
     _has_unchecked_reads = False
 
-    def __init__(self, found: FoundFiles, keys: dict[str, pa.Scalar]) -> None:
+    def __init__(self, found: FoundFile, keys: dict[str, pa.Scalar]) -> None:
         self.store = found.store
         self.path = found.entry.path
         self.keys = keys
@@ -106,13 +106,13 @@ def begins_as_index(head: bytes) -> bool:
     return head.startswith(b"PK") and first_member == INDEX_MANIFEST.encode()
 
 
-def is_index(found: FoundFiles) -> bool:
+def is_index(found: FoundFile) -> bool:
     """Read a file's first bytes, and tell whether it is an index."""
     file = File(found, {})
     return begins_as_index(file.read(0, min(file.size, INDEX_HEAD_BYTES)))
 
 
-class Stream(io.RawIOBase):
+class FileStream(io.RawIOBase):
     """A file as a seekable stream, which gives no byte of a version other than the one opened."""
 
     def __init__(self, file: File) -> None:
@@ -132,13 +132,13 @@ class Stream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         stop = min(self._position + len(buffer), self._file.size)
-        data = checked_bytes(self._file, self._position, stop) if self._position < stop else b""
+        data = read_checked(self._file, self._position, stop) if self._position < stop else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
 
-def checked_bytes(file: File, start: int, stop: int) -> bytes:
+def read_checked(file: File, start: int, stop: int) -> bytes:
     """Return a range of bytes that are sure to be of the version that was opened."""
     try:
         data = file.read(start, stop)

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from gpuloader._sources.storage.paths import FoundFiles
+from gpuloader._sources.storage.paths import FoundFile
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
@@ -32,7 +32,7 @@ class HiveKeys(NamedTuple):
         return {name: column[file] for name, column in self.columns.items()}
 
 
-def keys_of(files: Sequence[FoundFiles]) -> HiveKeys:
+def parse_hive_keys(files: Sequence[FoundFile]) -> HiveKeys:
     """Parse the Hive folders in the files' paths. A key that a file lacks is null for it."""
     keys_by_file = []
     inner_names: set[str] = set()
@@ -71,7 +71,7 @@ def _to_array(texts: list[str | None]) -> pa.Array:
     return pa.array(texts, pa.string())
 
 
-def with_keys(schema: pa.Schema, keys: Mapping[str, pa.Scalar]) -> pa.Schema:
+def with_hive_keys(schema: pa.Schema, keys: Mapping[str, pa.Scalar]) -> pa.Schema:
     """Return a file's schema plus its Hive keys. A stored column wins over a key of its name."""
     for name, value in keys.items():
         if not schema.get_all_field_indices(name):

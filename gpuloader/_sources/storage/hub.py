@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from gpuloader._base.errors import needs_extra
-from gpuloader._base.waiting import in_background, result_of
+from gpuloader._base.waiting import result_of, start_request
 from gpuloader._sources.storage.network import TIMEOUT_SECONDS, Fetched, size_in_reply
 
 _REPOSITORY = re.compile(
@@ -208,4 +208,4 @@ def _get(url: str, headers: dict[str, str]) -> Any:
     def request() -> Any:
         return get_session().get(url, headers=headers, timeout=TIMEOUT_SECONDS)
 
-    return result_of(in_background(request))
+    return result_of(start_request(request))

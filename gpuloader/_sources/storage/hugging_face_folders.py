@@ -14,7 +14,7 @@ from typing import Any
 
 from gpuloader._base.errors import DataError, one_line
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import FoundFiles
+from gpuloader._sources.storage.paths import FoundFile
 from gpuloader._sources.storage.stores import Entry
 
 _STATE = "state.json"
@@ -24,7 +24,7 @@ _MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 _BAD_JSON_ERRORS = (ValueError, LookupError, TypeError, RecursionError)
 
 
-def without_leftovers(search: list[FoundFiles]) -> list[FoundFiles]:
+def without_leftovers(search: list[FoundFile]) -> list[FoundFile]:
     """Return a search's files, with each such folder giving only its data, in its own order."""
     first = search[0]
     markers = (_STATE, _INFO, _SPLITS)
@@ -35,10 +35,10 @@ def without_leftovers(search: list[FoundFiles]) -> list[FoundFiles]:
     raise FileNotFoundError(f"{first.store.describe(first.root)}: no data files found")
 
 
-def _data_in(folder: str, found: list[FoundFiles]) -> Iterator[FoundFiles]:
+def _data_in(folder: str, found: list[FoundFile]) -> Iterator[FoundFile]:
     """Yield the data files among `found`, which are all the files in `folder` at any depth."""
     store = found[0].store
-    found_by_child: dict[str, list[FoundFiles]] = defaultdict(list)  # by the child's path
+    found_by_child: dict[str, list[FoundFile]] = defaultdict(list)  # by the child's path
     for file in found:
         child = file.entry.path[len(folder) + 1 :].partition("/")[0]
         found_by_child[f"{folder}/{child}"].append(file)
@@ -65,11 +65,11 @@ def _data_in(folder: str, found: list[FoundFiles]) -> Iterator[FoundFiles]:
             yield from _data_in(path, found_by_child[path])
 
 
-def _has_arrow(files: Mapping[str, FoundFiles]) -> bool:
+def _has_arrow(files: Mapping[str, FoundFile]) -> bool:
     return any(name.endswith(".arrow") for name in files)
 
 
-def _has_info_and_arrow(files: Mapping[str, FoundFiles]) -> bool:
+def _has_info_and_arrow(files: Mapping[str, FoundFile]) -> bool:
     return _INFO in files and _has_arrow(files)
 
 
@@ -77,7 +77,7 @@ def _is_leftover(name: str) -> bool:
     return name == _INFO or bool(_MAP_CACHE.fullmatch(name))
 
 
-def _names_in_state(files: Mapping[str, FoundFiles]) -> list[str] | None:
+def _names_in_state(files: Mapping[str, FoundFile]) -> list[str] | None:
     """Return the file names that `state.json` lists, or None if it is some other program's."""
     if _INFO not in files and not _has_arrow(files):
         return None
@@ -91,8 +91,8 @@ def _names_in_state(files: Mapping[str, FoundFiles]) -> list[str] | None:
 
 
 def _listed_files(
-    folder: str, names: list[str], files: Mapping[str, FoundFiles]
-) -> Iterator[FoundFiles]:
+    folder: str, names: list[str], files: Mapping[str, FoundFile]
+) -> Iterator[FoundFile]:
     """Yield the files that `state.json` lists, except those that a glob has left out.
 
     A file that does not exist is yielded too, so that opening it reports it.
@@ -106,7 +106,7 @@ def _listed_files(
             yield state._replace(entry=Entry(path, is_folder=False))
 
 
-def _read_split_names(folder: str, listing: FoundFiles) -> list[str]:
+def _read_split_names(folder: str, listing: FoundFile) -> list[str]:
     """Return the splits that `dataset_dict.json` lists. Each must have its `state.json`."""
     store = listing.store
     data = _read_whole(listing)
@@ -130,12 +130,12 @@ def _require_plain_names(names: Any) -> list[str]:
     return names
 
 
-def _read_whole(found: FoundFiles) -> bytes:
+def _read_whole(found: FoundFile) -> bytes:
     file = File(found, {})
     return file.read(0, file.size)
 
 
-def _damaged_error(found: FoundFiles, error: Exception) -> DataError:
+def _damaged_error(found: FoundFile, error: Exception) -> DataError:
     return DataError(
         f"{found.store.describe(found.entry.path)} does not list the data as `save_to_disk` does "
         f"({type(error).__name__}: {one_line(error)}); restore it, or choose the files with a "

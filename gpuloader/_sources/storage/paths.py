@@ -26,7 +26,7 @@ _URL_WILDCARD = re.compile(r"^[^?]*\*")  # on the web, `?` begins the query
 _DOCUMENTATION = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 
 
-class FoundFiles(NamedTuple):
+class FoundFile(NamedTuple):
     """One file that a search has found.
 
     Attributes:
@@ -40,7 +40,7 @@ class FoundFiles(NamedTuple):
     was_named: bool
 
 
-class Places(NamedTuple):
+class SourcePaths(NamedTuple):
     """The paths that a user passed, each with its store.
 
     Attributes:
@@ -56,7 +56,7 @@ class Places(NamedTuple):
     options: Mapping[str, Any]
 
 
-def places_of(paths: Paths, options: Mapping[str, Any] | None) -> Places:
+def resolve_paths(paths: Paths, options: Mapping[str, Any] | None) -> SourcePaths:
     """Open the store of each path. No file is touched."""
     path_list = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not path_list:
@@ -69,10 +69,10 @@ def places_of(paths: Paths, options: Mapping[str, Any] | None) -> Places:
         for url, (store, path) in zip(urls, stores_and_paths, strict=True)
     ]
     is_one_path = isinstance(paths, str | os.PathLike)
-    return Places(stores_and_paths, names, is_one_path, options)
+    return SourcePaths(stores_and_paths, names, is_one_path, options)
 
 
-def find_files(places: Places) -> list[list[FoundFiles]]:
+def find_files(places: SourcePaths) -> list[list[FoundFile]]:
     """Return the files of each path, in natural order.
 
     It raises if a path has no files, or if a folder holds a table or lies inside one.
@@ -83,7 +83,7 @@ def find_files(places: Places) -> list[list[FoundFiles]]:
     searches, named_folders = [], []
     for (store, path), (start, pattern) in zip(given, starts, strict=True):
         if not start.is_folder:
-            searches.append([FoundFiles(store, start, os.path.dirname(path), was_named=True)])
+            searches.append([FoundFile(store, start, os.path.dirname(path), was_named=True)])
             continue
         root = start.path.rstrip("/") or start.path
         is_glob = start.path != path
@@ -91,7 +91,7 @@ def find_files(places: Places) -> list[list[FoundFiles]]:
         if not entries:
             raise FileNotFoundError(f"{store.describe(path)}: no data files found")
         entries.sort(key=lambda entry: natural_order(entry.path))
-        searches.append([FoundFiles(store, entry, root, was_named=False) for entry in entries])
+        searches.append([FoundFile(store, entry, root, was_named=False) for entry in entries])
         if not is_glob:
             named_folders.append((store, root))
     refuse_tables_around(named_folders)
@@ -204,11 +204,11 @@ def natural_order(path: str) -> tuple[list[int | str], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
 
 
-def name_of(file: FoundFiles) -> str:
+def name_of(file: FoundFile) -> str:
     """Return the last name in a file's path, without any query of a URL."""
     return file.store.names_in(file.store.describe(file.entry.path))[-1]
 
 
-def is_data(file: FoundFiles) -> bool:
+def is_data(file: FoundFile) -> bool:
     """Tell whether a file may hold data. A README or a licence does only if it was named."""
     return file.was_named or not _DOCUMENTATION.fullmatch(name_of(file))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from gpuloader._base.errors import DataError, UnreadableError, one_line
-from gpuloader._base.waiting import holding, in_background, pause, result_of
+from gpuloader._base.waiting import hold_lock, pause, result_of, start_request
 from gpuloader._base.workers import FETCH_THREADS
 from gpuloader._sources.storage import hub, network
 from gpuloader._sources.storage.network import Fetched
@@ -193,7 +193,7 @@ class RemoteStore(Store):
         is_known = self._protocol in _EXTRA_BY_PROTOCOL and not self._is_chained
         if is_known and file_system.async_impl:
             return self._await(getattr(file_system, f"_{method}")(path, **options))
-        return result_of(in_background(partial(getattr(file_system, method), path, **options)))
+        return result_of(start_request(partial(getattr(file_system, method), path, **options)))
 
     def _await(self, request: Coroutine[Any, Any, Result]) -> Result:
         """Run a request on fsspec's loop. Unlike its `sync`, this cancels one that is given up."""
@@ -325,7 +325,7 @@ class HubStore(RemoteStore):
             raise self.not_found_error(folder)
         # Each process has its own locks, since one that was held at a fork is never released.
         lock = self._listing_locks.setdefault((os.getpid(), folder), threading.Lock())
-        with holding(lock):
+        with hold_lock(lock):
             if folder not in self._listings:
                 self._listings[folder] = self._fetch_listing(folder)
             return self._listings[folder]
@@ -334,7 +334,7 @@ class HubStore(RemoteStore):
         if not f"{folder}/".startswith(f"{self._root}/"):  # a search for schemas looks this high
             raise self.not_found_error(folder)
         request = partial(self._client.list_folder, self._connection(), folder)
-        versions = self._with_retries(folder, lambda: result_of(in_background(request)))
+        versions = self._with_retries(folder, lambda: result_of(start_request(request)))
         return {
             path: Entry(path, is_folder=version is None, version=version)
             for path, version in versions.items()

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 
 @contextmanager
-def whole_or_nothing(
+def atomic_write(
     path: Path, last_check: Callable[[], None] = lambda: None, *, replaces: bool = True
 ) -> Iterator[BinaryIO]:
     """Yield a file to write, which appears at `path` only once it is complete.
@@ -50,7 +50,7 @@ def _link_if_absent(draft: Path, path: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, wait: bool) -> Iterator[int | None]:
+def file_lock(path: Path, wait: bool) -> Iterator[int | None]:
     """Hold an exclusive lock on `path`, which is created if need be, and yield its descriptor.
 
     If another holds the lock and `wait` is False, it yields None. The holder may rename or remove

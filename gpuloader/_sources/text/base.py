@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from gpuloader._base.cores import cores_for_rank
 from gpuloader._base.progress import map_with_progress
-from gpuloader._sources.indexed import FileSource, IsWanted
-from gpuloader._sources.scan import Count, FileSurvey, Partition, Stretch
-from gpuloader._sources.storage.paths import FoundFiles
-from gpuloader._sources.text import blocks
-from gpuloader._sources.text.blocks import TextChunk, TextFile, last_line_end
+from gpuloader._sources.file_source import FileSource, IsWanted
+from gpuloader._sources.scan import FileSurvey, LeafCount, Partition, Stretch
+from gpuloader._sources.storage.paths import FoundFile
+from gpuloader._sources.text import chunks
+from gpuloader._sources.text.chunks import TextChunk, TextFile, last_line_end
 from gpuloader._table import Item, Path
 
 _MIN_REMOTE_THREADS = 8
@@ -34,7 +34,7 @@ class ChunkSurvey(NamedTuple, Generic[EvidenceT]):
     """
 
     rows: int
-    counts: dict[Path, Count]
+    counts: dict[Path, LeafCount]
     evidence: EvidenceT | None = None
     doubtful_lines: Mapping[str, int] = {}
 
@@ -60,7 +60,7 @@ class TextSource(FileSource, Generic[EvidenceT]):
     is streamed from its start. A parameter called `file` is an index into `files`.
     """
 
-    def __init__(self, searches: list[list[FoundFiles]], encoding: str = "utf-8") -> None:
+    def __init__(self, searches: list[list[FoundFile]], encoding: str = "utf-8") -> None:
         try:
             "".encode(encoding)
         except LookupError:
@@ -117,9 +117,9 @@ class TextSource(FileSource, Generic[EvidenceT]):
             return scanned
 
         tasks = [
-            _ScanTask(index, start + blocks.BLOCK_BYTES)
+            _ScanTask(index, start + chunks.CHUNK_BYTES)
             for index, file in enumerate(self.files)
-            for start in range(0, max(file.size, 1), blocks.BLOCK_BYTES)
+            for start in range(0, max(file.size, 1), chunks.CHUNK_BYTES)
         ]
         threads = cores_for_rank()
         if self.is_remote:
@@ -134,7 +134,7 @@ class TextSource(FileSource, Generic[EvidenceT]):
     def _file_survey(self, file: int, scanned: list[_ScannedChunk[EvidenceT]]) -> FileSurvey:
         """Put a file's chunks in order, and group those that have rows into partitions."""
         scanned = sorted(scanned, key=lambda chunk: chunk.stretch.start)
-        partitions: list[list[tuple[Stretch, dict[Path, Count]]]] = []
+        partitions: list[list[tuple[Stretch, dict[Path, LeafCount]]]] = []
         evidence = []
         for stretch, survey in scanned:
             if not stretch.rows:
@@ -146,7 +146,7 @@ class TextSource(FileSource, Generic[EvidenceT]):
         layout = self._stored_layout(file, [chunk.survey for chunk in scanned])
         return FileSurvey(layout, partitions, evidence)
 
-    def _settle(
+    def _resolve_schemas(
         self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], list[pa.Schema]]:
         layouts = self._scan.layouts

@@ -17,11 +17,11 @@ import pyarrow.compute as pc
 
 from gpuloader._base.arguments import one_of, whole_number
 from gpuloader._base.errors import unknown_column
-from gpuloader._sources.indexed import IsWanted
-from gpuloader._sources.scan import Count, FileSurvey
-from gpuloader._sources.storage.paths import FoundFiles
+from gpuloader._sources.file_source import IsWanted
+from gpuloader._sources.scan import FileSurvey, LeafCount
+from gpuloader._sources.storage.paths import FoundFile
 from gpuloader._sources.text.base import ChunkSurvey, TextSource
-from gpuloader._sources.text.blocks import TextChunk
+from gpuloader._sources.text.chunks import TextChunk
 from gpuloader._sources.text.csv_dates import date_type, parse_dates, validate_date_format
 from gpuloader._sources.text.csv_dialect import Dialect
 from gpuloader._sources.text.csv_evidence import (
@@ -57,7 +57,7 @@ class CsvSource(TextSource[_EvidenceByColumn]):
 
     def __init__(
         self,
-        searches: list[list[FoundFiles]],
+        searches: list[list[FoundFile]],
         delimiter: str | None = None,
         names: Sequence[str] | None = None,
         skip_rows: int = 0,
@@ -104,9 +104,9 @@ class CsvSource(TextSource[_EvidenceByColumn]):
             given["skip_empty_rows"] = False
         return given
 
-    def parsed_as(self, is_asked: IsWanted) -> dict[str, str]:
+    def parsed_types(self, is_asked: IsWanted) -> dict[str, str]:
         to_cast = {name: "string, to be cast" for name in self._strings_to_cast if is_asked(name)}
-        return super().parsed_as(is_asked) | to_cast
+        return super().parsed_types(is_asked) | to_cast
 
     def _settings(self) -> bytes:
         options = (self._delimiter, self._names, self._skip_rows, self._decimal, self._quoting)
@@ -157,7 +157,7 @@ class CsvSource(TextSource[_EvidenceByColumn]):
         table = csv_chunk.read_strings(wanted)
         self._refuse_repeated_header(layout, chunk)
 
-        counts: dict[Path, Count] = {}
+        counts: dict[Path, LeafCount] = {}
         evidence: _EvidenceByColumn = {}
         if table.num_rows:
             for name in wanted:
@@ -168,7 +168,7 @@ class CsvSource(TextSource[_EvidenceByColumn]):
 
     def _survey_column(
         self, name: str, column: CsvColumn, layout: CsvLayout
-    ) -> tuple[Count, ChunkEvidence]:
+    ) -> tuple[LeafCount, ChunkEvidence]:
         normalized = normalize(column.texts, self._decimal)
         evidence = collect_evidence(column, normalized)
         if layout.delimiter == ";" and self._decimal == ".":
@@ -176,7 +176,7 @@ class CsvSource(TextSource[_EvidenceByColumn]):
         if date_format := self._date_format_of(name):
             evidence = check_date_format(evidence, column, date_format)
         has_nulls = normalized.null_count > 0
-        return Count(len(normalized), column.texts.nbytes, has_nulls), evidence
+        return LeafCount(len(normalized), column.texts.nbytes, has_nulls), evidence
 
     def _refuse_repeated_header(self, layout: CsvLayout, chunk: TextChunk) -> None:
         if len(layout.names) == 1 or not layout.header:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import pyarrow.csv as arrow_csv
 
-from gpuloader._sources.text.blocks import TextChunk, last_line_end
+from gpuloader._sources.text.chunks import TextChunk, last_line_end
 
 TO_CSV_CLASS = "to gpuloader.formats.Csv"  # how messages say where to pass an option
 COMMON_DELIMITERS = (",", ";", "\t", "|")

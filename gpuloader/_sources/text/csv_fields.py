@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from gpuloader._base.errors import DataError, one_line
-from gpuloader._sources.text.blocks import TextChunk
+from gpuloader._sources.text.chunks import TextChunk
 from gpuloader._sources.text.csv_dialect import TO_CSV_CLASS, Dialect
 from gpuloader._sources.text.csv_layout import CsvLayout
 

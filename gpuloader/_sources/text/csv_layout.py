@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
-from gpuloader._sources.text.blocks import TextChunk, TextFile, last_line_end
+from gpuloader._sources.text.chunks import TextChunk, TextFile, last_line_end
 from gpuloader._sources.text.csv_dialect import (
     TO_CSV_CLASS,
     Dialect,

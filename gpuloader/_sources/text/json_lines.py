@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuloader._base.errors import DataError, one_line
-from gpuloader._sources.indexed import IsWanted
+from gpuloader._sources.file_source import IsWanted
 from gpuloader._sources.scan import FileSurvey, Scan, counts_of, schema_from_text, schema_to_text
-from gpuloader._sources.storage.paths import FoundFiles
+from gpuloader._sources.storage.paths import FoundFile
 from gpuloader._sources.text.base import ChunkSurvey, TextSource
-from gpuloader._sources.text.blocks import TextChunk
+from gpuloader._sources.text.chunks import TextChunk
 from gpuloader._sources.text.json_parsing import read_json
 from gpuloader._sources.text.json_suffix import JSON_SUFFIX, is_named_json
 from gpuloader._table import Item, Path, leaves_of
@@ -57,17 +57,17 @@ class JsonLinesSource(TextSource[_JsonEvidence]):
     suffixes = ("jsonl", "ndjson")
 
     def __init__(
-        self, searches: list[list[FoundFiles]], encoding: str = "utf-8", by_suffix: bool = True
+        self, searches: list[list[FoundFile]], encoding: str = "utf-8", by_suffix: bool = True
     ) -> None:
         self._by_suffix = by_suffix
         super().__init__(searches, encoding)
 
-    def _among(self, search: list[FoundFiles]) -> list[FoundFiles]:
+    def _choose_files(self, search: list[FoundFile]) -> list[FoundFile]:
         if self._by_suffix and not any(map(self.claims, search)):
             named_json = list(filter(is_named_json, search))
             if named_json:
                 return named_json
-        return super()._among(search)
+        return super()._choose_files(search)
 
     def _survey_chunk(
         self, file: int, chunk: TextChunk, is_wanted: IsWanted
@@ -123,12 +123,12 @@ class JsonLinesSource(TextSource[_JsonEvidence]):
         ]
         return {"schemas": schemas, "long": sorted(large_integers), "checked": []}
 
-    def with_checks_done(self, scan: Scan) -> Scan:
+    def with_extra_checks(self, scan: Scan) -> Scan:
         checked = []
         for name in sorted({path[0] for path in scan.types["long"]}):
             with suppress(DataError):  # it is raised again if a dataset wants that column
                 is_this_column = name.__eq__
-                source = self.to_column(scan, is_this_column, {})
+                source = self.with_scan(scan, is_this_column, {})
                 checked.append(str(source._schemas[0].field(name)))
         return scan._replace(types=scan.types | {"checked": checked})
 

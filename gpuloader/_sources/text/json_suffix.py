@@ -13,17 +13,17 @@ from collections.abc import Sequence
 from gpuloader._base.errors import DataError
 from gpuloader._sources.storage.compression import COMPRESSED_SUFFIX
 from gpuloader._sources.storage.file import File
-from gpuloader._sources.storage.paths import FoundFiles, is_data, name_of
-from gpuloader._sources.text.blocks import TextChunk, TextFile, last_line_end
+from gpuloader._sources.storage.paths import FoundFile, is_data, name_of
+from gpuloader._sources.text.chunks import TextChunk, TextFile, last_line_end
 
 JSON_SUFFIX = re.compile(rf"\.json{COMPRESSED_SUFFIX}?$", re.IGNORECASE)
 
 
-def is_named_json(file: FoundFiles) -> bool:
+def is_named_json(file: FoundFile) -> bool:
     return is_data(file) and bool(JSON_SUFFIX.search(name_of(file)))
 
 
-def warn_if_lines(skipped: Sequence[FoundFiles]) -> None:
+def warn_if_json_lines(skipped: Sequence[FoundFile]) -> None:
     """Warn if the largest of the `.json` files that are skipped beside other data is JSON Lines."""
     largest = max((File(found, {}) for found in skipped), key=lambda file: file.size)
     if _is_json_lines(largest):

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuloader._sources.indexed import IsWanted
+from gpuloader._sources.file_source import IsWanted
 from gpuloader._sources.scan import counts_of
 from gpuloader._sources.text.base import ChunkSurvey, TextSource
-from gpuloader._sources.text.blocks import TextChunk
+from gpuloader._sources.text.chunks import TextChunk
 from gpuloader._table import Item
 
 

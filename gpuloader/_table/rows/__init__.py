@@ -5,13 +5,19 @@ Text is an Arrow array here. Arguments are not checked, and numba is imported on
 
 from gpuloader._table.rows.forms import select_columns, to_plain, to_row_major, with_python_text
 from gpuloader._table.rows.padding import with_padding
-from gpuloader._table.rows.slicing import concat, copy_column, no_rows, rows_as_dicts, slice_rows
+from gpuloader._table.rows.slicing import (
+    concat,
+    copy_column,
+    empty_table,
+    rows_as_dicts,
+    slice_rows,
+)
 from gpuloader._table.rows.taking import offsets_of, take, take_from, take_spans
 
 __all__ = [
     "concat",
     "copy_column",
-    "no_rows",
+    "empty_table",
     "offsets_of",
     "rows_as_dicts",
     "select_columns",

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuloader._base.memory import addresses_of, empty, round_up
 from gpuloader._kernels import compiled_kernels
-from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, TILE
+from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, TILE_ROWS
 from gpuloader._table import Array, Ragged, Schema, TensorTable
 from gpuloader._table.arena import layout_of_table
 from gpuloader._table.row_major import RowMajorTable, records_of, table_like
@@ -30,7 +30,7 @@ def interleave_columns(columns: Sequence[Array]) -> Array:
         ]
         return np.concatenate(parts, axis=1, out=empty((rows, len(columns)), first.dtype))
     # The kernel writes whole tiles of rows.
-    records = empty((round_up(rows, TILE), len(columns)), first.dtype)[:rows]
+    records = empty((round_up(rows, TILE_ROWS), len(columns)), first.dtype)[:rows]
     if kernels is None:
         return np.stack(columns, axis=1, out=records)
     group = np.array([(first.itemsize, 0, len(columns))], GROUP)

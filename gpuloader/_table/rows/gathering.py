@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError
 from gpuloader._base.memory import Arenas, addresses_of, allocate_together, round_up
-from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, MAX_SPAN, TILE
+from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, MAX_SPAN, TILE_ROWS
 from gpuloader._table.arena import ArenaTable, ArrayLayout, as_arena
 from gpuloader._table.ragged import Array
 from gpuloader._table.row_major import records_of
@@ -145,7 +145,7 @@ class Gatherer:
         )
         if self._makes_records and len(self._outer_offsets):
             offsets = arena.addresses[self._outer_offsets]
-            self._kernels.find_even_lengths(offsets, rows, even_lengths)
+            self._kernels.find_uniform_lengths(offsets, rows, even_lengths)
             if _need_span_records(even_lengths):
                 return self._with_span_records(piece)
         return piece._replace(owners=(*owners, arena.owners[self._outer_offsets]))
@@ -331,7 +331,7 @@ def _concat_indices(indices: list[Array]) -> Array:
 
 def _allocate_tiles(row_bytes: Array, rows: int) -> tuple[Array, pa.Buffer]:
     """Allocate arrays with room for whole tiles of rows. Return their addresses and buffer."""
-    return allocate_together(row_bytes * round_up(rows, TILE))
+    return allocate_together(row_bytes * round_up(rows, TILE_ROWS))
 
 
 def _address_matrix(addresses_by_piece: list[Array]) -> Array:

@@ -14,7 +14,7 @@ from gpuloader._table import Array
 from gpuloader._table.devices import namespace_of
 from gpuloader._table.floats import cast_exactly
 from gpuloader._table.nesting import nulls_of
-from gpuloader._table.text import bytes_of
+from gpuloader._table.text import text_buffers
 
 _FEW_VALUES = 32
 _FLOAT64_PRECISION = 53  # bits
@@ -55,7 +55,7 @@ def hash_values(values: Array, *purpose: int | str, buckets: int = 0) -> Array:
 
 def _text_words(text: pa.Array, kernels: ModuleType | None) -> Array:
     """Return the FNV-1a hash of each value's bytes, and 0 for a null."""
-    data, offsets = bytes_of(text)
+    data, offsets = text_buffers(text)
     words = empty((len(text),), np.uint64)
     if kernels:
         kernels.hash_text(address_of(data), address_of(offsets), words.view(np.int64))

@@ -14,7 +14,7 @@ _BYTES_PER_POSITION = 16
 _GUESSES_PER_PIECE = 64  # at most
 
 
-def permuted(order: Permutation, start: int, count: int) -> Array:
+def permutation_rows(order: Permutation, start: int, count: int) -> Array:
     """Return the rows that `order` puts at the `count` positions from `start`, as uint32."""
     kernels = compiled_kernels(count * _BYTES_PER_POSITION)
     if kernels is None and 2 * count >= order.size:

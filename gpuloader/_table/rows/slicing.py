@@ -10,21 +10,21 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.memory import empty
-from gpuloader._table import Array, Column, Ragged, Schema, TensorTable, nested, unnested
+from gpuloader._table import Array, Column, Ragged, Schema, TensorTable, nest, unnest
 from gpuloader._table.devices import namespace_of
 from gpuloader._table.row_major import RowMajorTable, records_of, table_like
 from gpuloader._table.rows.forms import to_plain, to_row_major
 from gpuloader._table.text import text_type
 
 
-def no_rows(schema: Schema) -> TensorTable:
+def empty_table(schema: Schema) -> TensorTable:
     """Return an empty table with the columns of `schema`."""
     columns = {}
     for name, field in schema.items():
         shape = (0, *field.shape)
         values = pa.array([], text_type(field)) if field.is_text else np.zeros(shape, field.dtype)
         levels = [np.zeros(1, np.int64) for _ in range(field.depth)]
-        columns[name] = nested(values, levels)
+        columns[name] = nest(values, levels)
     return TensorTable._unchecked(columns, 0)
 
 
@@ -79,7 +79,7 @@ def _slice_column(column: Column, start: int, stop: int, is_row_major: bool = Fa
 
 
 def _concat_columns(columns: list[Column]) -> Column:
-    values_by_column, levels_by_column = zip(*map(unnested, columns), strict=True)
+    values_by_column, levels_by_column = zip(*map(unnest, columns), strict=True)
     levels = []
     for first_offsets, *other_offsets in zip(*levels_by_column, strict=True):
         parts = [first_offsets]
@@ -88,7 +88,7 @@ def _concat_columns(columns: list[Column]) -> Column:
                 end_so_far = parts[-1][-1:]  # as an array, so that a GPU need not be waited for
                 parts.append(offsets[1:] + end_so_far)
         levels.append(_concat_arrays(parts))
-    return nested(_concat_arrays(values_by_column), levels)
+    return nest(_concat_arrays(values_by_column), levels)
 
 
 def _concat_arrays(arrays: Sequence[Array]) -> Array:

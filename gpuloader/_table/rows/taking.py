@@ -10,7 +10,7 @@ import pyarrow as pa
 from gpuloader._base.memory import empty
 from gpuloader._kernels import compiled_kernels
 from gpuloader._kernels.records import MAX_SPAN
-from gpuloader._table import Array, Column, Ragged, TensorTable, unnested
+from gpuloader._table import Array, Column, Ragged, TensorTable, unnest
 from gpuloader._table.arena import ArenaTable, layout_of_table
 from gpuloader._table.devices import is_on_gpu, namespace_of, to_device
 from gpuloader._table.row_major import RowMajorTable, records_of
@@ -113,7 +113,7 @@ def offsets_of(lengths: Array) -> Array:
 
 def _take_column(column: Column, rows: Array) -> Column:
     if not isinstance(column, np.ndarray):
-        values, _ = unnested(column)
+        values, _ = unnest(column)
         if is_on_gpu(values):
             rows = to_device(rows, values.device.id)
     if isinstance(column, Ragged):
@@ -140,7 +140,7 @@ def _arrow_indices(rows: Array) -> pa.Array:
 def _is_on_host(table: TensorTable) -> bool:
     if isinstance(table, ArenaTable | RowMajorTable):
         return True
-    return not any(is_on_gpu(values) for values, _ in map(unnested, table.values()))
+    return not any(is_on_gpu(values) for values, _ in map(unnest, table.values()))
 
 
 def _with_records_as_columns(table: TensorTable) -> TensorTable:

@@ -179,7 +179,7 @@ def test_parsed_footers_are_dropped_beyond_the_bound(simulated, tmp_path, monkey
 
 def test_a_call_copies_only_so_many_footers(simulated, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        parquet_cudf, "_MOST_FOOTER_BYTES", 5 * footer_cache.estimate_parsed_bytes(15, 3)
+        parquet_cudf, "_MAX_FOOTER_BYTES", 5 * footer_cache.estimate_parsed_bytes(15, 3)
     )
     assert_as_on_the_host(Dataset(four_files(tmp_path), fill_null=-1), shuffle=True)
     assert {len(sources) for _, sources in simulated.cudf_reads[:-1]} == {5}

@@ -20,7 +20,7 @@ from gpuloader._dataset.readers import LaneDemand, PassSettings, parquet_slices
 from gpuloader._kernels.parquet.records import DICTIONARY_PAGE
 from gpuloader._plan import Slice
 from gpuloader._sources.parquet.decoder import base, chunks, memory, slices
-from gpuloader._sources.parquet.row_group import RowGroup
+from gpuloader._sources.parquet.row_group import ArrowRowGroupReader
 from gpuloader._table.rows import with_python_text
 from tests.helpers import NUMBERS, column_of, run_python, run_script, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
@@ -44,7 +44,9 @@ def read_by_pages(dataset, ends, reader=None):
 
 @pytest.fixture
 def without_arrow(monkeypatch):
-    monkeypatch.setattr(RowGroup, "_decoded", lambda *_: pytest.fail("it was left to Arrow"))
+    monkeypatch.setattr(
+        ArrowRowGroupReader, "_decoded", lambda *_: pytest.fail("it was left to Arrow")
+    )
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -210,7 +212,9 @@ def test_it_takes_other_writers_files(tmp_path, without_arrow, writer):
 
 @pytest.mark.parametrize("name", ["rees46-sessions", "criteo-spark", "nvtabular-sessions"])
 def test_it_takes_all_of_real_files(shared_data, without_arrow, monkeypatch, name):
-    monkeypatch.setattr(RowGroup, "_decoded", lambda *_: iter(()))  # folders' keys need no decoding
+    monkeypatch.setattr(
+        ArrowRowGroupReader, "_decoded", lambda *_: iter(())
+    )  # folders' keys need no decoding
     loader = Loader(Dataset(shared_data / name, fill_null=0), 1024, shuffle=True)
     assert sum(batch.num_rows for batch in loader) == len(loader.dataset) > 4000
     assert loader.stats.fallbacks == {}
@@ -399,7 +403,7 @@ def test_the_guard_pages_catch_an_overrun():
         from tests import guard_pages
         write = guard_pages.write_in_any_way
         guard_pages.write_in_any_way = lambda *given, **_: write(*given, compression="none")
-        guard_pages.SLACK = 0
+        guard_pages.SLACK_BYTES = 0
         with tempfile.TemporaryDirectory() as folder:
             guard_pages.run(8000, 0, folder)
     """

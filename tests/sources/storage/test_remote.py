@@ -121,7 +121,7 @@ def test_only_the_needed_bytes_are_fetched(remote, wide, monkeypatch, rows, buff
 def test_footers_and_row_groups_are_fetched_side_by_side(remote, tmp_path):
     for index in range(100):
         write(tmp_path / f"{index}.parquet", {"id": range(100 * index, 100 * index + 100)})
-    remote.server.latency = 0.05
+    remote.server.awaited = 6
     dataset = opened(remote)
     assert 6 <= remote.server.busiest <= 64
     remote.server.busiest = 0

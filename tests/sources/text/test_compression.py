@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._sources.text import blocks
+from gpuloader._sources.text import chunks
 from gpuloader.formats import JsonLines
 from tests.helpers import column_of, rows_of, run_script, write
 from tests.servers import Server, files_in
@@ -20,8 +20,8 @@ CODECS = {"gzip": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd", "lz4": "l
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 500)
 
 
 def compressed(text, suffix):

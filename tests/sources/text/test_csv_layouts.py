@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from gpuloader._sources.text import blocks
+from gpuloader._sources.text import chunks
 from gpuloader.formats import Csv
 from tests.helpers import column_of
 from tests.sources.text.test_formats import GOOD, PAIRS, ROWS, as_csv, loaded, save
@@ -20,8 +20,8 @@ EPOCH = datetime(1970, 1, 1)
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 500)
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_trailing_delimiters_in_only_some_rows(path, reopened):
 def test_a_long_delimiter(path, monkeypatch, seed):
     warnings.filterwarnings("ignore", ".*a quoted field runs over lines")
     rng = random.Random(seed)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", rng.randrange(8, 90))
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", rng.randrange(8, 90))
     delimiter = rng.choice(["::", "|~|", "¦", " | "])
     pieces = ['"', "\n", "\r", "\1", delimiter, delimiter[0], "é"]
     rows = [
@@ -156,7 +156,7 @@ def test_a_long_delimiter(path, monkeypatch, seed):
 
 
 def test_public_data_with_two_colons(shared_data, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 50_000)
     names, movies = ["id", "title", "genres"], shared_data / "movietweetings-100k" / "movies.dat.gz"
     with gzip.open(movies, "rt", encoding="utf-8") as file:
         expected = [dict(zip(names, line[:-1].split("::"), strict=True)) for line in file]

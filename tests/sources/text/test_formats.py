@@ -17,7 +17,7 @@ import pytest
 
 from gpuloader import DataError, Dataset, Loader
 from gpuloader._sources import arrow_ipc
-from gpuloader._sources.text import blocks
+from gpuloader._sources.text import chunks
 from gpuloader.formats import ArrowIpc, Csv, JsonLines, TextLines
 from tests.helpers import column_of, rows_of, write
 from tests.servers import Server, files_in
@@ -30,8 +30,8 @@ NAMES = ["a.csv", "a.csv.gz", "a.tsv", "a.jsonl", "a.ndjson.gz", "a.feather", "a
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 500)
     monkeypatch.setattr(arrow_ipc, "_PARTITION_BYTES", 1000)
 
 
@@ -128,7 +128,7 @@ def test_urls(tmp_path, name):
 
 
 def test_a_gzipped_file_is_not_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 16)
     path = save(tmp_path / "a.txt.gz", ("x" * 999 + "\n") * 10_000)
     Dataset(save(tmp_path / "imports.txt", "x"))
     tracemalloc.start()
@@ -143,7 +143,7 @@ def test_a_gzipped_file_is_not_held_whole(tmp_path, monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_csv_is_cut_only_between_records(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", rng.randrange(8, 90))
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", rng.randrange(8, 90))
 
     def field():
         text = "".join(rng.choices('"\n\r,xé ', k=rng.randrange(5)))
@@ -385,7 +385,7 @@ def test_bad_options(tmp_path, option):
 
 
 def test_public_data(shared_data, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 50_000)
     expected = []
     for name in ("test.csv.gz", "train.csv.gz"):
         with gzip.open(shared_data / "banking77" / name, "rt", newline="") as file:

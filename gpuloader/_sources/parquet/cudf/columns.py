@@ -11,7 +11,7 @@ from gpuloader._kernels.parquet.records import GZIP, SNAPPY, UNCOMPRESSED, ZSTD
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.footers import FileSchema, ParquetFile
 from gpuloader._table import Array, Field
-from gpuloader._table.device_table import served_field
+from gpuloader._table.device_table import device_field
 
 _SUPPORTED_CODECS = {UNCOMPRESSED, SNAPPY, GZIP, ZSTD}
 # In Thrift's compact protocol, 0x15 begins an i32 field whose id follows the previous one's, and
@@ -20,7 +20,7 @@ _HEADER_WITH_CHECKSUM = re.compile(rb"(\x15[\x80-\xff]*[\x00-\x7f]){3}\x15")
 _HEADER_BYTES = 20
 
 
-class ServedColumns:
+class CudfColumns:
     """The selected columns of one layout whose types cuDF can decode.
 
     `fields` has them by name, with the types that the files store. `slots` is in the same order.
@@ -66,7 +66,7 @@ def _field_for_cudf(layout: FileSchema, column: SelectedColumn) -> Field | None:
         return None
     if layout.renames and layout.renames.names.get(name) != name:
         return None  # cuDF is asked by name, and knows only the names in the file
-    stored = served_field(name, layout.schema.field(name).type)
+    stored = device_field(name, layout.schema.field(name).type)
     if stored and stored.depth == wanted.depth and stored.shape == wanted.shape:
         return stored
     return None

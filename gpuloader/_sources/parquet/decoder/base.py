@@ -35,8 +35,8 @@ from gpuloader._sources.parquet.decoder import memory
 from gpuloader._sources.parquet.decoder.coded import finish_coded_columns
 from gpuloader._sources.parquet.decoder.memory import OutputBuffers
 from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow, concat_leaves
-from gpuloader._sources.parquet.decoder.reading import DamagedPagesError, PageReader, RowGroupBytes
-from gpuloader._sources.parquet.thrift import Chunks
+from gpuloader._sources.parquet.decoder.reading import DamagedPagesError, PageReader, RowGroupInput
+from gpuloader._sources.parquet.thrift import ChunkMetadata
 from gpuloader._table import Array
 from gpuloader._table.arena import ArenaTable
 
@@ -62,7 +62,7 @@ class BaseDecoder(ABC):
     """
 
     def __init__(
-        self, kernels: ModuleType, plan: DecodePlan, row_groups: Sequence[RowGroupBytes]
+        self, kernels: ModuleType, plan: DecodePlan, row_groups: Sequence[RowGroupInput]
     ) -> None:
         self._kernels = kernels
         self._plan = plan
@@ -80,7 +80,7 @@ class BaseDecoder(ABC):
             for file, index, _ in row_groups
         ]
         # Each field of `metadata`, and `_chunks` too, goes by column and row group.
-        metadata = Chunks(*np.array(by_row_group).transpose(1, 2, 0))
+        metadata = ChunkMetadata(*np.array(by_row_group).transpose(1, 2, 0))
         self._reader = PageReader(kernels, row_groups, metadata.codec)
         self._num_rows = np.array([file.rows[index] for file, index, _ in row_groups])
         self._chunks = np.zeros((num_columns, len(row_groups)), CHUNK)

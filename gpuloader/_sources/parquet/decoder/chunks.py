@@ -31,9 +31,7 @@ from gpuloader._sources.parquet.decoder import memory
 from gpuloader._sources.parquet.decoder.base import BaseDecoder
 from gpuloader._sources.parquet.decoder.memory import OutputBuffers
 from gpuloader._sources.parquet.decoder.plan import DecodePlan, FallBackToArrow
-from gpuloader._sources.parquet.decoder.reading import OUR_CODECS as OUR_CODECS
-from gpuloader._sources.parquet.decoder.reading import RowGroupBytes as RowGroupBytes
-from gpuloader._sources.parquet.decoder.reading import copy_pages
+from gpuloader._sources.parquet.decoder.reading import RowGroupInput, copy_pages
 from gpuloader._table import Array
 from gpuloader._table.arena import ArenaTable
 
@@ -54,7 +52,7 @@ class ChunkDecoder(BaseDecoder):
     """A decoder of one slice of each row group, or of many slices of a single one, in order."""
 
     def __init__(
-        self, kernels: ModuleType, plan: DecodePlan, row_groups: Sequence[RowGroupBytes]
+        self, kernels: ModuleType, plan: DecodePlan, row_groups: Sequence[RowGroupInput]
     ) -> None:
         super().__init__(kernels, plan, row_groups)
         self._chunks["spare_bytes"] = SPARE_BYTES
@@ -66,15 +64,15 @@ class ChunkDecoder(BaseDecoder):
         self._kept_owners = np.empty(kept_shape, object)
 
     def decode(
-        self, starts: Sequence[int], stops: Sequence[int], goes_on: bool = False
+        self, starts: Sequence[int], stops: Sequence[int], more_may_follow: bool = False
     ) -> ArenaTable:
         """Return rows `starts[i]` to `stops[i]` of each row group, end to end.
 
-        Another slice may follow only if `goes_on` is true, which needs a single row group.
+        Another slice may follow only if `more_may_follow` is true, which needs a single row group.
         """
-        self._more_may_follow = goes_on
+        self._more_may_follow = more_may_follow
         buffers = self._decode_buffers(starts, stops)
-        if goes_on:
+        if more_may_follow:
             lengths = buffers.records["length"]
             first_buffers = self._plan.first_buffers
             self._latest_num_values = np.maximum(

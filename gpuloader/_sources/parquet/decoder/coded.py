@@ -79,7 +79,7 @@ def _write_ids(
     entries, first_entries = _concat_entries(kernels, group, first_buffers, buffers)
     min_ids = np.zeros(len(first_buffers), np.int64)
     with timing("transform"):
-        ids = id_map.of_entries(entries)
+        ids = id_map.map_entries(entries)
         _allocate(plan, buffers, first_buffers + VALUES, num_values, 8 * num_values)
         kernels.take_ids(
             first_buffers, buffers.records, first_entries, address_of(ids), id_map.may_fail, min_ids

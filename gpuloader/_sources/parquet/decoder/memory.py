@@ -1,4 +1,4 @@
-"""The memory that the decoder's kernels read and write. Each buffer has `SLACK` bytes after it.
+"""The memory that the decoder's kernels use. Each buffer has `SLACK_BYTES` of room after it.
 
 Call these functions as attributes of the module: `tests/guard_pages.py` replaces them.
 """
@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.memory import Arenas, allocate_together, round_up
-from gpuloader._kernels.parquet.records import SLACK
-from gpuloader._kernels.records import LINE
+from gpuloader._kernels.parquet.records import SLACK_BYTES
+from gpuloader._kernels.records import CACHE_LINE_BYTES
 from gpuloader._table import Array
 
 
@@ -34,7 +34,7 @@ class OutputBuffers(NamedTuple):
 
 
 def allocate_buffer(size: int) -> pa.Buffer:
-    return pa.allocate_buffer(size + SLACK)
+    return pa.allocate_buffer(size + SLACK_BYTES)
 
 
 def allocate_records(count: int, dtype: np.dtype[Any]) -> Array:
@@ -44,12 +44,12 @@ def allocate_records(count: int, dtype: np.dtype[Any]) -> Array:
 
 def allocate_in_arenas(sizes: Array, arenas: Arenas) -> tuple[Array, Array]:
     """Allocate many buffers, and return the address of each and the Arrow buffer it lies in."""
-    return arenas.suited_to(sizes).allocate(round_up(sizes + SLACK, LINE))
+    return arenas.for_sizes(sizes).allocate(round_up(sizes + SLACK_BYTES, CACHE_LINE_BYTES))
 
 
 def allocate_jointly(sizes: Array) -> tuple[Array, pa.Buffer]:
     """Allocate many buffers, and return their addresses and the one Arrow buffer they lie in."""
-    return allocate_together(round_up(sizes + SLACK, LINE))
+    return allocate_together(round_up(sizes + SLACK_BYTES, CACHE_LINE_BYTES))
 
 
 def decompress(
@@ -63,9 +63,9 @@ def decompress(
     stream_stop = stop + len(last_frame)
     np.frombuffer(buffer, np.uint8)[stop:stream_stop] = last_frame
     stream = buffer.slice(start, stream_stop - start)
-    return pa.Codec(codec).decompress(stream, uncompressed_size + SLACK)
+    return pa.Codec(codec).decompress(stream, uncompressed_size + SLACK_BYTES)
 
 
 @cache
 def _compressed_slack(codec: str) -> Array:
-    return np.frombuffer(pa.compress(bytes(SLACK), codec, asbytes=True), np.uint8)
+    return np.frombuffer(pa.compress(bytes(SLACK_BYTES), codec, asbytes=True), np.uint8)

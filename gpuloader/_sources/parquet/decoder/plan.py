@@ -59,11 +59,11 @@ class IdMap(NamedTuple):
     """A function from integers or text to int64 ids, which can work on a dictionary's entries.
 
     Attributes:
-        of_entries: It takes a flat array, and gives a negative id to a value that is an error.
+        map_entries: It takes a flat array, and gives a negative id to a value that is an error.
         may_fail: Whether it ever does.
     """
 
-    of_entries: Callable[[Array], Array]
+    map_entries: Callable[[Array], Array]
     may_fail: bool
 
 

@@ -24,7 +24,7 @@ from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._table import Array
 
-OUR_CODECS = frozenset({UNCOMPRESSED, SNAPPY, GZIP, ZSTD})
+SUPPORTED_CODECS = frozenset({UNCOMPRESSED, SNAPPY, GZIP, ZSTD})
 _OTHER_CODEC_NAMES = {3: "LZO", 4: "Brotli", 5: "LZ4", 7: "LZ4"}
 _MAX_READ_BYTES = 1 << 31
 
@@ -33,7 +33,7 @@ class DamagedPagesError(Exception):
     """The pages of some columns cannot be read or decompressed."""
 
 
-class RowGroupBytes(NamedTuple):
+class RowGroupInput(NamedTuple):
     """A row group, and if its file is remote, the reader that fetches it."""
 
     file: ParquetFile
@@ -51,13 +51,13 @@ class PageReader:
     """
 
     def __init__(
-        self, kernels: ModuleType, row_groups: Sequence[RowGroupBytes], codecs: Array
+        self, kernels: ModuleType, row_groups: Sequence[RowGroupInput], codecs: Array
     ) -> None:
         """Raise `FallBackToArrow` if `codecs`, by column and row group, has any that we lack."""
         self._kernels = kernels
         self._row_groups = row_groups
         self._codecs = set(codecs.ravel().tolist())
-        if not self._codecs <= OUR_CODECS:
+        if not self._codecs <= SUPPORTED_CODECS:
             raise FallBackToArrow(_reasons_for_other_codecs(codecs))
 
         has_remote = any(source.remote for source in row_groups)
@@ -154,7 +154,7 @@ def _decompress_stream(
 def _reasons_for_other_codecs(codecs: Array) -> dict[int, str]:
     reasons = {}
     for column, column_codecs in enumerate(codecs.tolist()):
-        for codec in set(column_codecs) - OUR_CODECS:
+        for codec in set(column_codecs) - SUPPORTED_CODECS:
             name = _OTHER_CODEC_NAMES.get(codec, "an unknown codec")
             reasons[column] = f"it is compressed with {name}"
     return reasons

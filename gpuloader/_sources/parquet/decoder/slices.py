@@ -34,7 +34,7 @@ from gpuloader._sources.parquet.decoder.base import ROUND_BYTES, BaseDecoder
 from gpuloader._sources.parquet.decoder.dictionaries import KeptDictionaries
 from gpuloader._sources.parquet.decoder.memory import OutputBuffers
 from gpuloader._sources.parquet.decoder.plan import DecodePlan
-from gpuloader._sources.parquet.decoder.reading import DamagedPagesError, RowGroupBytes
+from gpuloader._sources.parquet.decoder.reading import DamagedPagesError, RowGroupInput
 from gpuloader._sources.parquet.footers import ParquetFile
 from gpuloader._table import Array
 from gpuloader._table.arena import ArenaTable
@@ -63,7 +63,7 @@ class SliceDecoder(BaseDecoder):
     def __init__(
         self, kernels: ModuleType, plan: DecodePlan, file: ParquetFile, row_group: int
     ) -> None:
-        super().__init__(kernels, plan, [RowGroupBytes(file, row_group, None)])
+        super().__init__(kernels, plan, [RowGroupInput(file, row_group, None)])
         self._column_order = np.arange(len(plan.selected))  # that of the page table
 
     def page_table(self) -> Array:

@@ -18,19 +18,19 @@ from gpuloader._base.progress import RunJobs, map_with_progress
 from gpuloader._sources.bad_files import (
     BadFile,
     WatchedFile,
+    bad_file_or_raise,
     forbidden_file,
     require_skippable,
-    unless_inaccessible,
     warn_of_skipped,
 )
 from gpuloader._sources.base import BaseSource, Sizes
 from gpuloader._sources.pieces import in_pieces
-from gpuloader._sources.scan import FileSurvey, Partition, Scan, Stretch, Totals, merge_surveys
+from gpuloader._sources.scan import FileSurvey, LeafTotals, Partition, Scan, Stretch, merge_surveys
 from gpuloader._sources.storage.compression import COMPRESSED_SUFFIX
 from gpuloader._sources.storage.file import File, is_index
-from gpuloader._sources.storage.hive import keys_of, with_keys
+from gpuloader._sources.storage.hive import parse_hive_keys, with_hive_keys
 from gpuloader._sources.storage.hugging_face_folders import without_leftovers
-from gpuloader._sources.storage.paths import FoundFiles, is_data, name_of
+from gpuloader._sources.storage.paths import FoundFile, is_data, name_of
 from gpuloader._table import Field, Item, Path
 
 IsWanted: TypeAlias = Callable[[str], bool]  # takes a column's name
@@ -39,7 +39,7 @@ _BYTES_PER_JOB = 256 << 20
 _FILES_AT_ONCE = 4  # when each is surveyed on its own; a large one uses further threads
 
 
-class Scanned(NamedTuple):
+class ScanResult(NamedTuple):
     """The outcome of a scan. `source` and `scan` have only the files that could be read."""
 
     source: FileSource
@@ -72,18 +72,18 @@ class FileSource(BaseSource):
     _scan: Scan
     _schemas: list[pa.Schema]  # of the wanted columns, for each of the scan's layouts
 
-    def __init__(self, searches: list[list[FoundFiles]]) -> None:
+    def __init__(self, searches: list[list[FoundFile]]) -> None:
         if self._reads_hugging_face_folders:
             searches = list(map(without_leftovers, searches))
-        found = [file for search in searches for file in self._among(search)]
-        hive_keys = keys_of(found)
+        found = [file for search in searches for file in self._choose_files(search)]
+        hive_keys = parse_hive_keys(found)
         self.files: list[File] = []
         self._inaccessible: list[BadFile] = []  # only a dataset knows whether to skip them
         for index, file in enumerate(found):
             try:
                 self.files.append(File(file, hive_keys.of(index)))
             except OSError as error:
-                self._inaccessible.append(unless_inaccessible(file, error))
+                self._inaccessible.append(bad_file_or_raise(file, error))
         if not self.files:
             require_skippable(self._inaccessible, has_good_files=False, skips=False)
         self.outer = hive_keys.outer if len(searches) == 1 else set()
@@ -100,7 +100,7 @@ class FileSource(BaseSource):
         """
 
     @abstractmethod
-    def _settle(
+    def _resolve_schemas(
         self, is_wanted: IsWanted, casts: Mapping[str, Item]
     ) -> tuple[list[str], list[pa.Schema]]:
         """Return the names of all columns, and the schema of the wanted ones for each layout.
@@ -119,12 +119,12 @@ class FileSource(BaseSource):
     # Optional hooks
 
     @classmethod
-    def claims(cls, file: FoundFiles) -> bool:
+    def claims(cls, file: FoundFile) -> bool:
         """Tell whether a file's name is of this format. `format_of` calls it to pick a class."""
         pattern = rf"\.({'|'.join(cls.suffixes)}){COMPRESSED_SUFFIX}?$"
         return is_data(file) and bool(re.search(pattern, name_of(file), re.IGNORECASE))
 
-    def _among(self, search: list[FoundFiles]) -> list[FoundFiles]:
+    def _choose_files(self, search: list[FoundFile]) -> list[FoundFile]:
         """Return the files to load among those found for one path. The constructor calls it.
 
         These are the files with the format's suffix. If there are none, the user has named the
@@ -154,14 +154,14 @@ class FileSource(BaseSource):
         """
         return None
 
-    def with_checks_done(self, scan: Scan) -> Scan:
+    def with_extra_checks(self, scan: Scan) -> Scan:
         """Return the scan, plus the results of any further pass that step 3 might have to make.
 
         Building an index calls it, so that opening the index need not read the files.
         """
         return scan
 
-    def parsed_as(self, is_asked: IsWanted) -> dict[str, str]:
+    def parsed_types(self, is_asked: IsWanted) -> dict[str, str]:
         """Return the type that each asked column is parsed as, in words.
 
         It must cover every way in which casts change the values. An index compares it for a
@@ -185,7 +185,7 @@ class FileSource(BaseSource):
         source.is_remote = any(file.store.is_remote for file in files)
         return source
 
-    def over_searches(self, searches: list[list[FoundFiles]]) -> Self:
+    def for_searches(self, searches: list[list[FoundFile]]) -> Self:
         """Return a source with the same format and options, for the files of other searches."""
         source = copy.copy(self)
         FileSource.__init__(source, searches)
@@ -195,13 +195,13 @@ class FileSource(BaseSource):
         self, is_wanted: IsWanted, casts: Mapping[str, Item], skips_bad_files: bool = False
     ) -> FileSource:
         """Scan the files, and return a source that is ready to read. This is steps 2 and 3."""
-        source, scan, bad_files = self.scanned(is_wanted, skips_bad_files)
+        source, scan, bad_files = self.scan_files(is_wanted, skips_bad_files)
         warn_of_skipped(bad_files)
-        return source.to_column(scan, is_wanted, casts)
+        return source.with_scan(scan, is_wanted, casts)
 
-    def scanned(
+    def scan_files(
         self, is_wanted: IsWanted, skips_bad_files: bool, run_jobs: RunJobs | None = None
-    ) -> Scanned:
+    ) -> ScanResult:
         """Read every file, and return the scan. This is step 2. One error names all bad files."""
         survey_range = partial(self._survey_range, is_wanted)
         if run_jobs is None:
@@ -217,7 +217,7 @@ class FileSource(BaseSource):
         is_good = (isinstance(outcome, FileSurvey) for outcome in outcomes)
         source = self.over(list(compress(self.files, is_good)), self.outer)
         scan = merge_surveys(surveys, source._merge_types(surveys))
-        return Scanned(source, scan, bad_files)
+        return ScanResult(source, scan, bad_files)
 
     def _survey_range(
         self, is_wanted: IsWanted, file_range: slice
@@ -240,14 +240,14 @@ class FileSource(BaseSource):
         indices = range(len(self.files))[file_range]
         return map_with_progress(survey_one, indices, _FILES_AT_ONCE, "Finding bad files")
 
-    def to_column(self, scan: Scan, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Self:
+    def with_scan(self, scan: Scan, is_wanted: IsWanted, casts: Mapping[str, Item]) -> Self:
         """Return a copy that has the scan's rows, and types for the wanted columns.
 
         This is step 3. The scan must have covered at least these columns.
         """
         source = copy.copy(self)
         source._scan = scan
-        source.names, source._schemas = source._settle(is_wanted, casts)
+        source.names, source._schemas = source._resolve_schemas(is_wanted, casts)
         if not source.names:
             raise DataError(
                 f"{self.describe()} is empty, with not even a column's name; restore it"
@@ -310,7 +310,7 @@ class FileSource(BaseSource):
 
     def schemas(self) -> Mapping[str, pa.Schema]:
         schemas = {
-            file.name: with_keys(schema, file.keys)
+            file.name: with_hive_keys(schema, file.keys)
             for schema, file in self._first_file_by_schema().items()
         }
         # The first schema lists the unwanted columns too, so that an error can suggest their names.
@@ -336,7 +336,7 @@ class FileSource(BaseSource):
         rows_absent = np.array(self.partition_rows, np.int64) - totals.rows_present
         return Sizes(totals.values + rows_absent, totals.text_bytes)
 
-    def with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+    def partitions_with_nulls(self, path: Path, field: Field) -> Iterable[int]:
         if field.is_list:
             return
         totals = self._totals(path)
@@ -348,9 +348,9 @@ class FileSource(BaseSource):
             if has_nulls[partition] or hive_key is None or not hive_key.is_valid:
                 yield partition
 
-    def _totals(self, path: Path) -> Totals:
+    def _totals(self, path: Path) -> LeafTotals:
         zeros = np.zeros(len(self.partition_rows), np.int64)
-        return self._scan.totals.get(path, Totals(zeros, zeros, zeros, zeros))
+        return self._scan.totals.get(path, LeafTotals(zeros, zeros, zeros, zeros))
 
     def state_fingerprint(self) -> Iterable[bytes]:
         yield self._settings()

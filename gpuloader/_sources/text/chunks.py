@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from gpuloader._base.errors import DataError, UnreadableError, one_line
 from gpuloader._sources.scan import Stretch
-from gpuloader._sources.storage.compression import SIGNATURE_BYTES, decompressed, is_damage
-from gpuloader._sources.storage.file import File, Stream, checked_bytes
+from gpuloader._sources.storage.compression import SIGNATURE_BYTES, is_damage, open_decompressed
+from gpuloader._sources.storage.file import File, FileStream, read_checked
 
 # How much text is read at once. It decides the partitions, and so the order of a shuffle.
-BLOCK_BYTES = 4 << 20
+CHUNK_BYTES = 4 << 20
 # Without this limit, a quote that is left open would pull the whole file into memory.
 _MAX_RECORD_BYTES = 256 << 20
 
@@ -111,7 +111,7 @@ class TextFile:
         if self.is_seekable:
             for stretch in stretches:
                 stop = min(stretch.stop, self._file.size)  # `chunks` may have added a line break
-                yield _end_with_line_break(checked_bytes(self._file, stretch.start, stop))
+                yield _end_with_line_break(read_checked(self._file, stretch.start, stop))
             return
 
         reads = self._read_as_utf8()
@@ -129,18 +129,18 @@ class TextFile:
     def _read_as_utf8(self) -> Iterator[bytes]:
         """Yield the text from its start, cut without regard to lines. No item is empty."""
         name = self._file.name
-        raw = Stream(self._file)
-        buffered = io.BufferedReader(raw, max(BLOCK_BYTES, SIGNATURE_BYTES))
+        raw = FileStream(self._file)
+        buffered = io.BufferedReader(raw, max(CHUNK_BYTES, SIGNATURE_BYTES))
         is_compressed = False
         try:
-            stream = decompressed(buffered, name)
+            stream = open_decompressed(buffered, name)
             is_compressed = stream is not buffered
-            head = stream.read(BLOCK_BYTES)
+            head = stream.read(CHUNK_BYTES)
             _refuse_other_formats(head, name)
             encoding = _encoding_by_byte_order_mark(head) or self._encoding
             self.is_seekable = encoding == "utf-8" and not is_compressed
 
-            later_reads = iter(partial(stream.read, BLOCK_BYTES), b"")
+            later_reads = iter(partial(stream.read, CHUNK_BYTES), b"")
             reads: Iterable[bytes] = chain([head], later_reads)
             if encoding != "utf-8":
                 reads = map(str.encode, codecs.iterdecode(reads, encoding))
