@@ -204,3 +204,13 @@ def test_one_such_row_among_many_is_refused_when_read(tmp_path, monkeypatch, hug
     path = write(tmp_path / "x.parquet", {"id": range(900), "x": [huge[:0]] * 899 + [huge]})
     with pytest.raises(DataError, match=r"x.parquet: a row takes 1,608 bytes, .* column 'x'"):
         list(Loader(path, 10))
+
+
+def test_a_schema_with_an_empty_group_is_refused(tmp_path):
+    """The group loses its one field to the root, and would shift every later column by one."""
+    path = write(tmp_path / "x.parquet", {"s": [{"a": 1}], "b": [2]}, store_schema=False)
+    # In Thrift, each name is followed by twice the number of its children.
+    damaged = path.read_bytes().replace(b"\x06schema\x15\x04", b"\x06schema\x15\x06")
+    path.write_bytes(damaged.replace(b"\x01s\x15\x02", b"\x01s\x15\x00"))
+    with pytest.raises(DataError, match=r"x\.parquet is not a readable.*3 leaves.*2 columns"):
+        Dataset(path)

@@ -88,10 +88,15 @@ class FileSchema:
         self.physical: list[PhysicalType] = []
         self.num_columns: int = metadata.num_columns
 
+        all_leaves = leaves_in(self.schema)
+        if len(all_leaves) != self.num_columns:  # a group with no fields looks like a leaf
+            raise pa.ArrowInvalid(
+                f"its schema has {len(all_leaves)} leaves, and it stores {self.num_columns} columns"
+            )
         indices: list[int] = []
         is_flat: list[bool] = []
         parquet_schema = pq.ParquetSchema(metadata)  # `metadata.schema` makes a reference cycle
-        for index, leaf in enumerate(leaves_in(self.schema)):
+        for index, leaf in enumerate(all_leaves):
             name = leaf.path[0]
             if not is_wanted(name):
                 continue
