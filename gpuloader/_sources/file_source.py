@@ -1,4 +1,4 @@
-"""The base class of file formats that have no footer, whose rows must be counted by a scan."""
+"""The base class of every file format but Parquet, which gives it a suffix and an index."""
 
 from __future__ import annotations
 
@@ -57,7 +57,10 @@ class FileSource(BaseSource):
     3. The scan is combined with a dataset's wanted columns and casts, which fixes the types.
 
     A subclass sets `suffixes`, defines the three required hooks, and is listed in `file_formats`.
-    This class builds the methods of `BaseSource` on those hooks.
+    This class builds the methods of `BaseSource` on those hooks. An index rebuilds a source as
+    `cls([])`, so the constructor must need no other argument.
+
+    The hooks read a file through `FileStream(file)`, which also handles remote and changed files.
 
     Attributes:
         suffixes: The format's file suffixes, without dots. The first names it in an index.
@@ -113,7 +116,8 @@ class FileSource(BaseSource):
     def _tables(self, partition: Partition, columns: list[str]) -> Iterator[pa.Table]:
         """Return a table for each stretch of a partition, with those `columns` that the file has.
 
-        `stream` calls it, from several threads at once, and adds the missing columns.
+        `stream` calls it, from several threads at once, and adds the missing columns. If the file
+        has none of the `columns`, there must still be a table for each stretch.
         """
 
     # Optional hooks

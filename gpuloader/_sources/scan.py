@@ -1,4 +1,7 @@
-"""The result of scanning files that have no footer: their partitions, counts and types.
+"""The result of scanning files other than Parquet: their partitions, counts and types.
+
+A file has partitions. A partition has **stretches**, each of which is parsed at once. A file's
+**layout** is the JSON that is needed to parse it again, such as a CSV header and delimiter.
 
 A scan does not depend on any casts, so an index can store it. The field names of `Stretch` and
 `LeafTotals` are column names in index files, and must not change.
@@ -32,6 +35,8 @@ class Stretch(NamedTuple):
     """Consecutive rows of a file that are parsed at once, such as a record batch.
 
     `start` and `stop` are in the unit that the format seeks by: bytes, or record batches.
+    `checksum` is a CRC-32 that should change whenever the rows do, since states and cache keys
+    recognise the data by it.
     """
 
     start: int

@@ -113,7 +113,11 @@ def is_index(found: FoundFile) -> bool:
 
 
 class FileStream(io.RawIOBase):
-    """A file as a seekable stream, which gives no byte of a version other than the one opened."""
+    """A file as a seekable stream, which gives no byte of a version other than the one opened.
+
+    Some readers wrap the errors that it raises. So before you report a reader's error as damage,
+    call the file's `require_unchanged`.
+    """
 
     def __init__(self, file: File) -> None:
         self._file = file
