@@ -11,6 +11,8 @@ theme:
   font: false  # so that the pages ask no other host for anything
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc:

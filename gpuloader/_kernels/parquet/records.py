@@ -32,7 +32,7 @@ RLE_DICTIONARY = 8
 BYTE_STREAM_SPLIT = 9
 
 # Our numbers for how values are stored, and for what they become. Integers of every width become
-# `INTEGER`.
+# `INTEGER`. Fixed-length binary is a `BYTE_ARRAY` whose `stored_width` is not 0.
 BOOLEAN, INT32, UINT32, INT64, INT96, FLOAT, DOUBLE, FLOAT16, BYTE_ARRAY, INTEGER = range(10)
 
 # The status in which decoding a column ended. Python tries again after those below `DAMAGED`, and

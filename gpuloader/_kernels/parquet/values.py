@@ -1,7 +1,7 @@
 """The values of one page, in each encoding that the decoder takes but dictionary indices.
 
     PLAIN, booleans         := one bit for each, lowest bit first
-    PLAIN, byte arrays      := (int32(length) byte{length})*
+    PLAIN, byte arrays      := (int32(length) byte{length})*, with no lengths if they are fixed
     PLAIN, any other type   := the values, end to end
     RLE, booleans           := uint32(size) runs                                     hybrid.py
     BYTE_STREAM_SPLIT       := every value's first byte, then every second byte, and so on
