@@ -29,7 +29,7 @@ class _BundleMembers(NamedTuple):
     names: list[str]
 
 
-class _BatchOffsets(NamedTuple):
+class _OffsetsBundle(NamedTuple):
     """Offsets that start at 0 in each batch. The other two are indexed by array and batch."""
 
     bundle: Bundle
@@ -126,14 +126,16 @@ class Bundler:
 
     def _restart_offsets(
         self, table: ArenaTable, offsets: _BundleMembers, borders: Array, cutter: Cutter
-    ) -> _BatchOffsets:
+    ) -> _OffsetsBundle:
         """Copies the offsets to a new buffer, so that those of each batch start at 0."""
         starts = borders + np.arange(borders.shape[1])  # a batch has one more offset than lists
         array_bytes = round_up(starts[:, -1] * _OFFSET_BYTES, CACHE_LINE_BYTES)
         addresses, buffer = cutter.allocate_together(array_bytes)
         sources = table.addresses[offsets.indices]
         item_counts, _shortest, longest = cutter.restart(sources, borders, addresses)
-        return _BatchOffsets(self._bundle(offsets, addresses, buffer, starts), item_counts, longest)
+        return _OffsetsBundle(
+            self._bundle(offsets, addresses, buffer, starts), item_counts, longest
+        )
 
     def _pad(
         self, table: ArenaTable, values: _BundleMembers, borders: Array, cutter: Cutter
