@@ -80,7 +80,7 @@ def gil_share(files: list[Path], batch_size: int) -> str:
 def measure(workload: Workload, files: list[Path], rounds: int) -> dict[str, str]:
     load = partial(Loader, batch_size=workload.batch_size, device="cpu")
     loader, many = load(files * 10, shuffle=True), files * 10
-    window = next(load(files, shuffle=True)._planned().plan.windows())
+    window = next(load(files, shuffle=True)._plan_next_epoch().plan.windows())
     column = {}
     for name, shuffle, groups in [
         ("shuffled ÷ decoding a window", True, -(-window.stop // workload.row_group_rows)),

@@ -39,7 +39,7 @@ def costs(workload: Workload, root: Path, rounds: int) -> dict[str, str]:
         return islice(each, 1)
 
     def planning() -> Iterable[Any]:
-        plan = loader(rank=1, world_size=10)._planned().plan
+        plan = loader(rank=1, world_size=10)._plan_next_epoch().plan
         return chain(plan.slices(), *(window.blocks for window in plan.windows()))
 
     route = late._route()

@@ -50,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         # A request that has to come alone, such as a listing, is let through in the end.
-        for _ in range(100):
+        for _ in range(30):
             if server.busiest >= server.awaited:
                 break
             time.sleep(0.01)

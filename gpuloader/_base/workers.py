@@ -234,7 +234,7 @@ def idle_workers() -> int:
     return workers.idle if workers else 0
 
 
-def share_out(function: Callable[[Item], None], items: list[Item], helpers: int) -> None:
+def run_with_helpers(function: Callable[[Item], None], items: list[Item], helpers: int) -> None:
     """Calls `function` with each item, here and on up to `helpers` other threads of this pool.
 
     It waits only for calls that have begun, so helpers that never come cost nothing.

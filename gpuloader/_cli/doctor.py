@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from gpuloader import Dataset, Loader, __version__
 from gpuloader._base.cores import cores_for_rank
 from gpuloader._cli.shared import LOADER_MODULES, print_pairs, printable
-from gpuloader._loader.cudf_rule import is_cudf_forced, why_too_many
+from gpuloader._loader.cudf_rule import is_cudf_forced, why_host_threads_win
 from gpuloader._loader.placement import choose_device, why_no_cudf
 from gpuloader._table.devices import device_name, why_no_cuda
 
@@ -140,7 +140,7 @@ def _describe_decoder() -> str:
         return f"the host decodes ({reason})"
     if is_cudf_forced():
         return "cuDF decodes all the Parquet that it can"
-    if reason := why_too_many(cores_for_rank()):
+    if reason := why_host_threads_win(cores_for_rank()):
         return f"the host decodes ({reason}; GPULOADER_CUDF=always overrules that)"
     return "cuDF decodes large local Parquet where it should be faster, and the host the rest"
 

@@ -28,8 +28,8 @@ Purpose: TypeAlias = tuple[int | str, ...]
 class Transform(ABC):
     """The base class of the built-in transforms.
 
-    A subclass implements `_fields`, `_columns` and `_cache_key_parts`. It gets text as Arrow
-    arrays, and never writes to its input.
+    A subclass implements `_fields` and `_columns`, and also `_cache_key_parts` unless it gets that
+    from `Columnwise`. It gets text as Arrow arrays, and never writes to its input.
     """
 
     _saves_gathering = False  # whether a shuffle is cheaper after it than before

@@ -110,7 +110,7 @@ class BaseLoader(ResumableLoader, Generic[Batch]):
         if reader.device is not None or may_use_cupy(device):
             self._consumer.prepare()
         if not self._transforms_may_start_cuda:
-            self._planned()
+            self._plan_next_epoch()
 
     @property
     def dataset(self) -> Dataset:
@@ -355,7 +355,7 @@ class BaseLoader(ResumableLoader, Generic[Batch]):
             start = self._next_start()
         return Route(plan(start), plan, epoch_steps)
 
-    def _planned(self) -> PlannedEpoch:
+    def _plan_next_epoch(self) -> PlannedEpoch:
         """Plans the epoch that the next pass starts in."""
         return self._route().first
 

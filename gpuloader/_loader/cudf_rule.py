@@ -44,11 +44,11 @@ def why_host_decodes(planned: PlannedEpoch, threads: int) -> str | None:
         return why_no_cudf()
     reason = _why_impossible(planned)
     if not is_cudf_forced():
-        reason = reason or why_too_many(threads) or _why_slower(planned)
+        reason = reason or why_host_threads_win(threads) or _why_slower(planned)
     return reason or why_no_cudf()
 
 
-def why_too_many(threads: int) -> str | None:
+def why_host_threads_win(threads: int) -> str | None:
     return f"{threads} threads should be faster than cuDF" if threads > _MAX_THREADS else None
 
 

@@ -34,7 +34,9 @@ class BatchForm(NamedTuple):
         """Returns the values of one column, without the offsets of its lists."""
         return self.consumer.values_on_host(self._values(batch, name))
 
-    def extended(self, batch: tuple[Any, ...], arrays: Mapping[str, Array], beside: str) -> Any:
+    def with_features(
+        self, batch: tuple[Any, ...], arrays: Mapping[str, Array], beside: str
+    ) -> Any:
         """Returns the batch with host `arrays` added, on the device of the column `beside`."""
         other = self._values(batch, beside)
         tensors = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuloader._dataset.readers import LaneDemand, Reader
 from gpuloader._plan.budget import Budget
-from gpuloader._plan.lanes import ENOUGH_LANES, MOST_LANES
+from gpuloader._plan.lanes import ENOUGH_LANES, MAX_LANES
 
 # For smaller partitions, slices cost more than is gained by going beyond `ENOUGH_LANES`.
 _LARGE_PARTITION_ROWS = 1 << 19
@@ -22,16 +22,16 @@ def partitions_per_window(
 
 def is_worth_slicing(reader: Reader, budget: Budget, partitions: float) -> bool:
     """Returns whether to try lanes, when a window would hold so many whole `partitions`."""
-    enough = MOST_LANES if budget.typical_rows >= _LARGE_PARTITION_ROWS else ENOUGH_LANES
+    enough = MAX_LANES if budget.typical_rows >= _LARGE_PARTITION_ROWS else ENOUGH_LANES
     return partitions < enough or reader.has_unaligned_partitions
 
 
 def count_lanes(reader: Reader, budget: Budget, world_size: int, partitions: float) -> int:
     """Returns as many lanes as the reader can afford, or 0 if whole `partitions` mix as well."""
-    affordable = reader.max_lanes(lane_demand(reader, budget, world_size, MOST_LANES))
+    affordable = reader.max_lanes(lane_demand(reader, budget, world_size, MAX_LANES))
     window_rows = _rows_per_window(reader, world_size, budget.window_rows)
     useful = max(window_rows // _MIN_SLICE_ROWS, 1)
-    lanes = int(min(affordable, useful, MOST_LANES))
+    lanes = int(min(affordable, useful, MAX_LANES))
     if lanes > max(partitions, 1):
         return lanes
     # Even one lane starts at another row in each epoch, and decodes a view's source only once.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuloader._dataset.readers import Reader
 from gpuloader._loader import mixing
 from gpuloader._plan.budget import Budget
-from gpuloader._plan.lanes import ENOUGH_LANES, MOST_LANES
+from gpuloader._plan.lanes import ENOUGH_LANES, MAX_LANES
 from gpuloader._plan.state import Cut
 
 
@@ -94,7 +94,7 @@ class Partitioner:
         """Returns a cut with lanes, or None if it mixes no better than whole `partitions`."""
         reader, budget = self.repartition(partition_rows, for_lanes=True)
         lanes = mixing.count_lanes(reader, budget, world_size, partitions)
-        if lanes < MOST_LANES and reader.has_unaligned_partitions:
+        if lanes < MAX_LANES and reader.has_unaligned_partitions:
             partition_rows = reader.rows  # the source is costly to enter, so lanes go straight on
         elif lanes <= ENOUGH_LANES:
             # Slices are costly here, so smaller windows make room to keep each lane's partition.

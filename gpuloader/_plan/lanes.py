@@ -20,7 +20,7 @@ from typing import NamedTuple
 from gpuloader._plan.legs import RangeChain
 from gpuloader._plan.random import derive_keys, stratified_order
 
-MOST_LANES = 32
+MAX_LANES = 32
 ENOUGH_LANES = 8  # with fewer places in a window, sorted data stays nearly sorted
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import require_version
-from gpuloader._plan.lanes import MOST_LANES
+from gpuloader._plan.lanes import MAX_LANES
 from gpuloader._plan.legs import Leg, remaining_positions
 
 VERSION = 2
@@ -177,7 +177,7 @@ def _parse_cut(numbers: Any, version: int) -> Cut:
     if version == 1:
         numbers = [*numbers, 0]  # it has no lanes
     window_steps, partition_rows, lanes = numbers
-    if whole_number("cut", lanes, 0) > MOST_LANES:
+    if whole_number("cut", lanes, 0) > MAX_LANES:
         raise ValueError(f"there cannot be {lanes} lanes")
     return Cut(whole_number("cut", window_steps, 1), whole_number("cut", partition_rows, 1), lanes)
 

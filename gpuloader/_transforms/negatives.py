@@ -183,7 +183,7 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
             if self._has_log_probs:
                 positives = form.values_on_host(batch, name)
                 arrays[f"{name}__log_prob"] = self._sampler.log_probabilities(positives)
-            return form.extended(batch, arrays, beside=name)
+            return form.with_features(batch, arrays, beside=name)
 
 
 def _as_range(ids: Vocabulary | range | int) -> range:

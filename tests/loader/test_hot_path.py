@@ -181,7 +181,7 @@ def test_idle_threads_share_a_task_s_work():
             raise KeyError(item)
 
     def task(items):
-        workers.share_out(meet, items, 1)
+        workers.run_with_helpers(meet, items, 1)
         return items
 
     try:

@@ -92,7 +92,7 @@ def test_closing_from_another_thread_wakes_a_waiting_loop():
 
     woken = threading.Event()
     loader = Loader(Counting(1, close_meanwhile), 10)
-    run = loader._start_epoch(loader._planned(), loader._placement())
+    run = loader._start_epoch(loader._plan_next_epoch(), loader._placement())
     with pytest.raises(RuntimeError, match="closed"):
         run.first_block()
     woken.set()

@@ -136,7 +136,7 @@ def test_rows_of_uneven_weight_do_not_overfill_a_window(tmp_path):
     for index, length in enumerate([1, 1, 1, 1, 1, 1, 300, 300]):
         write(tmp_path / f"{index}.parquet", {"items": [[0] * length] * 500})
     loader = Loader(tmp_path, 10, shuffle=True, buffer_bytes=1 << 21)
-    assert 0.9 < loader._planned().budget.window_rows * 301 * 8 / (1 << 19) <= 1
+    assert 0.9 < loader._plan_next_epoch().budget.window_rows * 301 * 8 / (1 << 19) <= 1
 
 
 def test_stats_count_the_pass():

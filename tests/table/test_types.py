@@ -253,8 +253,11 @@ def test_text_that_is_not_utf8_is_named(tmp_path):
     assert first(path, dtypes={"s": bytes})["s"].tolist() == [b"ok", b"\xff"]
 
 
+# The type is written out, since some versions of pyarrow sort the fields that they infer.
+EVENT = pa.struct({"item": pa.int64(), "at": pa.float64()})
+USER = pa.struct({"id": pa.int64(), "seen": pa.list_(EVENT)})
 STRUCTS = {
-    "user": [{"id": 1, "seen": [{"item": 5, "at": 0.5}]}, {"id": 2, "seen": []}],
+    "user": pa.array([{"id": 1, "seen": [{"item": 5, "at": 0.5}]}, {"id": 2, "seen": []}], USER),
     "label": [0, 1],
 }
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gpuloader._plan.lanes import MOST_LANES
+from gpuloader._plan.lanes import MAX_LANES
 from gpuloader._table import TensorTable
 from gpuloader._table.rows import concat, slice_rows, to_plain
 
@@ -117,7 +117,7 @@ class BoundedCache:
             total -= self._entries.pop(victim).weight
 
     def _evict_stale_optional_items(self) -> None:
-        uses_per_round = max(len(self._entries), MOST_LANES)
+        uses_per_round = max(len(self._entries), MAX_LANES)
         oldest_use = self._uses - _OPTIONAL_STALE_ROUNDS * uses_per_round
         self._entries = {
             key: entry

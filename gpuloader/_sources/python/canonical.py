@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 1 << 16  # one record batch may be a whole table, which must not
 _OFFSET_BYTES = 8
 
 
-class _ListLevel(NamedTuple):
+class _EnclosingList(NamedTuple):
     """One of the list arrays around a leaf, and its offsets from 0."""
 
     array: pa.Array
@@ -151,13 +151,13 @@ def _estimate_row_bytes(rows: pa.RecordBatch) -> Array:
     return row_bytes + fixed_bytes
 
 
-def _unnest(column: pa.Array, path: Path) -> tuple[list[_ListLevel], pa.Array]:
+def _unnest(column: pa.Array, path: Path) -> tuple[list[_EnclosingList], pa.Array]:
     """Return the lists on the way to a leaf, outermost first, and the leaf's values."""
     levels = []
     array, rest_of_path = descend(column, path[1:])
     while isinstance(array.type, LISTS):
         offsets, items = split_lists(array)
-        levels.append(_ListLevel(array, offsets))
+        levels.append(_EnclosingList(array, offsets))
         array, rest_of_path = descend(items, rest_of_path)
     return levels, array
 

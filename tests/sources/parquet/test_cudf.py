@@ -370,7 +370,7 @@ ONE_PAGE = {"use_dictionary": False, "data_page_size": 64 * MIB, "max_rows_per_p
 )
 def test_the_rule(by_default, tmp_path, monkeypatch, make, settings, reason):
     planned, threads = (
-        Loader(make(tmp_path), 1024, **settings)._planned(),
+        Loader(make(tmp_path), 1024, **settings)._plan_next_epoch(),
         settings.get("threads", 4),
     )
     found = cudf_rule.why_host_decodes(planned, threads)

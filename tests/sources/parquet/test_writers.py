@@ -35,7 +35,13 @@ def check(path, table):
         assert_same(found, {name: [rows[i] for i in order] for name, rows in expected.items()})
 
 
-@pytest.mark.parametrize("path", sorted(SHARED_DATA.rglob("*.parquet*")), ids=lambda p: p.name)
+# The REES46 files are all alike, and slow to compare in Python, so one of them is enough.
+PUBLIC_FILES = sorted(
+    set(SHARED_DATA.rglob("*.parquet*")) - set(SHARED_DATA.glob("rees46-sessions/*-valid.parquet"))
+)
+
+
+@pytest.mark.parametrize("path", PUBLIC_FILES, ids=lambda p: p.name)
 def test_public_files(path):
     if path.name in REFUSED:
         with pytest.raises(DataError, match=f"{path.name}.*{REFUSED[path.name]}"):

@@ -18,7 +18,7 @@ import numpy as np
 
 from gpuloader._base.allowance import current_claim
 from gpuloader._base.stats import current_clock, timing
-from gpuloader._base.workers import idle_workers, share_out
+from gpuloader._base.workers import idle_workers, run_with_helpers
 from gpuloader._kernels.parquet.records import (
     BUFFER,
     CHUNK,
@@ -141,7 +141,9 @@ class BaseDecoder(ABC):
         for _ in range(_MAX_ATTEMPTS):
             # A remote reader serves one thread at a time.
             helpers = idle_workers() if self._reader.is_local else 0
-            share_out(decode_round, _split_into_rounds(pending, work_bytes, helpers + 1), helpers)
+            run_with_helpers(
+                decode_round, _split_into_rounds(pending, work_bytes, helpers + 1), helpers
+            )
             worst_status = statuses.max()
             if worst_status == OK or worst_status >= DAMAGED:
                 break
