@@ -18,8 +18,9 @@ from gpuloader import Loader, Source
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
+ARROW_VERSION = int(pa.__version__.partition(".")[0])
 # Earlier versions can neither write nor read a null in the place of a fixed-size list.
-ARROW_TAKES_NULL_FIXED_LISTS = int(pa.__version__.partition(".")[0]) >= 27
+ARROW_TAKES_NULL_FIXED_LISTS = ARROW_VERSION >= 27
 NUMBERS = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 NUMBERS += ["float16", "float32", "float64"]
 

@@ -59,6 +59,8 @@ def random_array(rng, count, kind, nesting):
             items, type=pa.list_(field, outer), mask=pa.array(nulls)
         )
     elif outer == "struct":
+        # Those versions cannot write a null struct around a list that has items, either.
+        nulls &= ARROW_TAKES_NULL_FIXED_LISTS or not inner
         other = pa.field("n", pa.int32(), False)
         array = pa.StructArray.from_arrays(
             [items, pa.array(range(count), pa.int32())], fields=[field, other], mask=pa.array(nulls)

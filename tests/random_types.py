@@ -5,7 +5,7 @@ import random
 
 import pyarrow as pa
 
-from tests.helpers import ARROW_TAKES_NULL_FIXED_LISTS
+from tests.helpers import ARROW_TAKES_NULL_FIXED_LISTS, ARROW_VERSION
 
 WORDS = ["", "a", "bc", "naïve ☃", "zero\0inside\0", "long " * 30]
 LEAVES = {
@@ -34,6 +34,8 @@ LEAVES = {
 
 def random_type(r, depth=3):
     form = r.choice(["leaf", "leaf", "list", "list", "large", "fixed", "struct", "map"])
+    if form == "map" and ARROW_VERSION < 27 and depth < 3:
+        form = "list"  # earlier versions abort when the oracle casts a map inside another type
     if not depth or form == "leaf":
         return r.choice(list(LEAVES))
     inner = random_type(r, depth - 1)

@@ -199,7 +199,7 @@ class ParquetFile(File):
         else:
             raise DamagedError(
                 f"{self.name} has no suffix that tells its format, among those that gpuloader "
-                f"reads; convert it to Parquet, or open it with {OTHER_FORMATS}"
+                f"reads; open it with {OTHER_FORMATS}"
             )
         raise self.unreadable_error(cause)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from gpuloader import DataError, Dataset, Loader
-from tests.helpers import rows_of, write
+from tests.helpers import ARROW_TAKES_NULL_FIXED_LISTS, rows_of, write
 
 COLUMNS = {"age": [30, 40], "items": [[1], [2, 3]], "label": [0, 1], "name": ["a", "b"]}
 
@@ -24,7 +24,8 @@ def loaded(device, tmp_path):
     def load(values, **options):
         column = Loader(Dataset({"x": values}, **options), 100).peek()["x"]
         table = pa.table({"x": values})
-        if not pa.types.is_fixed_size_list(table["x"].type):  # Arrow cannot read their nulls back
+        has_null_lists = table["x"].type.num_fields and table["x"].null_count
+        if ARROW_TAKES_NULL_FIXED_LISTS or not has_null_lists:
             from_file = Loader(Dataset(write(tmp_path / "x.parquet", table), **options), 100).peek()
             assert repr(from_file["x"].tolist()) == repr(column.tolist())
         return column

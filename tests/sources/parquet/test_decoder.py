@@ -22,7 +22,7 @@ from gpuloader._plan import Slice
 from gpuloader._sources.parquet.decoder import base, chunks, memory, slices
 from gpuloader._sources.parquet.row_group import ArrowRowGroupReader
 from gpuloader._table.rows import with_python_text
-from tests.helpers import NUMBERS, column_of, run_python, run_script, write
+from tests.helpers import ARROW_VERSION, NUMBERS, column_of, run_python, run_script, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 from tests.parquet_files import NESTINGS, random_table, write_in_any_way
 
@@ -357,6 +357,7 @@ def outcome(path, piece_rows):
         return None
 
 
+@pytest.mark.skipif(ARROW_VERSION < 27, reason="earlier versions refuse other kinds of damage")
 @pytest.mark.parametrize("seed", range(30))
 def test_damage_gives_what_arrow_gives(tmp_path, monkeypatch, seed):
     rng, path = np.random.default_rng(seed), tmp_path / "x.parquet"
