@@ -34,8 +34,8 @@ LEAVES = {
 
 def random_type(r, depth=3):
     form = r.choice(["leaf", "leaf", "list", "list", "large", "fixed", "struct", "map"])
-    if form == "map" and ARROW_VERSION < 27 and depth < 3:
-        form = "list"  # earlier versions abort when the oracle casts a map inside another type
+    if form == "map" and ARROW_VERSION < 27:
+        form = "list"  # earlier versions can abort when the oracle casts a map
     if not depth or form == "leaf":
         return r.choice(list(LEAVES))
     inner = random_type(r, depth - 1)
