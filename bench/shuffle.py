@@ -1,6 +1,6 @@
 """How well the default settings mix data that is sorted by label, in the usual row groups.
 
-    python -m bench.shuffle [--seeds 3] [--plot docs/shuffle.svg]
+    python -m bench.shuffle [--seeds 3] [--plot docs/reference/shuffle.svg]
 
 A softmax classifier trains for one epoch with a learning rate that decays to 0. Its loss on fresh
 rows is compared with what a true permutation gives. The label distance is the total variation
