@@ -34,10 +34,10 @@ LEAVES = {
 
 def random_type(r, depth=3):
     form = r.choice(["leaf", "leaf", "list", "list", "large", "fixed", "struct", "map"])
-    if form == "map" and ARROW_VERSION < 27:
-        form = "list"  # earlier versions can abort when the oracle casts a map
     if not depth or form == "leaf":
-        return r.choice(list(LEAVES))
+        leaf = r.choice(list(LEAVES))
+        # Earlier versions can abort when the oracle casts a list of the null type.
+        return pa.bool_() if leaf == pa.null() and ARROW_VERSION < 27 and depth < 3 else leaf
     inner = random_type(r, depth - 1)
     return {
         "list": lambda: pa.list_(inner),
