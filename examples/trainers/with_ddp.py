@@ -33,3 +33,6 @@ for epoch in range(loader.state_dict()["epoch"], 3):
             os.replace(checkpoint + "~", checkpoint)
             print(f"loss {loss.item():.3f}")
 torch.distributed.destroy_process_group()
+# The model keeps gloo's threads alive, and they can abort a Python that is shutting down.
+sys.stdout.flush()
+os._exit(0)

@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/trainers/with_dlrm.py checkpoints/
 
 import itertools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -62,3 +63,6 @@ for _ in range(loader.state_dict()["epoch"], PASSES):
         print(f"loss {loss.item():.6f}")
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
+# The model keeps gloo's threads alive, and they can abort a Python that is shutting down.
+sys.stdout.flush()
+os._exit(0)

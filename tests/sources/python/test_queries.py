@@ -147,6 +147,7 @@ def test_a_large_result_is_never_in_memory():
             columns = ", ".join(f"range + {n} as c{n}" for n in range(10))
             return duckdb.sql(f"select {columns} from range({rows})")
 
+        duckdb.sql("set enable_progress_bar = false")  # it would be printed on a slow machine
         len(gpuloader.Dataset(query(200_000)))
         before = peak()
         assert len(gpuloader.Dataset(query(5_000_000))) == 5_000_000
