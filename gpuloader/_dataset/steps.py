@@ -156,7 +156,7 @@ class TransformStep:
         schema: The schema of its result.
         sample: Its result for the sample, which the next step can be tried on.
         growth: The size of that result, divided by the size of the sample.
-        is_ours: Whether the transform is built in.
+        is_builtin: Whether the transform is built in.
         is_random: Whether it takes a random generator.
         saves_gathering: Whether a shuffle is cheaper after it than before.
         id_map: How it maps a dictionary's entries, if all that it does is turn columns into ids.

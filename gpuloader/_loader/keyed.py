@@ -94,7 +94,7 @@ class KeyedGroup(NamedTuple):
         for name in self.columns:
             column = table[name]
             if isinstance(column, Ragged):
-                ids_by_row.append((column.offsets[1:] - column.offsets[:-1]).astype(np.int32))
+                ids_by_row.append(column.lengths.astype(np.int32))
                 ids_by_batch.append(restarted_by_name[name].items)
             else:
                 width = math.prod(column.shape[1:])

@@ -186,7 +186,7 @@ def _pad_by_level(
     """
     items = column.values
     if isinstance(items, Ragged):
-        numbers = items.offsets[1:] - items.offsets[:-1]
+        numbers = items.lengths
     elif column_field.is_text:
         numbers = np.arange(1, len(items) + 1)
     else:

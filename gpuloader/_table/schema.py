@@ -162,3 +162,37 @@ def describe_table(rows: int, schema: Schema) -> str:
         columns[shown:] = [f"{len(columns) - shown} more columns"]
     row_count = "1 row" if rows == 1 else f"{rows} rows"
     return ", ".join([row_count, *columns])
+
+
+def field_to_dict(field: Field) -> dict[str, Any]:
+    """Return a field as caches and pipelines store it. The keys are part of those formats."""
+    return {
+        "name": field.name,
+        "dtype": field.dtype.name,
+        "shape": field.shape,
+        "depth": field.depth,
+        "kind": field.kind,
+        "unit": field.unit,
+        "tags": sorted(field.tags),
+        "cardinality": field.cardinality,
+        "padding": field.padding,
+        "class_names": field.class_names,
+    }
+
+
+def field_from_dict(stored: Mapping[str, Any]) -> Field:
+    """Rebuild a field from what `field_to_dict` returned."""
+    padding = stored["padding"]
+    class_names = stored["class_names"]
+    return Field(
+        name=stored["name"],
+        dtype=np.dtype(stored["dtype"]),
+        shape=tuple(stored["shape"]),
+        depth=stored["depth"],
+        kind=stored["kind"],
+        unit=stored["unit"],
+        tags=frozenset(stored["tags"]),
+        cardinality=stored["cardinality"],
+        padding=None if padding is None else Padding(*padding),
+        class_names=None if class_names is None else tuple(class_names),
+    )

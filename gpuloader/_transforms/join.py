@@ -36,8 +36,9 @@ class Join(Columnwise):
             cached already. Its columns may be scalars, arrays, text or lists.
         on: The table's column of integer or text ids. Each id may be there only once.
         select: The features to add. By default, all the table's other columns.
-        unknown: What an id gets that the table lacks: an "error", or a number as the fill, or a
-            dict of fills by feature. Lists are then empty, and text with no fill is null.
+        unknown: What to do with an id that is not in the table. "error" raises one. A number fills
+            every numeric feature, and a dict such as `{"year": 0}` gives each feature its own fill.
+            With either, list features are empty, and text with no fill is null.
 
     >>> films = {"id": [7, 8], "year": [1999, 2004]}
     >>> joined = Join("seen", films, on="id", unknown=0)({"seen": Ragged([8, 7, 9], [0, 2, 3])})

@@ -39,8 +39,8 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
             pool has none of the batch's.
         log_probs: Add `column__negatives__log_prob` and `column__log_prob`, to subtract from the
             logits of a sampled softmax. They are the log of each id's chance in one draw, and 0
-            for an id that cannot be drawn. `exclude` would shift all of a row's by one amount,
-            which a softmax does not notice, so that is left out.
+            for an id that cannot be drawn. They ignore `exclude`, which would add the same amount
+            to every log probability of a row, and so would not change its softmax.
 
     >>> sample = SampleNegatives("item", range(1, 3), 2, exclude="item")
     >>> sample({"item": [1, 2]}, np.random.default_rng(0))["item__negatives"].tolist()

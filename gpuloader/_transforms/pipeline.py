@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,6 @@ class Pipeline(Chain):
         elif given and isinstance(given[0], Pipeline):
             self._inputs = given[0]._inputs
             self._targets = given[0]._targets
-        self._server = Server(self._transforms, self._inputs, self._targets)
 
     def _keep_inputs_of(self, dataset: Any) -> None:
         """Record how the dataset loads its columns, and check the transforms against it."""
@@ -68,6 +68,10 @@ class Pipeline(Chain):
         """Prepare a request: a dict of lists or arrays, or a table, with the source's names."""
         with error_context("the pipeline", "in"):
             return self._server.serve(rows)
+
+    @cached_property
+    def _server(self) -> Server:
+        return Server(self._transforms, self._inputs, self._targets)
 
     def __repr__(self) -> str:
         return f"Pipeline({list(self._transforms)})"
@@ -121,7 +125,6 @@ class Pipeline(Chain):
         pipeline = cls(contents.transforms)
         pipeline._inputs = contents.inputs
         pipeline._targets = contents.targets
-        pipeline._server = Server(contents.transforms, contents.inputs, contents.targets)
         return pipeline
 
     def _require_same_inputs(self, selected: Sequence[SelectedColumn]) -> None:

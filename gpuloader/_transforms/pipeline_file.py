@@ -24,7 +24,7 @@ from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.storage.writing import atomic_write
 from gpuloader._table import Field, Ragged
 from gpuloader._table.ragged import validate_offsets
-from gpuloader._table.schema import Padding
+from gpuloader._table.schema import field_from_dict, field_to_dict
 from gpuloader._transforms.augmenting import MaskItems, RandomCrop
 from gpuloader._transforms.columnwise import Columnwise
 from gpuloader._transforms.embeddings import Embeddings
@@ -189,7 +189,7 @@ class _Encoder:
         if isinstance(value, Mapping):
             return {"dict": _map_dict(self.encode, value)}
         if isinstance(value, Field):
-            return {"field": _map_dict(self.encode, _field_to_dict(value))}
+            return {"field": _map_dict(self.encode, field_to_dict(value))}
         if isinstance(value, Ragged):
             return {"ragged": self.encode([value.values, value.offsets])}
         if isinstance(value, np.ndarray | pa.Array):
@@ -231,7 +231,7 @@ class _Decoder:
             case {"dict": values}:
                 return _map_dict(self.decode, values)
             case {"field": members}:
-                return _field_from_dict(_map_dict(self.decode, members))
+                return field_from_dict(_map_dict(self.decode, members))
             case {"ragged": parts}:
                 values, offsets = self.decode(parts)
                 validate_offsets(offsets, len(values))  # kernels follow offsets unchecked
@@ -251,35 +251,3 @@ class _Decoder:
         column = pa.ipc.open_stream(self._archive.read(name)).read_all()["values"]
         column.validate(full=True)
         return column.combine_chunks()
-
-
-def _field_to_dict(field: Field) -> dict[str, Any]:
-    return {
-        "name": field.name,
-        "dtype": field.dtype.name,
-        "shape": field.shape,
-        "depth": field.depth,
-        "kind": field.kind,
-        "unit": field.unit,
-        "tags": sorted(field.tags),
-        "cardinality": field.cardinality,
-        "padding": field.padding,
-        "class_names": field.class_names,
-    }
-
-
-def _field_from_dict(stored: Mapping[str, Any]) -> Field:
-    padding = stored["padding"]
-    class_names = stored["class_names"]
-    return Field(
-        name=stored["name"],
-        dtype=np.dtype(stored["dtype"]),
-        shape=tuple(stored["shape"]),
-        depth=stored["depth"],
-        kind=stored["kind"],
-        unit=stored["unit"],
-        tags=frozenset(stored["tags"]),
-        cardinality=stored["cardinality"],
-        padding=None if padding is None else Padding(*padding),
-        class_names=None if class_names is None else tuple(class_names),
-    )

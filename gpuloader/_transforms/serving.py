@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuloader._base.errors import DataError
-from gpuloader._dataset.steps import RandomTransform, TransformStep, takes_rng
+from gpuloader._dataset.steps import TransformStep, takes_rng
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Schema, TensorTable
 from gpuloader._table.dataframes import named_columns
@@ -79,7 +79,7 @@ class Server:
         may_lack_columns = self._inputs is not None
         steps = []
         for transform in self._transforms:
-            if isinstance(transform, RandomTransform) or takes_rng(transform):
+            if takes_rng(transform):
                 may_lack_columns = True
                 continue
             if isinstance(transform, Columnwise):

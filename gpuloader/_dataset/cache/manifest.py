@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from gpuloader._base.errors import require_version
 from gpuloader._dataset.cache.part import DamagedCacheError, checksum
 from gpuloader._table import Field, Schema
-from gpuloader._table.schema import Padding
+from gpuloader._table.schema import field_from_dict, field_to_dict
 
 VERSION = 1
 # Parquet readers, ours among them, pass over names that begin with an underscore.
@@ -146,19 +144,10 @@ def _checksums_match(document: dict[str, Any]) -> bool:
 
 
 def _field_to_json(field: Field) -> dict[str, Any]:
-    stored = {**asdict(field), "dtype": field.dtype.name, "tags": sorted(field.tags)}
-    del stored["class_names"]
+    stored = field_to_dict(field)
+    del stored["class_names"]  # the manifest keeps them beside its contents
     return stored
 
 
 def _field_from_json(stored: dict[str, Any], class_names: dict[str, list[str]]) -> Field:
-    padding = stored["padding"]
-    names = class_names.get(stored["name"])
-    converted = {
-        "dtype": np.dtype(stored["dtype"]),
-        "shape": tuple(stored["shape"]),
-        "tags": frozenset(stored["tags"]),
-        "padding": None if padding is None else Padding(*padding),
-        "class_names": tuple(names) if names else None,
-    }
-    return Field(**{**stored, **converted})
+    return field_from_dict({**stored, "class_names": class_names.get(stored["name"]) or None})
