@@ -50,7 +50,9 @@ def costs(workload: Workload, root: Path, rounds: int) -> dict[str, str]:
         "one of 10 ranks": lambda: loader(rank=1, world_size=10),
         "a tenth alone": lambda: Loader(tenth, workload.batch_size, shuffle=True, device="cpu"),
         "planning": planning,
-        "counting": lambda: Pass(route, PassCount(0, 0), _COUNTED).counted(repeat(None, _COUNTED)),
+        "counting": lambda: Pass(route, PassCount(0, 0), _COUNTED).count_batches(
+            repeat(None, _COUNTED)
+        ),
     }
     seconds = {name: each.warm for name, each in race(contenders, rounds).items()}
     per_batch = seconds["a tenth alone"] / (workload.rows / workload.batch_size)

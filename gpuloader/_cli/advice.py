@@ -143,7 +143,7 @@ def _time_codec(table: pa.Table, columns: list[str], codec: str) -> float:
 def _time_one_piece(reader: Reader) -> float:
     """Return the seconds that reading the first piece of the longest partition takes."""
     start = int(reader.first_rows[np.argmax(reader.partition_rows)])
-    return _time_second_run(lambda: list(islice(reader.span(start, reader.rows), 1)))
+    return _time_second_run(lambda: list(islice(reader.read_range(start, reader.rows), 1)))
 
 
 def _time_second_run(work: Callable[[], object]) -> float:

@@ -15,7 +15,7 @@ def compile_kernels() -> None:
     from gpuloader._kernels.compiler import Kernel
 
     began = perf_counter()
-    Kernel.announces = False
+    Kernel.prints_notice = False
     kernels = load_all_kernels()
     if not all(kernel.is_stored for kernel in kernels):
         folders = " or ".join(map(str, store.folders()))

@@ -92,7 +92,7 @@ def _open(
     require_known_columns(text_columns, names, "--text", source)
     if source.deletions:  # a Delta or Iceberg table, whose files still hold its deleted rows
         source = FilteredSource(source, None)
-    return source, wanted or [name for name in names if name not in source.optional]
+    return source, wanted or [name for name in names if name not in source.optional_columns]
 
 
 def _unify_schemas(source: BaseSource, names: list[str]) -> pa.Schema:

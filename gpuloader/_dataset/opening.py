@@ -14,6 +14,7 @@ from gpuloader._base.errors import unknown_column
 from gpuloader._dataset.cache import only_cache_in, open_cache
 from gpuloader._dataset.readers import Reader
 from gpuloader._dataset.readers.mapped import project_exactly
+from gpuloader._dataset.readers.parquet_access import parquet_in
 from gpuloader._dataset.readers.vectors import make_dense_reader
 from gpuloader._sources import (
     BaseSource,
@@ -26,7 +27,7 @@ from gpuloader._sources import (
 from gpuloader._sources.base import Format
 from gpuloader._sources.columns.dense import stored_paths
 from gpuloader._sources.columns.labels import with_class_names
-from gpuloader._sources.columns.selection import Selection
+from gpuloader._sources.columns.selection import SelectedColumn, Selection
 from gpuloader._sources.filtered import KeptRows
 from gpuloader._sources.image_folder import ImageSource
 from gpuloader._sources.splits import warn_of_splits
@@ -121,10 +122,7 @@ class DatasetArguments:
         selected = with_class_names(selected, source, self.source)
         if row_filter or source.deletions:
             source = FilteredSource(source, row_filter, kept_rows)
-        coarser_than_nanoseconds = {
-            column.path[0] for column in selected if column.field.unit not in (None, "ns")
-        }
-        source.set_read_hints(stored_paths(selected), coarser_than_nanoseconds)
+        _set_read_hints(source, selected)
         return OpenedDataset(make_dense_reader(source, selected, self.row_index), targets)
 
     def _open_without_index(
@@ -201,3 +199,17 @@ class DatasetArguments:
         if not names:
             raise ValueError(f"no columns to load from {place}; name at least one")
         return OpenedDataset(project_exactly(reader, names), targets)
+
+
+def _set_read_hints(source: BaseSource, selected: list[SelectedColumn]) -> None:
+    """Tell a Parquet source which leaves will be read, and in which units of time."""
+    parquet = parquet_in(source)
+    if parquet is None:
+        return
+    leaves = stored_paths(selected)
+    if isinstance(source, FilteredSource):
+        leaves = source.leaves_needed_for(leaves)
+    coarser_than_nanoseconds = {
+        column.path[0] for column in selected if column.field.unit not in (None, "ns")
+    }
+    parquet.set_read_hints(leaves, coarser_than_nanoseconds)

@@ -23,13 +23,15 @@ from gpuloader._table.text import as_arrow
 
 # The values that a random generator is derived from, such as a seed, an epoch and a row's number.
 Purpose: TypeAlias = tuple[int | str, ...]
+# A generator for a `RandomTransform`, and None for any other transform.
+Rng: TypeAlias = "np.random.Generator | None"
 
 
 class Transform(ABC):
     """The base class of the built-in transforms.
 
-    A subclass implements `_fields` and `_columns`, and also `_cache_key_parts` unless it gets that
-    from `Columnwise`. It gets text as Arrow arrays, and never writes to its input.
+    A subclass implements `_fields` and `_new_columns`, and also `_cache_key_parts` unless it gets
+    that from `Columnwise`. It gets text as Arrow arrays, and never writes to its input.
     """
 
     _saves_gathering = False  # whether a shuffle is cheaper after it than before
@@ -45,9 +47,7 @@ class Transform(ABC):
         """Transform a table or a dict of arrays of your own, as at serving time."""
         return self._on_users_table(table, None)
 
-    def _on_users_table(
-        self, table: Mapping[str, Any], rng: np.random.Generator | None
-    ) -> TensorTable:
+    def _on_users_table(self, table: Mapping[str, Any], rng: Rng) -> TensorTable:
         """Check a table from outside, transform it, and return it in the form that batches have."""
         if not isinstance(table, Mapping):
             raise TypeError(
@@ -61,26 +61,18 @@ class Transform(ABC):
         result = self._apply(_with_arrow_text(table, input_schema), schema, rng)
         return with_python_text(*with_padding(result, schema))
 
-    def _apply(
-        self, table: TensorTable, schema: Schema, rng: np.random.Generator | None
-    ) -> TensorTable:
+    def _apply(self, table: TensorTable, schema: Schema, rng: Rng) -> TensorTable:
         """Return the whole result, whose columns are those of `schema`."""
         with error_context(self._label, "in"):
             columns = {**table._columns, **self._new_columns(table, rng)}
         return TensorTable._unchecked({name: columns[name] for name in schema}, table.num_rows)
-
-    def _new_columns(
-        self, table: TensorTable, rng: np.random.Generator | None
-    ) -> Mapping[str, Column]:
-        """Return the columns that it adds or changes. Only a random transform uses `rng`."""
-        return self._columns(table)
 
     @abstractmethod
     def _fields(self, schema: Schema) -> Mapping[str, Field | None]:
         """Return the field of each column that it adds or changes, and None for each it drops."""
 
     @abstractmethod
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         """Return the columns that it adds or changes. None may share values with another column."""
 
     def _id_map(self) -> IdMap | None:
@@ -112,7 +104,7 @@ class Transform(ABC):
 
 
 class RandomTransform(Transform):
-    """A built-in transform that draws random numbers. It implements `_draw`, not `_columns`."""
+    """A built-in transform that draws random numbers. Its `_new_columns` gets a generator."""
 
     def __call__(self, table: Mapping[str, Any], rng: np.random.Generator) -> Any:  # type: ignore[override]
         """Transform a table of your own, with a generator from `numpy.random.default_rng`."""
@@ -122,19 +114,6 @@ class RandomTransform(Transform):
                 f"{type(rng).__name__}; to use it in a loader, pass it as transforms="
             )
         return self._on_users_table(table, rng)
-
-    @abstractmethod
-    def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
-        """Return the columns that it adds or changes, under the rules of `_columns`."""
-
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
-        raise NotImplementedError
-
-    def _new_columns(
-        self, table: TensorTable, rng: np.random.Generator | None
-    ) -> Mapping[str, Column]:
-        assert rng is not None
-        return self._draw(table, rng)
 
 
 class Chain(ABC):

@@ -42,7 +42,7 @@ class Kernel:
         is_stored: Whether the next process will find it on disk.
     """
 
-    announces = True  # whether the next kernel to be compiled prints a notice
+    prints_notice = True  # whether the next kernel to be compiled prints a notice
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = function.__name__
@@ -72,8 +72,8 @@ class Kernel:
 
     def _compile_and_save(self, dispatcher: CPUDispatcher, file_name: str) -> bool:
         """Compile the kernel, and return whether it could be saved."""
-        if Kernel.announces:
-            Kernel.announces = False
+        if Kernel.prints_notice:
+            Kernel.prints_notice = False
             with suppress(OSError, ValueError, AttributeError):  # a closed or absent stderr
                 sys.stderr.write(_NOTICE + "\n")
                 sys.stderr.flush()

@@ -7,7 +7,7 @@ from numba import int64, uint64
 from gpuloader._kernels.compiler import kernel
 from gpuloader._kernels.intrinsics import array_at, load_byte, shift_right_logical
 from gpuloader._kernels.records import Int64s
-from gpuloader._plan.random import FNV_BASIS, FNV_PRIME, SPLIT_MIX
+from gpuloader._plan.random import FNV_BASIS, FNV_PRIME, SPLITMIX64_MULTIPLIERS
 
 
 @kernel
@@ -33,9 +33,9 @@ def mix_words(words: Int64s, key: int, buckets: int) -> None:
     for i in range(len(words)):
         word = words[i] + key
         word ^= shift_right_logical(word, 30)
-        word = int64(uint64(word) * uint64(SPLIT_MIX[0]))
+        word = int64(uint64(word) * uint64(SPLITMIX64_MULTIPLIERS[0]))
         word ^= shift_right_logical(word, 27)
-        word = int64(uint64(word) * uint64(SPLIT_MIX[1]))
+        word = int64(uint64(word) * uint64(SPLITMIX64_MULTIPLIERS[1]))
         words[i] = word ^ shift_right_logical(word, 31)
     if buckets:
         for i in range(len(words)):

@@ -241,7 +241,7 @@ class BaseLoader(ResumableLoader, Generic[Batch]):
         cursor.begin(this_pass)
         batches = islice(feed.batches, this_pass.steps) if self._steps else feed.batches
         try:
-            yield from this_pass.counted(
+            yield from this_pass.count_batches(
                 self._apply_maps(batches, this_pass.route.epochs_and_steps, placement.device)
             )
             cursor.end(this_pass)

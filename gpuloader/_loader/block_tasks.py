@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import Any, TypeAlias
+from typing import Any
 
 from gpuloader._base.workers import FETCH_THREADS, Task
 from gpuloader._loader.block import Block
@@ -15,9 +15,6 @@ from gpuloader._loader.piece_tasks import Piece, PieceQueue, TaskContext
 from gpuloader._plan import Window
 from gpuloader._plan.legs import RangeChain
 from gpuloader._table import TensorTable
-
-# Gathers these ranges of a reader's rows into one table that is ready to be handed over.
-TakeRanges: TypeAlias = Callable[[Iterable[range]], TensorTable]
 
 
 class BlockTasks:
@@ -32,12 +29,13 @@ class BlockTasks:
         self._workers = context.workers
         self._fragments: list[Task[TensorTable]] = []  # of the next batch, from earlier windows
 
-    def from_reader_ranges(self, take_ranges: TakeRanges) -> Iterator[Task[Block]]:
+    def from_reader_ranges(self) -> Iterator[Task[Block]]:
         """Has the reader gather each block's rows, as a global shuffle of a cache can."""
         reader_rows = self._reader_rows()
         for window in self._context.plan.windows():
             (batches,) = window.blocks  # the reader shuffles, so the plan goes in order
-            take_rows = partial(take_ranges, list(reader_rows.between(window.start, window.stop)))
+            ranges = list(reader_rows.between(window.start, window.stop))
+            take_rows = partial(self._context.reader.take_ranges, ranges)
             yield self._workers.submit(partial(self._builder.take, take_rows, batches))
 
     def from_gpu_table(self, table: TensorTable) -> Iterator[Task[Block]]:

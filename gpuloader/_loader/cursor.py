@@ -53,7 +53,7 @@ class Pass:
         """The number of batches that it has given so far."""
         return self.steps - length_hint(self._tokens)
 
-    def counted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def count_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Returns the same batches, and adds each to `taken` as it is handed over."""
         return compress(batches, self._tokens)
 

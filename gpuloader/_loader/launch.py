@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from gpuloader._base.cores import cores_for_rank
 from gpuloader._dataset.dataset import Dataset
-from gpuloader._dataset.readers import LaneDemand, PassSettings, PermutedReader, Reader
+from gpuloader._dataset.readers import LaneDemand, PassSettings, Reader
 from gpuloader._devices import Device, Workload, open_device
 from gpuloader._kernels import expect_job
-from gpuloader._loader.block_tasks import TakeRanges
 from gpuloader._loader.builder import BlockBuilder
 from gpuloader._loader.cudf_rule import why_host_decodes
 from gpuloader._loader.delivery import Delivery
@@ -69,8 +68,7 @@ class EpochLauncher:
         builder = BlockBuilder(plan, device, self.layout, transforms, bucketing, self.delivery)
         if not self._needs_threads(transforms):
             threads = 0
-        take_ranges = _take_ranges_of(reader) if builder.accepts_host_tables else None
-        return Scheduler(plan, reader, budget, builder, threads, make_frugal_reader, take_ranges)
+        return Scheduler(plan, reader, budget, builder, threads, make_frugal_reader)
 
     def _needs_threads(self, transforms: Transforms) -> bool:
         """Returns False for tiny data that can be batched on the training thread."""
@@ -120,10 +118,3 @@ def _pass_settings(planned: PlannedEpoch, uses_cudf: bool) -> PassSettings:
     if plan.lanes:
         demand = lane_demand(planned.reader, budget, plan.legs[0].world_size, plan.lanes)
     return PassSettings(plan.seed, plan.epoch, cudf_piece_bytes, demand, budget.keep_bytes)
-
-
-def _take_ranges_of(reader: Reader) -> TakeRanges | None:
-    """Returns how a global shuffle of a cache gathers a block's rows, or None for other readers."""
-    if isinstance(reader, PermutedReader) and reader.can_take_block:
-        return reader.block
-    return None

@@ -18,7 +18,7 @@ from gpuloader._base.memory import release_unused
 from gpuloader._base.workers import FETCH_THREADS, Result, Task, Workers
 from gpuloader._dataset.readers import Reader
 from gpuloader._loader.block import Block
-from gpuloader._loader.block_tasks import BlockTasks, TakeRanges, submit_first
+from gpuloader._loader.block_tasks import BlockTasks, submit_first
 from gpuloader._loader.builder import BlockBuilder
 from gpuloader._loader.heavy import HeavyWindows
 from gpuloader._loader.piece_tasks import TaskContext
@@ -34,7 +34,6 @@ class Scheduler:
     Args:
         make_frugal_reader: Makes a reader of the same rows that keeps nothing between slices. It is
             called only if some rows turn out to be too heavy.
-        take_ranges: If given, blocks take their rows through this, and no pieces are read.
     """
 
     def __init__(
@@ -45,7 +44,6 @@ class Scheduler:
         builder: BlockBuilder,
         threads: int,
         make_frugal_reader: Callable[[], Reader],
-        take_ranges: TakeRanges | None,
     ) -> None:
         self.stats = builder.clock.stats
         self.device = builder.device
@@ -56,7 +54,6 @@ class Scheduler:
         self._builder = builder
         self._threads = threads
         self._make_frugal_reader = make_frugal_reader
-        self._take_ranges = take_ranges
         self._workers = Workers(threads)
         self._fetchers = Workers(FETCH_THREADS)  # none starts unless a source is remote
         self._early_tasks: Iterator[Task[Block]] | None = None
@@ -119,8 +116,8 @@ class Scheduler:
             heavy_reader,
         )
         tasks = BlockTasks(context, self._builder)
-        if self._take_ranges is not None:
-            return tasks.from_reader_ranges(self._take_ranges)
+        if self._reader.can_take_ranges and self._builder.accepts_host_tables:
+            return tasks.from_reader_ranges()
         gpu_table = None if self._builder.bucketing else self._reader.gpu_table
         if gpu_table is not None:
             return tasks.from_gpu_table(gpu_table)

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuloader._dataset.readers import MappedReader, Reader
 from gpuloader._dataset.readers.mapped import sample_of
-from gpuloader._dataset.steps import Purpose, Transform, TransformStep
+from gpuloader._dataset.steps import Purpose, Rng, Transform, TransformStep
 from gpuloader._devices import Backend
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.casting import dtype_in_32_bits, narrow_to_32_bits
@@ -129,7 +129,7 @@ class _In32Bits(Transform):
     def _fields(self, schema: Schema) -> Mapping[str, Field]:
         return self.fields
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         return {
             name: narrow_to_32_bits(table[name], field, self._why)
             for name, field in self.fields.items()

@@ -15,7 +15,7 @@ MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)  # of MurmurHash3's 32-bit finaliser
 # The constants of 64-bit FNV-1a and of SplitMix64, which hash column values.
 FNV_BASIS = 0xCBF29CE484222325
 FNV_PRIME = 0x100000001B3
-SPLIT_MIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+SPLITMIX64_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 def derive_keys(*purpose: int | str) -> tuple[int, ...]:

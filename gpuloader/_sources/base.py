@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,6 @@ from gpuloader._sources.storage.paths import (
     resolve_paths,
 )
 from gpuloader._table import Array, Field, Path
-from gpuloader._table.device_table import DeviceTable
 
 
 class ColumnMetadata(NamedTuple):
@@ -61,14 +60,12 @@ class BaseSource(Source):
 
     Attributes:
         device: The GPU that holds the data, if one does. Its tables are then `DeviceTable`s.
-        device_table: All the data, if it is one table on that GPU. The reader can then use its
-            columns without a copy.
         is_remote: Whether reading waits for a network, and so gains from more threads.
         is_in_memory: Whether all the rows are in memory, and so are cheap to read again.
         is_seekable: Whether any row can be read without reading those around it. Such a source
             should define `take` and `with_partition_rows`.
-        notes: Metadata by column name, which `Selection` copies to the dataset's schema.
-        optional: The columns that `Selection` loads only if the user names them.
+        column_metadata: Metadata by column name, which `Selection` copies to the dataset's schema.
+        optional_columns: The columns that `Selection` loads only if the user names them.
         declares_types: Whether `schema` has the right types whatever the files store, so that
             `FilteredSource` must cast to them.
         deletions: The rows that the partitions still hold and that `FilteredSource` must drop.
@@ -76,12 +73,11 @@ class BaseSource(Source):
     """
 
     device: int | None = None
-    device_table: DeviceTable | None = None
     is_remote = False
     is_in_memory = False
     is_seekable = False
-    notes: Mapping[str, ColumnMetadata] = {}
-    optional: Collection[str] = ()
+    column_metadata: Mapping[str, ColumnMetadata] = {}
+    optional_columns: Collection[str] = ()
     declares_types = False
     deletions: Deletions | None = None
     table_version: tuple[str, int] | None = None
@@ -121,31 +117,16 @@ class BaseSource(Source):
         bytes_per_value = ASSUMED_LENGTH if field.is_text else 0
         return Sizes(values, [count * bytes_per_value for count in values])
 
-    def partitions_with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        """Return the partitions in which a leaf is known to have null values.
+    def partitions_with_nulls(
+        self, path: Path, field: Field, is_wanted: Callable[[int], bool]
+    ) -> Iterable[int]:
+        """Return the wanted partitions in which a leaf is known to have null values.
 
         A null list is not a null value. `SourceReader` calls it to report a missing `fill_null`
         before the first batch; by default, nulls are found only when they are read. An override
         may read a partition to make sure, so take no more results than are needed.
         """
         return ()
-
-    def partitions_with_nulls_among(
-        self, path: Path, field: Field, is_wanted: Callable[[int], bool]
-    ) -> Iterable[int]:
-        """Return those of the wanted partitions in which a leaf is known to have null values.
-
-        `FilteredSource` calls it. Override it to avoid reading the unwanted partitions.
-        """
-        return filter(is_wanted, self.partitions_with_nulls(path, field))
-
-    def pruning_results(self) -> Sequence[bool | None]:
-        """Return what metadata shows about the filter that the source was opened with.
-
-        For each partition, True means that the filter keeps every row, False that it keeps none,
-        and None that it is unknown. `FilteredSource` reads only the unknown ones to count rows.
-        """
-        return [None] * len(self.partition_rows)
 
     # Reading
 
@@ -169,14 +150,6 @@ class BaseSource(Source):
         """
         return None
 
-    def set_read_hints(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
-        """Take note of what the dataset will read. The source is free to ignore it.
-
-        It is called once the columns are chosen. Only `leaves` will be needed, and the columns in
-        `microseconds` have times that are not wanted in nanoseconds.
-        """
-        return
-
     def with_partition_rows(self, rows: int) -> BaseSource:
         """Return the same data in partitions of `rows`, or `self` if it cannot be cut anywhere.
 
@@ -184,26 +157,12 @@ class BaseSource(Source):
         """
         return self
 
-    def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
-        """Return a copy that reads each remote `ParquetFile` through `replace(file)`.
-
-        It returns None if there are no such files. `cache(raw=True)` calls it, to keep the bytes.
-        """
-        return None
-
     # Identifying the data. What these return enters stored hashes, so it must not change.
 
     def state_fingerprint(self) -> Iterable[bytes]:
         """Return bytes that tell this data from other data with the same row counts.
 
         `SourceReader` hashes them into a loader's state, so that resuming on other data fails.
-        """
-        return ()
-
-    def sample(self) -> Iterable[pa.Table]:
-        """Return a few small tables of rows, if they are cheap to get.
-
-        `SourceReader` hashes their values into a loader's state, with `state_fingerprint`.
         """
         return ()
 

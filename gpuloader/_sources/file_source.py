@@ -147,7 +147,7 @@ class FileSource(BaseSource):
         """
         return {}
 
-    def _settings(self) -> bytes:
+    def _settings_fingerprint(self) -> bytes:
         """Return all that decides the rows besides the files' bytes, for `state_fingerprint`."""
         return self.suffixes[0].encode()
 
@@ -256,7 +256,7 @@ class FileSource(BaseSource):
             raise DataError(
                 f"{self.describe()} is empty, with not even a column's name; restore it"
             )
-        source.optional = self.outer - set(source.names)
+        source.optional_columns = self.outer - set(source.names)
         source.schema = next(iter(source.schemas().values()))
         source.partition_rows = [
             sum(stretch.rows for stretch in partition.stretches) for partition in scan.partitions
@@ -340,13 +340,15 @@ class FileSource(BaseSource):
         rows_absent = np.array(self.partition_rows, np.int64) - totals.rows_present
         return Sizes(totals.values + rows_absent, totals.text_bytes)
 
-    def partitions_with_nulls(self, path: Path, field: Field) -> Iterable[int]:
+    def partitions_with_nulls(
+        self, path: Path, field: Field, is_wanted: Callable[[int], bool]
+    ) -> Iterable[int]:
         if field.is_list:
             return
         totals = self._totals(path)
         has_nulls = totals.has_nulls > 0
         is_absent = totals.rows_present < np.array(self.partition_rows, np.int64)
-        for partition in np.flatnonzero(has_nulls | is_absent).tolist():
+        for partition in filter(is_wanted, np.flatnonzero(has_nulls | is_absent).tolist()):
             # A column that the file lacks is null, unless a Hive folder gives its value.
             hive_key = self._file_of(partition).keys.get(path[0])
             if has_nulls[partition] or hive_key is None or not hive_key.is_valid:
@@ -357,7 +359,7 @@ class FileSource(BaseSource):
         return self._scan.totals.get(path, LeafTotals(zeros, zeros, zeros, zeros))
 
     def state_fingerprint(self) -> Iterable[bytes]:
-        yield self._settings()
+        yield self._settings_fingerprint()
         for file, stretches in self._scan.partitions:
             hive_keys = self.files[file].keys.items()
             inner_keys = [(name, key.as_py()) for name, key in hive_keys if name not in self.outer]

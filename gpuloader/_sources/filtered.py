@@ -17,6 +17,7 @@ from gpuloader._base.errors import DataError, error_context, one_line
 from gpuloader._base.progress import RunJobs, map_with_progress
 from gpuloader._base.workers import FETCH_THREADS, Background, Workers, no_background
 from gpuloader._sources.base import BaseSource, Sizes
+from gpuloader._sources.parquet.source import ParquetSource
 from gpuloader._sources.pieces import in_pieces, take_rows
 from gpuloader._sources.row_filter import RowFilter, without_dictionary
 from gpuloader._table import Array, Field, Path
@@ -76,13 +77,14 @@ class FilteredSource(BaseSource):
         self._kept = kept
 
     @property
-    def unfiltered(self) -> BaseSource:
-        return self._source
-
-    @property
     def inputs(self) -> list[str]:
         """The columns that the filter reads."""
         return self._inputs
+
+    def leaves_needed_for(self, leaves: Collection[Path]) -> list[Path]:
+        """Return the paths that the unfiltered source must read, if `leaves` are to be loaded."""
+        # The filter may look at any field of its inputs, so those columns are needed whole.
+        return [path[:1] if path[0] in self._inputs else path for path in leaves]
 
     def over(self, source: BaseSource) -> FilteredSource:
         """Return the same filter and counts over `source`, which must have the same rows."""
@@ -133,13 +135,15 @@ class FilteredSource(BaseSource):
         return kept
 
     def _usable_pruning_results(self) -> Sequence[bool | None]:
-        """Return the source's pruning results, or all None if its files' types differ.
+        """Return a Parquet source's pruning results, or all None if its files' types differ.
 
         A file is pruned in its own types, which round and overflow unlike the common ones.
         """
         partition_count = len(self._source.partition_rows)
         if not self._filter:
             return [True] * partition_count
+        if not isinstance(self._source, ParquetSource):  # no other format has statistics
+            return [None] * partition_count
         for name in self._casts.keys() & self._inputs:
             schemas = self._source.schemas().values()
             types = {field.type for schema in schemas for field in schema if field.name == name}
@@ -262,13 +266,6 @@ class FilteredSource(BaseSource):
             return None
         return chain(source_fingerprint, self.state_fingerprint(), [str(self._filter)])
 
-    def with_files(self, replace: Callable[[Any], Any]) -> BaseSource | None:
-        source = self._source.with_files(replace)
-        return None if source is None else self.over(source)
-
-    def sample(self) -> Iterable[pa.Table]:
-        return self._source.sample()
-
     def sizes(self, path: Path, field: Field) -> Sizes:
         fractions_kept = np.divide(self.partition_rows, np.maximum(self._source.partition_rows, 1))
         unfiltered = self._source.sizes(path, field)
@@ -277,14 +274,13 @@ class FilteredSource(BaseSource):
             text_bytes=(fractions_kept * unfiltered.text_bytes).astype(np.int64),
         )
 
-    def partitions_with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        # In any other partition, the filter may drop the rows that have the nulls.
-        return self._source.partitions_with_nulls_among(path, field, self.is_whole)
-
-    def set_read_hints(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
-        # The filter may look at any field of its inputs, so those columns are needed whole.
-        needed = [path[:1] if path[0] in self._inputs else path for path in leaves]
-        self._source.set_read_hints(needed, microseconds)
+    def partitions_with_nulls(
+        self, path: Path, field: Field, is_wanted: Callable[[int], bool]
+    ) -> Iterable[int]:
+        # In a partition that is not whole, the filter may drop the rows that have the nulls.
+        return self._source.partitions_with_nulls(
+            path, field, lambda partition: is_wanted(partition) and self.is_whole(partition)
+        )
 
     def with_partition_rows(self, rows: int) -> BaseSource:
         # Make the source's partitions larger, so that about `rows` of each are kept.
@@ -292,6 +288,11 @@ class FilteredSource(BaseSource):
         kept_rows = max(sum(self.partition_rows), 1)
         source = self._source.with_partition_rows(rows * total_rows // kept_rows)
         return self if source is self._source else FilteredSource(source, self._filter)
+
+
+def unfiltered(source: BaseSource) -> BaseSource:
+    """Return the source beneath a filter, or `source` itself if it has none."""
+    return source._source if isinstance(source, FilteredSource) else source
 
 
 def _cast_column(column: pa.ChunkedArray, arrow_type: pa.DataType) -> pa.Array | pa.ChunkedArray:

@@ -48,7 +48,7 @@ class ImageSource(SeekableSource):
         if unknown := next((name for name in file_classes if name not in labels), None):
             raise ValueError(f"{self.describe()} has a folder {unknown!r}; add it to classes")
         self._labels = np.array([labels[name] for name in file_classes], np.int64)
-        self.notes = {"label": ColumnMetadata(cardinality=len(self.classes))}
+        self.column_metadata = {"label": ColumnMetadata(cardinality=len(self.classes))}
 
         self.is_remote = self._store.is_remote
         self._threads = self._store.threads if self.is_remote else 1

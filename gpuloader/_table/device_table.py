@@ -57,14 +57,14 @@ class DeviceColumn:
         null_lists = None if self.null_lists is None else self.null_lists[start:stop]
         return replace(self, offsets=offsets, null_lists=null_lists, is_exact=False)
 
-    def copied(self) -> DeviceColumn:
+    def copy(self) -> DeviceColumn:
         """Copy just this column's rows to new memory, on the current stream."""
         if self.offsets is None:
             return replace(self, values=self.values.copy(), nulls=_copy_mask(self.nulls))
         offsets = self._offsets_from_zero()
         if offsets is self.offsets:
             offsets = offsets.copy()
-        items = self.items().copied()
+        items = self.items().copy()
         return replace(items, offsets=offsets, null_lists=_copy_mask(self.null_lists))
 
     def items(self) -> DeviceColumn:
@@ -184,10 +184,10 @@ class DeviceTable:
         columns = {name: column.slice(start, length) for name, column in self.columns.items()}
         return DeviceTable(columns)
 
-    def copied(self) -> DeviceTable:
+    def copy(self) -> DeviceTable:
         """Copy the GPU's columns to new memory. The old memory is read until the stream has run."""
         columns = {
-            name: column.copied() if isinstance(column, DeviceColumn) else column
+            name: column.copy() if isinstance(column, DeviceColumn) else column
             for name, column in self.columns.items()
         }
         return DeviceTable(columns)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuloader._base.arguments import whole_number
-from gpuloader._dataset.steps import RandomTransform
+from gpuloader._dataset.steps import RandomTransform, Rng
 from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable
 from gpuloader._table.casting import can_hold
 from gpuloader._table.devices import device_of, namespace_of, to_device
@@ -42,7 +42,8 @@ class RandomCrop(RandomTransform, Columnwise):
         self._require_unpadded_lists(schema)
         return {name: schema[name] for name in self.columns}
 
-    def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
+        assert rng is not None
         self._require_aligned(table, "crop")
         offsets = to_device(table[self.columns[0]].offsets, None)
         lengths = np.diff(offsets)
@@ -127,7 +128,8 @@ class MaskItems(RandomTransform, Columnwise):
         padding = padding_like(items, value=self._ignore_id)
         return fields | {name: replace(items, name=name, padding=padding)}
 
-    def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
+        assert rng is not None
         self._require_aligned(table, "mask")
         items = table[self.columns[0]]
         xp = namespace_of(items.values)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import DataError
+from gpuloader._dataset.steps import Rng
 from gpuloader._table import Array, Column, Field, Schema, TensorTable
 from gpuloader._table.devices import as_array, device_of, namespace_of, to_device
 from gpuloader._transforms.columnwise import (
@@ -106,7 +107,7 @@ class Embeddings(Columnwise):
             fields[name] = Field(name, self._table.dtype, shape, field.depth, padding=padding)
         return fields
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         embeddings = self._map_values(table, self._look_up)
         return {f"{name}__embedding": column for name, column in embeddings.items()}
 

@@ -11,6 +11,7 @@ import numpy as np
 from gpuloader._base.arguments import one_of, whole_number
 from gpuloader._base.errors import DataError, needs_extra, one_line
 from gpuloader._base.memory import empty
+from gpuloader._dataset.steps import Rng
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest
 from gpuloader._table.casting import as_item, can_hold
 from gpuloader._table.rows import offsets_of
@@ -82,7 +83,7 @@ class DecodeImages(Columnwise):
         depth = 0 if self._size else 2
         return {name: Field(name, self._dtype, shape, depth) for name in self.columns}
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         return {name: self._decode_column(table, name) for name in self.columns}
 
     def _decode_column(self, table: TensorTable, name: str) -> Column:

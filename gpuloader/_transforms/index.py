@@ -71,6 +71,16 @@ def key_type(field: Field) -> pa.DataType:
     return pa.uint64() if field.dtype == np.uint64 else pa.int64()
 
 
+def first_repeat(keys: pa.Array) -> int | None:
+    """Return the position of the first key that equals an earlier one, or None if none does."""
+    if len(keys.unique()) == len(keys):
+        return None
+    # Keys get their codes in order of first appearance. So up to the first repeat, each key's code
+    # is its position.
+    codes = keys.dictionary_encode().indices.to_numpy()
+    return int((codes != np.arange(len(keys))).argmax())
+
+
 class Index:
     """Finds the positions of values among some distinct keys.
 
@@ -85,11 +95,10 @@ class Index:
     def __init__(self, keys: pa.Array, what: str, are_distinct: bool = False) -> None:
         if keys.null_count:
             raise ValueError(f"{what} has a null; leave it out")
-        if not are_distinct and len(keys.unique()) < len(keys):
-            counts = keys.value_counts()
-            commonest = int(counts.field("counts").to_numpy().argmax())
-            repeated = counts.field("values")[commonest].as_py()
-            raise DataError(f"{what} has {repeated!r} more than once; each needs one id")
+        repeat = None if are_distinct else first_repeat(keys)
+        if repeat is not None:
+            key = keys[repeat].as_py()
+            raise DataError(f"{what} has {key!r} more than once; each needs one id")
         self.keys = keys
         self._what = what
         # Each of these is made when it is first needed.

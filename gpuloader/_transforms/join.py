@@ -14,13 +14,14 @@ from gpuloader._base.arguments import name_list
 from gpuloader._base.errors import DataError, unknown_column
 from gpuloader._dataset.dataset import Dataset
 from gpuloader._dataset.readers import Reader
+from gpuloader._dataset.steps import Rng
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.casting import can_hold, is_valid_fill
 from gpuloader._table.devices import device_of, to_device, using_device
 from gpuloader._table.rows import empty_table, select_columns, take_from, to_plain, with_padding
 from gpuloader._table.text import text_type
 from gpuloader._transforms.columnwise import Columnwise, flatten, padding_like, shape_of
-from gpuloader._transforms.index import Index, as_keys, first_flagged_value
+from gpuloader._transforms.index import Index, as_keys, first_flagged_value, first_repeat
 from gpuloader._transforms.side_table import (
     InMemorySideTable,
     SideTable,
@@ -118,6 +119,8 @@ class Join(Columnwise):
     @classmethod
     def _from_arguments(cls, **arguments: Any) -> Self:
         keys = arguments["keys"]
+        if any(len(column) != len(keys) for column in arguments["table"].values()):
+            raise ValueError("a Join does not have a row of features for each key")
         table = TensorTable._unchecked(arguments["table"], len(keys))
         side_table = InMemorySideTable(table, Schema(arguments["features"]))
         join = cls.__new__(cls)  # `__init__` would read a dataset
@@ -155,7 +158,7 @@ class Join(Columnwise):
         # An array cannot hold lists or text, so each axis of the ids becomes a list.
         return replace(feature, depth=ids.depth + len(ids.shape) + feature.depth)
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         columns = {}
         for name in self.columns:
             ids, id_levels = unnest(table[name])
@@ -209,11 +212,7 @@ def _require_distinct(keys: pa.Array, reader: Reader, on: str) -> None:
     if keys.null_count:
         row = keys.is_null().index(True).as_py()
         problem = "a null; leave that row out with filter="
-    elif len(keys.unique()) < len(keys):
-        # Keys get their codes in order of first appearance. So up to the first repeat, each row's
-        # code is its row number.
-        codes = keys.dictionary_encode().indices.to_numpy()
-        row = int((codes != np.arange(len(keys))).argmax())
+    elif (row := first_repeat(keys)) is not None:
         problem = f"{keys[row].as_py()!r} more than once; keep one row for each id"
     else:
         return

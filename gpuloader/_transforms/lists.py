@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuloader._base.arguments import name_list, one_of, whole_number
 from gpuloader._base.errors import unknown_column
+from gpuloader._dataset.steps import Rng
 from gpuloader._table import Column, Field, Ragged, Schema, TensorTable
 from gpuloader._table.casting import can_hold
 from gpuloader._table.devices import namespace_of
@@ -48,7 +49,7 @@ class Truncate(Columnwise):
                 raise self._wrong_type(field, "a list")
         return {name: schema[name] for name in self.columns}
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         return {name: _truncate(table[name], self._max_length, self._keep) for name in self.columns}
 
 
@@ -139,7 +140,7 @@ class Pad(Columnwise):
                 fields.append(Field(name, np.dtype(bool), depth=1, padding=padding))
         return {field.name: field for field in fields}
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         columns: dict[str, Column] = {}
         for name in self.columns:
             lists = _truncate(table[name], self._max_length, self._keep)
@@ -192,7 +193,7 @@ class Shift(Columnwise):
             fields[name] = replace(schema[target], name=name)
         return fields
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         self._require_aligned(table, "shift")
         columns = {}
         for name in self.columns:
@@ -233,7 +234,7 @@ class HoldOut(Columnwise):
             fields[held_name] = replace(field, name=held_name)
         return fields
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         self._require_aligned(table, "hold out")
         columns = {}
         for name in self.columns:

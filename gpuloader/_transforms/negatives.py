@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuloader._base.arguments import name_list, one_of, whole_number
 from gpuloader._base.errors import error_context
-from gpuloader._dataset.steps import RandomTransform
+from gpuloader._dataset.steps import RandomTransform, Rng
 from gpuloader._loader.mapping import BatchForm, BatchTransform
 from gpuloader._loader.placement import Consumer
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
@@ -124,8 +124,9 @@ class SampleNegatives(RandomTransform, Columnwise, BatchTransform):
             fields.append(Field(name, float32, positives.shape, positives.depth, padding=padding))
         return {self._new_name(schema, field.name): field for field in fields}
 
-    def _draw(self, table: TensorTable, rng: np.random.Generator) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         """Draw the negatives on the host, so that a seed gives the same ones on any device."""
+        assert rng is not None
         (name,) = self.columns
         positives, levels = unnest(table[name])
         is_per_item = self._per == "item"

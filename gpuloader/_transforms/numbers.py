@@ -13,7 +13,7 @@ from gpuloader._base.arguments import dict_by_column, name_list, whole_number
 from gpuloader._base.errors import DataError
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.readers.passes import map_partitions
-from gpuloader._dataset.steps import IdMap
+from gpuloader._dataset.steps import IdMap, Rng
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.casting import as_item, can_hold, cast_and_fill
 from gpuloader._table.devices import device_of, namespace_of, to_device
@@ -68,7 +68,7 @@ class Hash(Columnwise):
             fields[field.name] = id_field(field, self._first_id + self._buckets)
         return fields
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         return self._map_values(table, self._ids)
 
     def _id_map(self) -> IdMap:
@@ -177,7 +177,7 @@ class Normalize(Columnwise):
                     raise self._wrong_type(field, f"of the shape {list(shape)} of its statistics")
         return {name: _numeric_field(schema[name], np.dtype("f4")) for name in self.columns}
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         return self._map_values(table, self._normalize)
 
     def _normalize(self, values: Array, name: str) -> Array:
@@ -297,7 +297,7 @@ class Stack(Columnwise):
         dropped = dict.fromkeys(self.columns)
         return dropped | {name: stacked}
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         _, levels = unnest(table[self.columns[0]])
         if levels:
             self._require_aligned(table, "stack", levels=len(levels))

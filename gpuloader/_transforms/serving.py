@@ -114,7 +114,7 @@ def _run_plan(plan: _ServingPlan, table: TensorTable) -> TensorTable:
     for step in plan.steps:
         if step.is_builtin:
             # Columns that it drops stay until the end, which saves a new table for each step.
-            columns.update(step.transform._columns(table))
+            columns.update(step.transform._new_columns(table, None))
         else:
             table = TensorTable._unchecked({name: columns[name] for name in step.given}, rows)
             table = step.apply(table, ())

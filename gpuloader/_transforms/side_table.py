@@ -90,7 +90,7 @@ def _copy_to_host(reader: Reader, schema: Schema) -> TensorTable:
     with using_device(reader.device):
         pieces = [
             select_columns(to_plain(piece), schema)._on_host()
-            for piece in reader.for_full_scan().span(0, reader.rows)
+            for piece in reader.for_full_scan().read_range(0, reader.rows)
         ]
     if not pieces:
         return empty_table(schema)

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import needs_extra
+from gpuloader._dataset.steps import Rng
 from gpuloader._table import Column, Field, Ragged, Schema, TensorTable
 from gpuloader._transforms.columnwise import Columnwise
 
@@ -97,7 +98,7 @@ class Tokenize(Columnwise):
             )
         return fields
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         return self._map_values(table, self._tokenize)
 
     def _tokenize(self, text: Any, name: str) -> Ragged:

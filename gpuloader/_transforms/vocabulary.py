@@ -21,7 +21,7 @@ from gpuloader._base.arguments import whole_number
 from gpuloader._base.errors import DataError, one_line, require_version
 from gpuloader._dataset.dataset import as_dataset
 from gpuloader._dataset.readers.passes import map_partitions
-from gpuloader._dataset.steps import IdMap
+from gpuloader._dataset.steps import IdMap, Rng
 from gpuloader._sources.storage.writing import atomic_write
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.devices import as_array, to_device
@@ -258,7 +258,7 @@ class Vocabulary(Columnwise):
                 )
         return {name: id_field(schema[name], len(self)) for name in self.columns}
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         return self._map_values(table, self._ids)
 
     def _id_map(self) -> IdMap:

@@ -20,6 +20,7 @@ from gpuloader._dataset.cache.raw import CachedRemoteFile
 from gpuloader._dataset.cache.reader import CachedReader
 from gpuloader._dataset.cache.stores import CustomStore, MemoryStore, PartStore
 from gpuloader._dataset.readers import Reader, SourceReader
+from gpuloader._dataset.readers.parquet_access import parquet_in, replace_parquet
 from gpuloader._dataset.readers.passes import run_jobs
 from gpuloader._dataset.readers.source_sizes import PYTHON_OBJECT_BYTES
 from gpuloader._dataset.readers.vectors import DenseVectorReader
@@ -147,9 +148,10 @@ def with_raw_bytes(reader: Reader, store: PartStore) -> Reader:
     if isinstance(reader, DenseVectorReader):
         return reader._rebuild_on([with_raw_bytes(reader.parents[0], store)])
     if isinstance(reader, SourceReader):
-        source = reader.source.with_files(partial(CachedRemoteFile, store=store))
-        if source is not None:
-            return reader.with_source(source)
+        parquet = parquet_in(reader.source)
+        if parquet is not None and parquet.is_remote:
+            cached = parquet.with_remote_files(partial(CachedRemoteFile, store=store))
+            return reader.with_source(replace_parquet(reader.source, cached))
     raise ValueError("raw=True is for remote Parquet files, straight after Dataset(url)")
 
 

@@ -6,7 +6,7 @@ import warnings
 
 from gpuloader._dataset.cache.reader import CachedReader
 from gpuloader._dataset.readers import Reader, SourceReader
-from gpuloader._sources import FilteredSource
+from gpuloader._sources.filtered import unfiltered
 from gpuloader._sources.python.stream import QuerySource
 
 
@@ -18,9 +18,7 @@ def warn_of_unordered_queries(reader: Reader, consequence: str) -> None:
         warn_of_unordered_queries(parent, consequence)
     if not isinstance(reader, SourceReader):
         return
-    source = reader.source
-    if isinstance(source, FilteredSource):
-        source = source.unfiltered
+    source = unfiltered(reader.source)
     if isinstance(source, QuerySource) and source.may_reorder:
         warnings.warn(
             f"{source.describe()} may give its rows in another order each time it runs, "

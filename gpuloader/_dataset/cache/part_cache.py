@@ -123,7 +123,7 @@ class PartCache:
         """Yield the table of each of these parts, from one pass over the parent's rows."""
         assert self.parent
         borders = self.manifest.borders[indices.start : indices.stop + 1]
-        pieces = self.parent.span(borders[0], borders[-1], background)
+        pieces = self.parent.read_range(borders[0], borders[-1], background)
         leftover: list[TensorTable] = []  # the end of a piece that reaches into the next part
         for start, stop in pairwise(borders):
             tables = leftover

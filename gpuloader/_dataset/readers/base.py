@@ -51,6 +51,8 @@ class Reader(ABC):
             that cannot seek, which makes each one costly to enter.
         is_row_major: Whether its tables are `RowMajorTable`s.
         can_take_block: Whether it implements `take_block`.
+        can_take_ranges: Whether it implements `take_ranges`, which a loader then uses in the place
+            of `read`.
         decoded_share: The fraction of `partition_bytes` that decoding really produces. It is
             below 1 where text is turned into ids as it is read.
         held_share: The fraction of `partition_bytes` that a window holds. It is below 1 for text,
@@ -63,6 +65,7 @@ class Reader(ABC):
     is_in_memory = False
     is_row_major = False
     can_take_block = False
+    can_take_ranges = False
     decoded_share = 1.0
     held_share = 1.0
     _demand: LaneDemand | None = None  # set by `for_pass`
@@ -136,7 +139,7 @@ class Reader(ABC):
         """
         raise NotImplementedError
 
-    def span(
+    def read_range(
         self, start: int, stop: int, background: Background = no_background
     ) -> Iterator[TensorTable]:
         """Yield rows `start` to `stop` in pieces, from as many partitions as they cover."""
@@ -171,6 +174,10 @@ class Reader(ABC):
 
     def take_block(self, rows: Array) -> TensorTable:
         """Return these rows ready to be handed over: on the host, column by column, and aligned."""
+        raise NotImplementedError
+
+    def take_ranges(self, ranges: Iterable[range]) -> TensorTable:
+        """Return these ranges of rows as `take_block` would: in one copy, where pieces take two."""
         raise NotImplementedError
 
     @property

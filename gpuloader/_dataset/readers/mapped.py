@@ -15,7 +15,7 @@ from gpuloader._dataset.readers.base import Reader
 from gpuloader._dataset.readers.digests import short_digest
 from gpuloader._dataset.readers.pass_settings import LaneDemand, PassSettings
 from gpuloader._dataset.readers.pieces import piece_bounds, trim_pieces
-from gpuloader._dataset.steps import Chain, Transform, TransformStep
+from gpuloader._dataset.steps import Chain, Rng, Transform, TransformStep
 from gpuloader._plan import Slice
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._table import Array, Column, Schema, TensorTable
@@ -215,5 +215,5 @@ class _SelectColumns(Transform):
     def _fields(self, schema: Schema) -> Mapping[str, None]:
         return {name: None for name in schema if name not in self._names}
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         return {}

@@ -12,6 +12,7 @@ import numpy as np
 from gpuloader._base.workers import Background
 from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource, FilteredSource
+from gpuloader._sources.filtered import unfiltered
 from gpuloader._sources.parquet.decoder.plan import DecodePlan
 from gpuloader._sources.parquet.ranges import RangeReader
 from gpuloader._sources.parquet.source import ParquetSource
@@ -21,7 +22,7 @@ from gpuloader._table.arena import merge_columns
 
 def parquet_in(source: BaseSource) -> ParquetSource | None:
     """Return the source beneath any filter, or None if that is not Parquet."""
-    inner = source.unfiltered if isinstance(source, FilteredSource) else source
+    inner = unfiltered(source)
     return inner if isinstance(inner, ParquetSource) else None
 
 

@@ -172,7 +172,7 @@ class SlicingParquetReader(ParquetReader):
         partition = slices[0].partition
         source = self.source
         if local_copy is not None:
-            parquet = self._parquet.with_local_copy(partition, local_copy.complete())
+            parquet = self._parquet.with_local_copy(partition, local_copy.download_all())
             source = replace_parquet(source, parquet)
         reasons = self._schema_reasons([partition])
         decode = partial(self._decode_filtered, kernels, source, slices)

@@ -60,7 +60,7 @@ def _run_on_partition(
 ) -> Result:
     start, stop = reader.first_rows[partition : partition + 2].tolist()
     with using_device(reader.device):
-        pieces = reader.span(start, stop)
+        pieces = reader.read_range(start, stop)
         pieces = (to_plain(select_columns(piece, names)) for piece in pieces)
         if reader.device is not None:
             pieces = map(TensorTable._on_host, pieces)

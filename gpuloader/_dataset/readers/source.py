@@ -31,6 +31,8 @@ from gpuloader._plan import Slice
 from gpuloader._plan.lanes import ENOUGH_LANES
 from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import SelectedColumn
+from gpuloader._sources.filtered import unfiltered
+from gpuloader._sources.python.table import TableSource
 from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnest
 from gpuloader._table.arrow import column_from_arrow
 from gpuloader._table.casting import UnfilledError, describe_unfilled
@@ -96,7 +98,7 @@ class SourceReader(Reader):
 
     @property
     def gpu_table(self) -> TensorTable | None:
-        table = self.source.device_table
+        table = self.source.device_table if isinstance(self.source, TableSource) else None
         if table is None or self._row_index is not None or self.rows >= _MAX_RESIDENT_ROWS:
             return None
         views = {}
@@ -330,7 +332,10 @@ class SourceReader(Reader):
         return short_digest([repr((column_types(self.schema), paths, fills)).encode()])
 
     def state_fingerprint(self) -> Iterable[bytes]:
-        sample_bytes = chain.from_iterable(map(self._sample_bytes, self.source.sample()))
+        # A table in memory has no files to identify it, so some of its rows do.
+        source = unfiltered(self.source)
+        samples = source.sample() if isinstance(source, TableSource) else ()
+        sample_bytes = chain.from_iterable(map(self._sample_bytes, samples))
         row_counts = repr(self.partition_rows).encode()
         return chain([row_counts], self.source.state_fingerprint(), sample_bytes)
 

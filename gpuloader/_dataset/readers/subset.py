@@ -244,7 +244,7 @@ class PermutedReader(TakeBasedReader):
         super().__init__(parent.schema, parent.rows, parent.row_bytes, parent)
         self.is_in_memory = parent.is_in_memory
         self.is_row_major = parent.is_row_major
-        self.can_take_block = parent.can_take_block
+        self.can_take_ranges = parent.can_take_block
 
     def for_pass(self, settings: PassSettings) -> Reader:
         reader = self._with_parents([self.parents[0].for_pass(settings)])
@@ -260,11 +260,7 @@ class PermutedReader(TakeBasedReader):
         parent_rows = self._parent_rows(range(rows[0], rows[-1] + 1))
         return self.parents[0].take(parent_rows.astype(np.int64))
 
-    def block(self, ranges: Iterable[range]) -> TensorTable:
-        """Return these ranges of rows as a block, in one copy where reading pieces takes two.
-
-        It needs `can_take_block`.
-        """
+    def take_ranges(self, ranges: Iterable[range]) -> TensorTable:
         parent_rows = np.concatenate(list(map(self._parent_rows, ranges)))
         return self.parents[0].take_block(parent_rows)
 

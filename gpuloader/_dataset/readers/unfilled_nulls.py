@@ -23,12 +23,15 @@ def unfilled_in_metadata(
     source: BaseSource, selected: list[SelectedColumn]
 ) -> list[UnfilledColumn]:
     """Return the columns that the source's metadata shows to need a fill."""
+
+    def has_rows(partition: int) -> bool:
+        return source.partition_rows[partition] > 0
+
     unfilled = []
     for column in filter(_refuses_nulls, selected):
-        for partition in source.partitions_with_nulls(column.path, column.field):
-            if source.partition_rows[partition]:
-                unfilled.append(UnfilledColumn(column, partition))
-                break
+        for partition in source.partitions_with_nulls(column.path, column.field, has_rows):
+            unfilled.append(UnfilledColumn(column, partition))
+            break
     return unfilled
 
 

@@ -15,7 +15,7 @@ from gpuloader._base.memory import empty
 from gpuloader._dataset.readers.base import Reader
 from gpuloader._dataset.readers.mapped import MappedReader
 from gpuloader._dataset.readers.parquet_slices import make_source_reader
-from gpuloader._dataset.steps import Transform, TransformStep
+from gpuloader._dataset.steps import Rng, Transform, TransformStep
 from gpuloader._plan import Slice
 from gpuloader._sources import BaseSource
 from gpuloader._sources.columns.dense import vector_leaves, vector_sizes, with_dense_shapes
@@ -150,7 +150,7 @@ class _ExpandVectors(Transform):
         vectors = [(vector.batch_name, vector.field.shape, vector.fill) for vector in self.vectors]
         return "Spark vectors", vectors, self._names
 
-    def _columns(self, table: TensorTable) -> Mapping[str, Column]:
+    def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
         stored = select_columns(table, self.input_names)._on_host()
         columns: dict[str, Column] = {}
         for vector, leaves in zip(self.vectors, self._leaves_by_vector, strict=True):

@@ -59,7 +59,7 @@ SCHEMA_START, SCHEMA_STOP, METADATA_START, METADATA_STOP, WRITER_START, WRITER_S
 NUM_ROWS, NUM_ROW_GROUPS, NUM_COLUMNS, NUM_KNOWN_ORDERS = range(6, 10)
 FILE_FIELDS = 10
 
-SOUND, ENCRYPTED, MALFORMED = range(3)  # the outcomes of a walk
+VALID, ENCRYPTED, MALFORMED = range(3)  # the outcomes of a walk
 MAX_DEPTH = 12
 _MAX_PAGE_COUNT = 1 << 31
 
@@ -231,4 +231,4 @@ def walk_footer(
                 if _CHUNK_PATHS[field] == path:
                     chunks[field, row_group, column] = number
     file[NUM_ROW_GROUPS] = row_group + 1
-    return SOUND
+    return VALID

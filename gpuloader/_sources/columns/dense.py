@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from gpuloader._base.errors import DataError, error_context
 from gpuloader._base.workers import no_background
-from gpuloader._sources import BaseSource, FilteredSource
+from gpuloader._sources import BaseSource
 from gpuloader._sources.columns.hugging_face import array_shape_in
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.columns.spark import DENSE, SPARSE, VECTOR_FIELDS
+from gpuloader._sources.filtered import unfiltered
 from gpuloader._table import Array, Field, Path, unnest
 from gpuloader._table.device_table import DeviceColumn
 from gpuloader._table.devices import using_device
@@ -80,7 +81,7 @@ def _with_shape(column: SelectedColumn, source: BaseSource) -> SelectedColumn:
     with using_device(source.device):
         if column.is_vector:
             return replace(column, field=replace(field, shape=_shape_from_rows(column, source)))
-        shape = _declared_shape(column, _unfiltered(source))
+        shape = _declared_shape(column, unfiltered(source))
         if None in shape:
             observed = _shape_from_rows(column, source)
             shape = [observed[axis] if size is None else size for axis, size in enumerate(shape)]
@@ -107,7 +108,7 @@ def _shape_from_rows(column: SelectedColumn, source: BaseSource) -> tuple[int, .
     """Return the shape of the first row that shows one."""
     shape_in = _vector_shape_in if column.is_vector else _list_shape_in
     # A filter may keep no rows, and the schema should be the same then.
-    for candidate in dict.fromkeys([source, _unfiltered(source)]):
+    for candidate in dict.fromkeys([source, unfiltered(source)]):
         for place, table in _tables_from_start(column, candidate):
             with error_context(place):
                 if (shape := shape_in(table, column)) is not None:
@@ -199,7 +200,3 @@ def _read_in_pieces(
     values = max(int(value_counts[partition]), rows)
     piece_rows = max(rows * _PIECE_VALUES // values, 1)
     return source.pieces(partition, [column.path[0]], piece_rows, no_background)
-
-
-def _unfiltered(source: BaseSource) -> BaseSource:
-    return source.unfiltered if isinstance(source, FilteredSource) else source

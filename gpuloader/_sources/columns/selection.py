@@ -187,7 +187,9 @@ class Selection:
                     paths += resolver.leaves(name, "columns")
             return paths
         default_columns = (
-            name for name in names if name not in source.optional and not is_pandas_index(name)
+            name
+            for name in names
+            if name not in source.optional_columns and not is_pandas_index(name)
         )
         position = {name: index for index, name in enumerate(default_columns)}
         paths = [path for path in found if path[0] in position]
@@ -256,8 +258,8 @@ def _parse_dtypes(dtypes: Any) -> dict[str, Item]:
 
 def _tagged_targets(source: BaseSource, names: list[str]) -> list[str]:
     """Return the columns that the source's metadata tags as targets."""
-    notes = source.notes
-    return [name for name in names if name in notes and "target" in notes[name].tags]
+    metadata = source.column_metadata
+    return [name for name in names if name in metadata and "target" in metadata[name].tags]
 
 
 def _require_column_count(columns: int, source: BaseSource) -> None:
@@ -317,7 +319,7 @@ def _with_metadata(field: Field, path: Path, source: BaseSource) -> Field:
 
     Lists that the metadata gives one length become an axis, as in Merlin, if the counts agree.
     """
-    metadata = source.notes.get(field.name)
+    metadata = source.column_metadata.get(field.name)
     if metadata is None:
         return field
     field = replace(field, tags=metadata.tags, cardinality=metadata.cardinality)

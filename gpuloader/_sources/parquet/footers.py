@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuloader._base.errors import DataError, error_context, one_line
-from gpuloader._kernels.parquet.footer import ENCRYPTED, SOUND
+from gpuloader._kernels.parquet.footer import ENCRYPTED, VALID
 from gpuloader._sources.bad_files import DamagedError
 from gpuloader._sources.columns.hugging_face import class_names_in
 from gpuloader._sources.parquet.footer_cache import FOOTER_CACHE, estimate_parsed_bytes
@@ -173,7 +173,7 @@ class ParquetFile(File):
             raise
         self.require_reads_current()
         if tail is None or hashlib.sha256(tail).digest() != self.digest:
-            raise self.changed()
+            raise self.changed_error()
         return tail
 
     def raise_if_footer_expected(self, was_named: bool) -> None:
@@ -205,7 +205,7 @@ class ParquetFile(File):
 
     def require_valid_footer(self, footer: Footer, tail: bytes) -> None:
         """Raise an error if the walk over the footer found it encrypted or malformed."""
-        if footer.outcome == SOUND:
+        if footer.outcome == VALID:
             return
         with self.translating_errors():
             parse_with_arrow(tail)  # Arrow may know more of what is wrong

@@ -52,7 +52,7 @@ class LocalCopy(ParquetFile):
         for byte_range in self._locks:
             background(partial(self._download, byte_range))
 
-    def complete(self) -> LocalCopy:
+    def download_all(self) -> LocalCopy:
         """Wait for the downloads, and return this file. Nothing may be read from it before."""
         for byte_range in self._locks:
             self._download(byte_range)

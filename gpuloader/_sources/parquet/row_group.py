@@ -123,9 +123,9 @@ class ArrowRowGroupReader:
         for start in range(0, len(columns), _COLUMNS_PER_CALL):
             call_slots = self._slots_of(columns[start : start + _COLUMNS_PER_CALL])
             leaves_by_call.append(self._file.layout.indices[call_slots].tolist())
-        return self._decoded(leaves_by_call, int96_unit, range_reader)
+        return self._decode_pieces(leaves_by_call, int96_unit, range_reader)
 
-    def _decoded(
+    def _decode_pieces(
         self, leaves_by_call: list[list[int]], int96_unit: str, range_reader: RangeReader | None
     ) -> Iterator[pa.Table]:
         """Decode leaf columns, which are given by their indices in the file."""

@@ -46,7 +46,7 @@ class ParquetSource(BaseSource):
         self,
         files: list[ParquetFile],
         column_metadata: Mapping[str, ColumnMetadata],
-        optional: set[str],
+        optional_columns: set[str],
         groups: list[LayoutGroup] | None = None,
     ) -> None:
         self.files = files
@@ -55,8 +55,8 @@ class ParquetSource(BaseSource):
         self.layout_groups = group_by_layout(files) if groups is None else groups
         self._distinct_schemas = self._find_schemas()
         self.schema = next(iter(self._distinct_schemas.values()))
-        self.notes = column_metadata
-        self.optional = optional
+        self.column_metadata = column_metadata
+        self.optional_columns = optional_columns
         self.is_remote = any(file.store.is_remote for file in files)
         self._range_readers: Mapping[int, RangeReader] = {}  # by partition
         self._local_copies: Mapping[int, ParquetFile] = {}  # by partition
@@ -99,6 +99,11 @@ class ParquetSource(BaseSource):
         return self._local_copies.get(partition, file), index
 
     def set_read_hints(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
+        """Record what the dataset will read, once its columns are chosen.
+
+        Only `leaves` will be needed. The times in the columns `microseconds` are not wanted in
+        nanoseconds.
+        """
         needed = defaultdict(set)
         for path in leaves:
             needed[path[0]].add(path)
@@ -134,9 +139,8 @@ class ParquetSource(BaseSource):
         source._local_copies = {partition: file}
         return source
 
-    def with_files(self, replace: Callable[[ParquetFile], ParquetFile]) -> BaseSource | None:
-        if not self.is_remote:
-            return None
+    def with_remote_files(self, replace: Callable[[ParquetFile], ParquetFile]) -> ParquetSource:
+        """Return a copy that reads each remote file through `replace(file)`."""
         source = copy.copy(self)
         source.files = [replace(file) if file.store.is_remote else file for file in self.files]
         source.row_groups = _list_row_groups(source.files)
@@ -165,10 +169,7 @@ class ParquetSource(BaseSource):
                 text_bytes[partitions] = chunks.text_bytes[:, slot]
         return Sizes(values, text_bytes)
 
-    def partitions_with_nulls(self, path: Path, field: Field) -> Iterable[int]:
-        return self.partitions_with_nulls_among(path, field, lambda partition: True)
-
-    def partitions_with_nulls_among(
+    def partitions_with_nulls(
         self, path: Path, field: Field, is_wanted: Callable[[int], bool]
     ) -> Iterator[int]:
         """Yield the wanted partitions in which a leaf is known to have null values.
@@ -231,6 +232,11 @@ class ParquetSource(BaseSource):
         return [*self.state_fingerprint(), *versions]
 
     def pruning_results(self) -> Sequence[bool | None]:
+        """Return what metadata shows about the filter that the source was opened with.
+
+        For each partition, True means that the filter keeps every row, False that it keeps none,
+        and None that it is unknown. `FilteredSource` reads only the unknown ones to count rows.
+        """
         results: list[bool | None] = []
         for file in self.files:
             results += file.pruning_results or [None] * len(file.rows)

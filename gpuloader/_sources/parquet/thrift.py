@@ -26,7 +26,7 @@ from gpuloader._kernels.parquet.footer import (
     NUM_ROWS,
     SCHEMA_START,
     SCHEMA_STOP,
-    SOUND,
+    VALID,
     WRITER_START,
     WRITER_STOP,
     read_footer_varint,
@@ -142,7 +142,7 @@ class FooterWalker:
             outcome = walk(data, paths, field_ids, item_types, file_fields, rows, chunks)
             found = file_fields.tolist()
             shape = found[NUM_ROW_GROUPS], found[NUM_COLUMNS]
-            if outcome != SOUND or shape == self._expected_shape:
+            if outcome != VALID or shape == self._expected_shape:
                 break
             self._expected_shape = shape
         schema = tail[found[SCHEMA_START] : found[SCHEMA_STOP]]

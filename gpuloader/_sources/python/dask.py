@@ -65,7 +65,7 @@ class DaskSource(BaseSource):
         if is_keeping_alive():
             return table
         # Outside a pass it would be dropped while the caller's stream has yet to read it.
-        copy = table.copied()
+        copy = table.copy()
         require_cuda().cuda.get_current_stream().synchronize()
         return copy
 

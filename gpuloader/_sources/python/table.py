@@ -20,7 +20,10 @@ _ROWS_HASHED_AT_ONCE = 1 << 14
 
 
 class TableSource(BaseSource):
-    """A source over one table on the host or on a GPU. By default it is one partition."""
+    """A source over one table on the host or on a GPU. By default it is one partition.
+
+    `device_table` is the table if it is on a GPU, where a reader can use it without a copy.
+    """
 
     is_seekable = True
     is_in_memory = True
@@ -74,6 +77,7 @@ class TableSource(BaseSource):
         return map(to_ipc_buffer, self._table.to_batches(_ROWS_HASHED_AT_ONCE))
 
     def sample(self) -> Iterable[pa.Table | DeviceTable]:
+        """Return a few small tables of rows, whose values enter the hash in a stored state."""
         num_rows = self._table.num_rows
         step = max(num_rows // _NUM_SAMPLES, _ROWS_PER_SAMPLE)
         return (self._table.slice(start, _ROWS_PER_SAMPLE) for start in range(0, num_rows, step))

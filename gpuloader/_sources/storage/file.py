@@ -78,9 +78,9 @@ class File:
     def _require_version(self, current: Mapping[str, Any]) -> None:
         """Raise if `current` contradicts the version that was opened. It may lack some keys."""
         if any(current.get(key, value) != value for key, value in self.version.items()):
-            raise self.changed()
+            raise self.changed_error()
 
-    def changed(self) -> DataError:
+    def changed_error(self) -> DataError:
         """Return the error to raise when the file has changed."""
         if self.index:
             return DataError(f"{self.name} has changed {self._since_indexed()}")

@@ -163,5 +163,5 @@ class TextSource(FileSource, Generic[EvidenceT]):
         texts = self._text_files[partition.file].read_again(partition.stretches)
         return (self._parse_chunk(partition.file, data, schema) for data in texts)
 
-    def _settings(self) -> bytes:
-        return super()._settings() + self._encoding.encode()
+    def _settings_fingerprint(self) -> bytes:
+        return super()._settings_fingerprint() + self._encoding.encode()

@@ -108,11 +108,11 @@ class CsvSource(TextSource[_EvidenceByColumn]):
         to_cast = {name: "string, to be cast" for name in self._strings_to_cast if is_asked(name)}
         return super().parsed_types(is_asked) | to_cast
 
-    def _settings(self) -> bytes:
+    def _settings_fingerprint(self) -> bytes:
         options = (self._delimiter, self._names, self._skip_rows, self._decimal, self._quoting)
         headers = [layout.header for layout in self._layouts]
         settings = (options, headers, self._strings_to_cast, *self._options_if_given().items())
-        return super()._settings() + repr(settings).encode()
+        return super()._settings_fingerprint() + repr(settings).encode()
 
     def _survey_files(self, is_wanted: IsWanted) -> list[FileSurvey]:
         self._layouts = [CsvLayout() for _ in self.files]

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gpuloader._base.memory import address_of, empty
 from gpuloader._kernels import compiled_kernels
-from gpuloader._plan.random import FNV_BASIS, FNV_PRIME, SPLIT_MIX, derive_keys
+from gpuloader._plan.random import FNV_BASIS, FNV_PRIME, SPLITMIX64_MULTIPLIERS, derive_keys
 from gpuloader._table import Array
 from gpuloader._table.devices import namespace_of
 from gpuloader._table.floats import cast_exactly
@@ -47,7 +47,7 @@ def hash_values(values: Array, *purpose: int | str, buckets: int = 0) -> Array:
         return words
     # This is SplitMix64's finaliser, which is one to one.
     words = words + np.uint64(key)
-    for shift, multiplier in zip((30, 27), SPLIT_MIX, strict=True):
+    for shift, multiplier in zip((30, 27), SPLITMIX64_MULTIPLIERS, strict=True):
         words = (words ^ (words >> np.uint64(shift))) * np.uint64(multiplier)
     words = words ^ (words >> np.uint64(31))
     return words % np.uint64(buckets) if buckets else words

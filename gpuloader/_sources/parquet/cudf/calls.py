@@ -110,6 +110,6 @@ def _copy_from_cudf(
     # This thread waits. The current stream must not, since other threads have work for it.
     wait_for(stream)
     try:
-        return DeviceTable(views).copied()
+        return DeviceTable(views).copy()
     finally:
         wait_for(cupy.cuda.get_current_stream())
