@@ -1,5 +1,6 @@
-"""Tests that use the `device` fixture run on the CPU, and on a GPU by both routes.
+"""The options and fixtures that all tests share.
 
+Tests that use the `device` fixture run on the CPU, and on a GPU by both routes.
 What needs a GPU runs only with `--simulated-gpu` or, on a real one, `--gpu`. Nothing else runs
 then, since CuPy cannot be unloaded and every loader would take the GPU.
 """
@@ -32,7 +33,7 @@ def pytest_addoption(parser):
 
 
 class _FailuresAtOnce:
-    """Time on a GPU is short, and a run that is cut off prints no summary."""
+    """Prints each failure as it happens, since a run on a GPU may be cut off before its summary."""
 
     def __init__(self, config):
         self._config = config
@@ -80,28 +81,39 @@ def pytest_configure(config):
         gpu.IDLE_SECONDS = 86_400  # or one test's memory would be freed while another counts
 
 
+def _route_of(item):
+    """Return the parameter of a test's `device` fixture, or None if it has none."""
+    return item.callspec.params.get("device") if hasattr(item, "callspec") else None
+
+
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         fixtures = getattr(item, "fixturenames", ())
-        route = hasattr(item, "callspec") and item.callspec.params.get("device")
         if "simulated" in fixtures:
             return config.getoption("simulated_gpu")
         if "torch_alone" in fixtures:  # it has a stand-in of its own
             return not config.getoption("simulated_gpu")
         has_gpu = config.getoption("gpu") or config.getoption("simulated_gpu")
-        return has_gpu == ("gpu" in fixtures or route in ROUTES)
+        needs_gpu = "gpu" in fixtures or _route_of(item) in ROUTES
+        return has_gpu == needs_gpu
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
 
 
+def pytest_collection_finish():
+    # The frameworks have made a million objects by now, and each full collection would visit all.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def kernels(request, monkeypatch):
-    """Test data is small, and would never meet the kernels. Most tests therefore ask for them.
+    """Turn the kernels on, since test data is too small to meet them otherwise.
 
-    Those marked `defaults`, and those on the "arrow" route, get what a fresh process would.
+    Tests marked `defaults`, or on the routes "arrow" and "small job", run as a fresh process would.
     """
-    route = getattr(request.node, "callspec", None) and request.node.callspec.params.get("device")
+    route = _route_of(request.node)
     monkeypatch.delenv("GPULOADER_KERNELS", raising=False)
     monkeypatch.setattr(_kernels, "_bytes_without_kernels", 0)
     uses_defaults = route in ("arrow", "small job") or request.node.get_closest_marker("defaults")

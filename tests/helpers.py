@@ -1,4 +1,4 @@
-"""Random tables, and batches as plain Python rows for comparison with `to_pylist`."""
+"""Helpers that many tests share: random tables, batches as Python rows, and other processes."""
 
 import itertools
 import json
@@ -34,20 +34,21 @@ def random_numbers(rng, dtype, count):
 
 
 def random_column(rng, rows, dtype, kind):
-    """`kind` lists the levels from the outside in: "list", "large" or a fixed size."""
+    """Return a random array. `kind` has its levels from the outside: "list", "large" or a size."""
     if not kind:
         return pa.array(random_numbers(rng, dtype, rows))
     if isinstance(kind[0], int):
         items = random_column(rng, rows * kind[0], dtype, kind[1:])
         return pa.FixedSizeListArray.from_arrays(items, kind[0])
-    offsets = np.cumsum([0, *rng.integers(0, rng.choice([1, 3, 6, 40]), rows)])
+    length_limit = rng.choice([1, 3, 6, 40])
+    offsets = np.cumsum([0, *rng.integers(0, length_limit, rows)])
     items = random_column(rng, offsets[-1], dtype, kind[1:])
     list_class = pa.ListArray if kind[0] == "list" else pa.LargeListArray
     return list_class.from_arrays(offsets, items)
 
 
 def random_table(rng, rows, columns=6):
-    """An `id` that counts the rows, and columns of random kinds."""
+    """Return a table with an `id` that counts the rows, and columns of random kinds."""
     kinds = [(), (), (), ("list",), ("list",), ("large",), (3,), (2, 2), ("list", 2)]
     table = {"id": np.arange(rows)}
     for index in range(columns):
@@ -57,11 +58,11 @@ def random_table(rng, rows, columns=6):
 
 
 def write_randomly(rng, table, folder):
-    """Files and row groups of any size, empty ones too."""
+    """Write a table as files and row groups of random sizes, empty ones too."""
 
-    def cut(table, most):
-        borders = [0, *sorted(rng.integers(0, len(table) + 1, rng.integers(most))), len(table)]
-        return [table[borders[i] : borders[i + 1]] for i in range(len(borders) - 1)]
+    def cut(table, max_parts):
+        cuts = sorted(rng.integers(0, len(table) + 1, rng.integers(max_parts)))
+        return [table[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(table)])]
 
     for index, part in enumerate(cut(table, 4)):
         with pq.ParquetWriter(folder / f"part-{index}.parquet", table.schema) as writer:
@@ -71,7 +72,7 @@ def write_randomly(rng, table, folder):
 
 
 def skip_unless_arrow_takes_null_fixed_lists(*arrays):
-    """With arrays, only if one of them has such a null."""
+    """Skip the test on an old pyarrow. If arrays are given, only if one has such a null."""
     is_needed = not arrays or any(
         pa.types.is_fixed_size_list(array.type) and array.null_count for array in arrays
     )
@@ -82,6 +83,7 @@ def skip_unless_arrow_takes_null_fixed_lists(*arrays):
 
 
 def write(path, columns, **options):
+    """Write a Parquet file, and return its path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     table = pa.table(columns)
     if table.columns:
@@ -91,6 +93,7 @@ def write(path, columns, **options):
 
 
 def rows_of(batches):
+    """Return the rows of all the batches in the form that `to_pylist` gives."""
     rows = []
     for batch in batches:
         columns = [column.tolist() for column in batch.values()]
@@ -108,7 +111,7 @@ def loader_threads():
 
 
 def python_command(*arguments, **environment):
-    """Keywords for `subprocess` that run Python on this checkout."""
+    """Return the keywords for `subprocess` that run Python on this checkout."""
     return {
         "args": [sys.executable, *map(str, arguments)],
         "env": {**os.environ, "PYTHONPATH": str(ROOT), **environment},
@@ -126,9 +129,10 @@ def run_script(code, *arguments, **environment):
     return run_python("-c", textwrap.dedent(code), *arguments, **environment)
 
 
-def run_together(code, arguments):
-    """What each process prints."""
-    commands = [python_command("-c", textwrap.dedent(code), *each) for each in arguments]
+def run_together(code, arguments_by_process):
+    """Run code in several processes at once, and return what each prints. All must succeed."""
+    code = textwrap.dedent(code)
+    commands = [python_command("-c", code, *arguments) for arguments in arguments_by_process]
     processes = [subprocess.Popen(**command) for command in commands]
     try:
         outputs = [process.communicate(timeout=240) for process in processes]
@@ -144,10 +148,23 @@ def free_port():
         return server.getsockname()[1]
 
 
+# A process aborts if one of gloo's threads lets go of a tensor while Python shuts down. Destroying
+# the group does not always end those threads, so the process leaves without a shutdown.
+_LEAVE_THE_GROUP = """
+import os, sys, torch.distributed
+
+if torch.distributed.is_initialized():
+    torch.distributed.barrier()
+sys.stdout.flush()
+sys.stderr.flush()
+os._exit(0)
+"""
+
+
 def torchrun(processes, folder, script, *arguments):
-    """`script` is code, or the path of a file."""
+    """Run a script under torchrun, on loopback. `script` is code, or the path of a file."""
     if isinstance(script, str):
-        (folder / "script.py").write_text(textwrap.dedent(script))
+        (folder / "script.py").write_text(textwrap.dedent(script) + _LEAVE_THE_GROUP)
         script = folder / "script.py"
     flags = [
         f"--nproc-per-node={processes}",
@@ -158,57 +175,58 @@ def torchrun(processes, folder, script, *arguments):
     return run_python("-m", "torch.distributed.run", *flags, script, *arguments, **loopback)
 
 
-# A process aborts at its exit if one of gloo's threads still holds a tensor.
-_LEAVE_THE_GROUP = """
-import torch.distributed
-
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
-"""
-
-
 def run_on(processes, folder, script):
     """Run code that must succeed, alone or under torchrun, with `folder` as its argument."""
     if processes == 1:
         result = run_script(script, folder)
     else:
-        result = torchrun(processes, folder, textwrap.dedent(script) + _LEAVE_THE_GROUP, folder)
+        result = torchrun(processes, folder, script, folder)
     assert result.returncode == 0, result.stderr
     return result
 
 
 def check_ranks_and_resume(dataset, expected, name="id", batch_size=7, **settings):
-    """Every position once on equal steps; and a resume, exact or on other sizes, loses none."""
+    """Check that three ranks get every row once in equal steps, and that a resume loses none.
 
-    def loader_of(rank, world_size, state=None, size=batch_size):
+    `expected` has the values of the column `name`, in the dataset's order.
+    """
+
+    def make_loader(rank, world_size, state=None, size=batch_size):
         loader = Loader(dataset, size, rank=rank, world_size=world_size, **settings)
         if state:
             loader.load_state_dict(json.loads(json.dumps(state)))
         return loader
 
-    whole = [list(loader_of(rank, 3)) for rank in range(3)]
-    assert {len(batches) for batches in whole} == {len(loader_of(0, 3))}
-    found = [value for batches in whole for value in column_of(batches, name)]
+    shards = [list(make_loader(rank, 3)) for rank in range(3)]
+    assert {len(shard) for shard in shards} == {len(make_loader(0, 3))}
+    found = column_of(itertools.chain(*shards), name)
     assert sorted(found) == sorted(expected)
-    assert found == expected or settings.get("shuffle")
+    if not settings.get("shuffle"):
+        assert found == expected
 
-    steps, loader = len(whole[0]) // 2, loader_of(1, 3)
+    # With the same sizes, a resume from halfway gives exactly the remaining rows.
+    steps = len(shards[0]) // 2
+    loader = make_loader(1, 3)
     list(itertools.islice(loader, steps))
     state = loader.state_dict()
-    assert repr(rows_of(loader_of(1, 3, state))) == repr(rows_of(whole[1][steps:]))
-    rest = [list(loader_of(rank, 2, state, batch_size + 2)) for rank in range(2)]
-    assert len(rest[0]) == len(rest[1])
-    parts = [*(batches[:steps] for batches in whole), *rest]
-    assert sorted(value for part in parts for value in column_of(part, name)) == sorted(expected)
+    resumed = make_loader(1, 3, state)
+    assert repr(rows_of(resumed)) == repr(rows_of(shards[1][steps:]))  # by repr, for NaN
+
+    # With other sizes, it still completes the epoch.
+    before = [shard[:steps] for shard in shards]
+    after = [list(make_loader(rank, 2, state, batch_size + 2)) for rank in range(2)]
+    assert len(after[0]) == len(after[1])
+    assert sorted(column_of(itertools.chain(*before, *after), name)) == sorted(expected)
 
 
 class Counting(Source):
-    """`id` counts the rows. It notes what is read."""
+    """A source whose `id` counts the rows. `reads` has the arguments of each call to `read`."""
 
     schema = pa.schema({"id": pa.int64(), "twice": pa.int64()})
 
     def __init__(self, partitions=10, rows=100):
-        self.partition_rows, self.reads = [rows] * partitions, []
+        self.partition_rows = [rows] * partitions
+        self.reads = []
 
     def read(self, partition, columns):
         self.reads.append((partition, columns))
@@ -217,6 +235,7 @@ class Counting(Source):
 
 
 def local_cluster():
+    """Return the client of a new Dask cluster on loopback."""
     from distributed import Client
 
     options = {"host": "127.0.0.1", "dashboard_address": None}
