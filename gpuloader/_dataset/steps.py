@@ -15,7 +15,16 @@ from gpuloader._base.errors import error_context, unknown_column
 from gpuloader._plan.random import derive_keys
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.decoder.plan import IdMap as IdMap
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
+from gpuloader._table import (
+    AnyTable,
+    Array,
+    Column,
+    Field,
+    Schema,
+    TensorTable,
+    nest,
+    unnest,
+)
 from gpuloader._table.checking import validate_ragged_columns
 from gpuloader._table.devices import device_of, namespace_of, to_device
 from gpuloader._table.rows import copy_column, to_plain, with_padding, with_python_text
@@ -164,7 +173,7 @@ class TransformStep:
             )
         self.growth = _batch_bytes(self.sample, self.schema) / max(_batch_bytes(sample, given), 1)
 
-    def apply(self, table: TensorTable, purpose: Purpose, is_private: bool = False) -> TensorTable:
+    def apply(self, table: AnyTable, purpose: Purpose, is_private: bool = False) -> TensorTable:
         """Transform a table. `purpose` seeds the generator of a random transform.
 
         A user's function may write to its input, so it gets a copy, unless `is_private` says that
@@ -191,7 +200,7 @@ class TransformStep:
         return self.is_builtin and self.transform._fields(self.given).keys().isdisjoint(names)
 
     def _call_function(
-        self, table: TensorTable, purpose: Purpose, expected: Schema | None, is_private: bool
+        self, table: AnyTable, purpose: Purpose, expected: Schema | None, is_private: bool
     ) -> tuple[TensorTable, Schema]:
         """Call a user's function, and return its checked result with the schema of that.
 
@@ -223,7 +232,7 @@ class TransformStep:
             _require_same_types(actual, expected)
             return _with_arrow_text(result, expected), expected
 
-    def _function_input(self, table: TensorTable, is_private: bool) -> tuple[TensorTable, Schema]:
+    def _function_input(self, table: AnyTable, is_private: bool) -> tuple[TensorTable, Schema]:
         """Return a table in the form that a user's function gets, and its schema."""
         table, schema = with_padding(to_plain(table), self.given, fixed_only=True)
         if is_private:

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuloader._plan import Permutation
-from gpuloader._table import Array, TensorTable
+from gpuloader._table import AnyTable, Array, TensorTable
 from gpuloader._table.rows.padding import Grids as Grids
 
 # Which of a window's rows comes at each position: a function, or an array on the host.
@@ -79,10 +79,11 @@ def out_of_memory(ordinal: int | None, buffer_bytes: int, advice: str = "") -> M
 class Backend(Protocol):
     """Copies rows in order, and cuts and pads list columns, on one device.
 
+    Its pieces come from the device's `upload`, so only the host's backends meet row-major ones.
     Every table or array that it returns is new, writable memory.
     """
 
-    def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
+    def concatenate(self, pieces: Sequence[AnyTable], start: int, rows: int) -> TensorTable:
         """Copy `rows` rows of the pieces laid end to end, from row `start`."""
 
     def concatenate_arrays(self, arrays: Sequence[Array]) -> Array:
@@ -98,7 +99,7 @@ class Backend(Protocol):
 class ShufflingBackend(Backend, Protocol[StagedT, WindowT]):
     """A backend that also copies rows in any order, from a window of staged pieces."""
 
-    def stage(self, piece: TensorTable) -> StagedT:
+    def stage(self, piece: AnyTable) -> StagedT:
         """Convert a piece to the form that `gather` reads fastest. The piece is used up."""
 
     def join(self, staged: Sequence[StagedT], skip: int) -> WindowT:
@@ -169,7 +170,7 @@ class Device(Protocol):
     def filling(self) -> AbstractContextManager[None]:
         """Return the context of a task that makes a window or a block, likewise."""
 
-    def upload(self, piece: TensorTable) -> TensorTable:
+    def upload(self, piece: AnyTable) -> AnyTable:
         """Move a piece's numbers to the device, if they are not there."""
 
     def add_loop_stream(self, handle: int | None, stream: Any) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from gpuloader._devices.base import BatchOffsets, Grids, Order, ShufflingBackend
 from gpuloader._plan import Permutation
-from gpuloader._table import Array, Column, Ragged, TensorTable
+from gpuloader._table import AnyTable, Array, Column, Ragged, TensorTable
+from gpuloader._table.rows import to_plain
 
 
 class ReferenceBackend(ShufflingBackend[TensorTable, TensorTable]):
@@ -17,11 +18,12 @@ class ReferenceBackend(ShufflingBackend[TensorTable, TensorTable]):
     def __init__(self, xp: Any) -> None:
         self._xp = xp
 
-    def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
-        return self._take(self._concat_tables(pieces), self._arange(start, start + rows))
+    def concatenate(self, pieces: Sequence[AnyTable], start: int, rows: int) -> TensorTable:
+        whole = self._concat_tables(list(map(to_plain, pieces)))
+        return self._take(whole, self._arange(start, start + rows))
 
-    def stage(self, piece: TensorTable) -> TensorTable:
-        return piece
+    def stage(self, piece: AnyTable) -> TensorTable:
+        return to_plain(piece)
 
     def join(self, staged: Sequence[TensorTable], skip: int) -> TensorTable:
         rows = sum(piece.num_rows for piece in staged) - skip

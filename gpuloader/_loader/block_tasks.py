@@ -14,7 +14,7 @@ from gpuloader._loader.builder import BlockBuilder, JoinedWindow, StagedPiece
 from gpuloader._loader.piece_tasks import Piece, PieceQueue, TaskContext
 from gpuloader._plan import Window
 from gpuloader._plan.legs import RangeChain
-from gpuloader._table import TensorTable
+from gpuloader._table import AnyTable, TensorTable
 
 
 class BlockTasks:
@@ -105,7 +105,7 @@ class BlockTasks:
         pieces.read_ahead(window.stop + next_window_rows, max_pieces)
 
     def _copy_window(
-        self, window: Window, pieces: list[Task[TensorTable]], skip: int
+        self, window: Window, pieces: list[Task[AnyTable]], skip: int
     ) -> Iterator[Task[Block]]:
         for batches in window.blocks:
             copy = partial(self._builder.copy, batches, skip)

@@ -12,7 +12,7 @@ from gpuloader._base.errors import unknown_column
 from gpuloader._plan import Permutation
 from gpuloader._plan.epoch import split_evenly
 from gpuloader._plan.random import derive_keys
-from gpuloader._table import Array, Ragged, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Ragged, Schema
 from gpuloader._table.devices import to_device
 from gpuloader._table.rows.order import permutation_rows
 from gpuloader._table.text import text_buffers
@@ -35,7 +35,7 @@ class Bucketing(NamedTuple):
             )
         return cls(column, whole_number("bucket_batches", batches, 1))
 
-    def lengths(self, piece: TensorTable) -> Array:
+    def lengths(self, piece: AnyTable) -> Array:
         """Returns the length of each row's list, or the bytes of its text, on the host."""
         column = piece[self.column]
         offsets = column.offsets if isinstance(column, Ragged) else text_buffers(column)[1]

@@ -23,7 +23,7 @@ from gpuloader._loader.delivery import Delivery
 from gpuloader._loader.layout import Layout
 from gpuloader._loader.transforming import Transforms
 from gpuloader._plan import BlockPlan, Permutation, Plan
-from gpuloader._table import Array, TensorTable
+from gpuloader._table import AnyTable, Array, TensorTable
 
 
 class StagedPiece(NamedTuple):
@@ -73,12 +73,12 @@ class BlockBuilder:
         self._layout = layout
         self._transforms = transforms
 
-    def read(self, tables: Iterator[TensorTable], *_previous: object) -> TensorTable:
+    def read(self, tables: Iterator[AnyTable], *_previous: object) -> AnyTable:
         """Decodes the next piece onto the device. `_previous` are results that it waited for."""
         with self._timing(self._upload_stage), self.device.reading():
             return self.device.upload(self._decode(tables))
 
-    def stage(self, tables: Iterator[TensorTable], *_previous: object) -> StagedPiece:
+    def stage(self, tables: Iterator[AnyTable], *_previous: object) -> StagedPiece:
         """Decodes the next piece onto the device, and prepares it for a shuffle."""
         with self._timing(self._upload_stage), self.device.reading():
             table = self._decode(tables)
@@ -87,7 +87,7 @@ class BlockBuilder:
             with self._timing("gather"):
                 return StagedPiece(self._backend.stage(table), lengths)
 
-    def copy(self, batches: BlockPlan, skip: int, *pieces: TensorTable) -> Block:
+    def copy(self, batches: BlockPlan, skip: int, *pieces: AnyTable) -> Block:
         """Builds a block of consecutive rows. Its window starts `skip` rows into the pieces."""
         with self._timing("gather"), self.device.filling():
             table = self._backend.concatenate(pieces, skip + batches.start, batches.rows)
@@ -143,7 +143,7 @@ class BlockBuilder:
         with self.device.reading(), self._timing("decode"):
             yield
 
-    def _decode(self, tables: Iterator[TensorTable]) -> TensorTable:
+    def _decode(self, tables: Iterator[AnyTable]) -> AnyTable:
         with self._timing("decode"):
             return next(tables)
 

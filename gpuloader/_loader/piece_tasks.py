@@ -16,9 +16,9 @@ from gpuloader._dataset.readers import LaneDemand, Reader
 from gpuloader._dataset.readers.pieces import piece_bounds
 from gpuloader._plan import Plan, Slice
 from gpuloader._plan.budget import Budget
-from gpuloader._table import TensorTable
+from gpuloader._table import AnyTable
 
-# A decoded piece: a `TensorTable`, or for a shuffle a `StagedPiece`.
+# A decoded piece: a table, or for a shuffle a `StagedPiece`.
 Piece = TypeVar("Piece")
 
 
@@ -146,7 +146,7 @@ def _is_one_stream(context: TaskContext) -> bool:
 
 def _open_slices(
     context: TaskContext, slices: list[Slice], is_first: bool
-) -> tuple[Iterator[TensorTable], list[int]]:
+) -> tuple[Iterator[AnyTable], list[int]]:
     """Returns an iterator that decodes the slices' pieces, and the number of rows in each piece."""
     reader = context.reader
     if len(slices) > 1:
@@ -201,11 +201,11 @@ def _group_limit(context: TaskContext, last: Slice, following: Slice, usual_limi
 
 
 def _next_within_allowance(
-    tables: Iterator[TensorTable], allowance: Allowance, position: int, expected_bytes: float
-) -> Iterator[TensorTable]:
+    tables: Iterator[AnyTable], allowance: Allowance, position: int, expected_bytes: float
+) -> Iterator[AnyTable]:
     """Returns an iterator of just the next table, which claims its excess bytes when it is read."""
 
-    def decode(allowance: Allowance) -> TensorTable:
+    def decode(allowance: Allowance) -> AnyTable:
         with allowance.decoding(position):
             table = next(tables)
         allowance.claim(position, table.nbytes - expected_bytes)

@@ -2,10 +2,12 @@
 
 from gpuloader._table.leaves import Leaf, Path, leaves_in, leaves_of
 from gpuloader._table.ragged import Array, Column, Ragged, is_text, nest, unnest
+from gpuloader._table.row_major import AnyTable, TableT
 from gpuloader._table.schema import Field, Item, Schema, flat_names
 from gpuloader._table.tensor_table import TensorTable
 
 __all__ = [
+    "AnyTable",
     "Array",
     "Column",
     "Field",
@@ -14,6 +16,7 @@ __all__ = [
     "Path",
     "Ragged",
     "Schema",
+    "TableT",
     "TensorTable",
     "flat_names",
     "is_text",

@@ -19,6 +19,7 @@ from gpuloader._base.memory import Arenas, address_of, round_up, view_buffer
 from gpuloader._kernels.records import ARRAY, CACHE_LINE_BYTES, TILE_ROWS
 from gpuloader._table.nesting import nulls_of
 from gpuloader._table.ragged import Array, Column, nest, unnest
+from gpuloader._table.row_major import AnyTable
 from gpuloader._table.schema import Schema
 from gpuloader._table.tensor_table import TensorTable
 from gpuloader._table.text import text_buffers, text_from_buffers, text_type
@@ -170,7 +171,7 @@ def layout_of_schema(schema: Schema) -> ArrayLayout:
     return _layout_of_types(tuple(types))
 
 
-def layout_of_table(table: TensorTable) -> ArrayLayout:
+def layout_of_table(table: AnyTable) -> ArrayLayout:
     if isinstance(table, ArenaTable):
         return table.layout
     types = []
@@ -257,7 +258,7 @@ class ArenaTable(TensorTable):
         return view_buffer(owner, shape, dtype, start)
 
 
-def as_arena(table: TensorTable, layout: ArrayLayout, without: Container[str] = ()) -> ArenaTable:
+def as_arena(table: AnyTable, layout: ArrayLayout, without: Container[str] = ()) -> ArenaTable:
     """Describe a table's memory for the kernels, without copying it.
 
     The scalar columns named in `without` get an empty placeholder.

@@ -14,7 +14,7 @@ from gpuloader._table.rows import (
     copy_column,
     empty_table,
     select_columns,
-    take_from,
+    take_plain_from,
     to_plain,
     to_row_major,
 )
@@ -46,7 +46,7 @@ class InMemorySideTable:
         return InMemorySideTable, (to_plain(self._table), self.schema)
 
     def take(self, rows: Array) -> TensorTable:
-        return take_from([self._table], np.zeros(len(rows), np.uint32), rows, as_plain=True)
+        return take_plain_from([self._table], np.zeros(len(rows), np.uint32), rows)
 
     def all_columns(self) -> dict[str, Column]:
         return dict(to_plain(self._table))

@@ -17,7 +17,7 @@ from gpuloader._base.memory import advise_huge_pages
 from gpuloader._dataset.cache.part import encode_part
 from gpuloader._dataset.cache.stores import PartStore, base_name
 from gpuloader._sources.storage.writing import file_lock
-from gpuloader._table import TensorTable
+from gpuloader._table import AnyTable
 
 _MAX_WRITEV_BUFFERS = 1024
 _NO_ROOM_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -46,7 +46,7 @@ class DiskStore(PartStore):
     def put(self, name: str, data: bytes) -> None:
         self._write_atomically(name, [data])
 
-    def save(self, name: str, table: TensorTable) -> None:
+    def save(self, name: str, table: AnyTable) -> None:
         self._write_atomically(name, encode_part(table, base_name(name)))
 
     def describe(self, name: str) -> str:

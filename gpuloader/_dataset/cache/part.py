@@ -14,7 +14,15 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, nest, unnest
+from gpuloader._table import (
+    AnyTable,
+    Array,
+    Column,
+    Field,
+    Schema,
+    nest,
+    unnest,
+)
 from gpuloader._table.arrow import column_to_arrow
 from gpuloader._table.nesting import nulls_of
 from gpuloader._table.row_major import RowMajorTable, records_of
@@ -29,7 +37,7 @@ class DamagedCacheError(DataError):
     """A part or a manifest is missing, or is not what was written."""
 
 
-def encode_part(table: TensorTable, name: str) -> list[Any]:
+def encode_part(table: AnyTable, name: str) -> list[Any]:
     """Return the bytes of the file `name`, as buffers that share the memory of `table`.
 
     The table must be a `RowMajorTable` whose arrays hold nothing beyond its own rows.
@@ -74,7 +82,7 @@ class Part:
 
     is_verified = True
 
-    def __init__(self, table: TensorTable) -> None:
+    def __init__(self, table: AnyTable) -> None:
         self.table = table
 
     def verify_rows(self, start: int, stop: int) -> None:

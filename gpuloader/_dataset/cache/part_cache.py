@@ -21,9 +21,8 @@ from gpuloader._dataset.cache.manifest import Manifest
 from gpuloader._dataset.cache.part import DamagedCacheError, Part
 from gpuloader._dataset.cache.stores import PartStore
 from gpuloader._dataset.readers import Reader
-from gpuloader._table import TensorTable
+from gpuloader._table import AnyTable, TensorTable
 from gpuloader._table.devices import using_device
-from gpuloader._table.row_major import records_of
 from gpuloader._table.rows import concat, copy_column, slice_rows, to_plain, to_row_major
 from gpuloader._table.rows.order import Locator
 
@@ -101,7 +100,7 @@ class PartCache:
                 parts.append(part)
         return parts if len(parts) == len(first_try) else None
 
-    def verified_table(self, index: int, part: Part, start: int, stop: int) -> TensorTable:
+    def verified_table(self, index: int, part: Part, start: int, stop: int) -> AnyTable:
         """Return the part's whole table, with rows `start` to `stop` verified or else rebuilt."""
         try:
             with timing("read"):
@@ -119,7 +118,7 @@ class PartCache:
 
     def build_tables(
         self, indices: range, background: Background = no_background
-    ) -> Iterator[TensorTable]:
+    ) -> Iterator[AnyTable]:
         """Yield the table of each of these parts, from one pass over the parent's rows."""
         assert self.parent
         borders = self.manifest.borders[indices.start : indices.stop + 1]
@@ -139,7 +138,7 @@ class PartCache:
             tables[-1] = slice_rows(tables[-1], 0, cut)
             yield self._to_stored_form(concat(tables))
 
-    def _to_stored_form(self, table: TensorTable) -> TensorTable:
+    def _to_stored_form(self, table: TensorTable) -> AnyTable:
         """Lay a part out as its store needs: row-major on the host, and with views copied.
 
         A view would keep more memory alive than it counts for, and text must start at its buffer.
@@ -147,13 +146,13 @@ class PartCache:
         if self.store.device is not None:
             columns = {name: copy_column(column) for name, column in table.items()}
             return TensorTable._unchecked(columns, table.num_rows)
-        table = to_row_major(table)
-        names_in_records = {name for names in records_of(table) for name in names}
+        stored = to_row_major(table)
+        names_in_records = {name for names in stored.records for name in names}
         for name, field in self.manifest.schema.items():
             needs_copy = field.is_text or not self.store.copies_tables
             if needs_copy and name not in names_in_records:
-                table._columns[name] = copy_column(table[name])
-        return table
+                stored._columns[name] = copy_column(stored[name])
+        return stored
 
     def _get_part(self, index: int, background: Background, wait: bool) -> Part | None:
         """Open or build a part. None if it does not fit, or, without `wait`, if its job is busy."""

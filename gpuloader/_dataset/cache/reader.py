@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -18,7 +18,7 @@ from gpuloader._dataset.readers.digests import short_digest
 from gpuloader._dataset.readers.pieces import piece_bounds, piece_row_numbers
 from gpuloader._plan import Slice
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Schema, TensorTable
 from gpuloader._table.row_major import records_of
 from gpuloader._table.rows import (
     concat,
@@ -26,6 +26,7 @@ from gpuloader._table.rows import (
     select_columns,
     slice_rows,
     take_from,
+    take_plain_from,
     to_plain,
     to_row_major,
 )
@@ -54,7 +55,7 @@ class CachedReader(Reader):
         else:
             self._set_partitions(self._uncached.partition_rows, self._uncached.partition_bytes)
 
-    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[AnyTable]:
         first_row = int(self.first_rows[slice_.partition])
         borders = self.part_cache.manifest.borders
         for piece_start, piece_stop in piece_bounds(slice_, piece_rows):
@@ -77,36 +78,36 @@ class CachedReader(Reader):
 
     def _read_uncached(
         self, slice_: Slice, piece_rows: int, background: Background
-    ) -> Iterator[TensorTable]:
+    ) -> Iterator[AnyTable]:
         uncached = self._uncached
         assert uncached
         if self.is_seekable:
             # The size was underestimated. The partitions are not those of `uncached`.
             row_arrays = piece_row_numbers(slice_, piece_rows, self.first_rows[slice_.partition])
-            pieces: Iterator[TensorTable] = map(uncached.take, row_arrays)
+            pieces: Iterator[AnyTable] = map(uncached.take, row_arrays)
         else:
             pieces = uncached.read(slice_, piece_rows, background)
         return map(self._to_cached_form, pieces)
 
-    def _to_cached_form(self, table: TensorTable) -> TensorTable:
+    def _to_cached_form(self, table: AnyTable) -> AnyTable:
         """Give uncached rows the device, layout and columns that cached rows have."""
         table = to_plain(table)._on(self.device)
         if self.is_row_major:
             table = to_row_major(table)
         return select_columns(table, self.schema)
 
-    def take(self, rows: Array) -> TensorTable:
-        if self.is_seekable:
-            return self._take_from_parts(rows, as_plain=False)
-        return super().take(rows)
+    def take(self, rows: Array) -> AnyTable:
+        if not self.is_seekable:
+            return super().take(rows)
+        return select_columns(take_from(*self._locate(rows)), self.schema)
 
     def take_block(self, rows: Array) -> TensorTable:
-        return self._take_from_parts(rows, as_plain=True)
+        return select_columns(take_plain_from(*self._locate(rows)), self.schema)
 
-    def _take_from_parts(self, rows: Array, as_plain: bool) -> TensorTable:
-        """Gather rows from the parts. With `as_plain`, the result is not row-major."""
+    def _locate(self, rows: Array) -> tuple[Sequence[AnyTable], Array, Array]:
+        """Return tables that hold these rows, and each row's table and its number in that."""
         if not len(rows):
-            return empty_table(self.schema)
+            return [empty_table(self.schema)], rows, rows
         # `locate` may overwrite its argument.
         part_of_row, row_in_part = self.part_cache.locator.locate(rows.copy())
         is_needed = np.zeros(len(self.part_cache.manifest.borders), bool)
@@ -114,7 +115,9 @@ class CachedReader(Reader):
         indices = np.flatnonzero(is_needed).tolist()
         parts = self.part_cache.get_parts(indices)
         if parts is None:
-            return self._take_uncached(rows, as_plain)
+            assert self.part_cache.parent
+            table = self._to_cached_form(self.part_cache.parent.take(rows.astype(np.int64)))
+            return [table], np.zeros(len(rows), np.uint32), np.arange(len(rows))
 
         # From here on, a row's part is its place in `parts`.
         skips_some_part = indices[-1] >= len(indices)
@@ -125,20 +128,11 @@ class CachedReader(Reader):
             tables = [part.table for part in parts]
         else:
             tables = self._verified_tables(indices, parts, part_of_row, row_in_part)
-        table = take_from(self._drop_unused_columns(tables), part_of_row, row_in_part, as_plain)
-        return select_columns(table, self.schema)
-
-    def _take_uncached(self, rows: Array, as_plain: bool) -> TensorTable:
-        assert self.part_cache.parent
-        table = self._to_cached_form(self.part_cache.parent.take(rows.astype(np.int64)))
-        if not as_plain:
-            return table
-        # A copy, since a block must be aligned and own its memory.
-        return take_from([table], np.zeros(len(rows), np.uint32), np.arange(len(rows)), as_plain)
+        return self._drop_unused_columns(tables), part_of_row, row_in_part
 
     def _verified_tables(
         self, indices: list[int], parts: list[Part], part_of_row: Array, row_in_part: Array
-    ) -> list[TensorTable]:
+    ) -> list[AnyTable]:
         """Return the parts' tables, each verified from its lowest wanted row to its highest."""
         starts = np.full(len(parts), row_in_part.max())
         stops = np.zeros(len(parts), np.int64)
@@ -147,7 +141,7 @@ class CachedReader(Reader):
         verify = self.part_cache.verified_table
         return list(map(verify, indices, parts, starts.tolist(), stops.tolist()))
 
-    def _drop_unused_columns(self, tables: list[TensorTable]) -> list[TensorTable]:
+    def _drop_unused_columns(self, tables: list[AnyTable]) -> list[AnyTable]:
         """Drop the columns that `project` left out, but keep a record whole if any is used."""
         if len(self.schema) == len(tables[0]):
             return tables

@@ -8,8 +8,9 @@ from typing import Any
 
 from gpuloader._dataset.cache.interface import CacheStore
 from gpuloader._dataset.cache.part import FilePart, Part, encode_part
-from gpuloader._table import Schema, TensorTable
+from gpuloader._table import AnyTable, Schema
 from gpuloader._table.devices import to_device_unpooled
+from gpuloader._table.rows import to_plain
 
 
 class PartStore(CacheStore):
@@ -33,7 +34,7 @@ class PartStore(CacheStore):
         """Tell whether `size` more bytes would fit."""
         return True
 
-    def save(self, name: str, table: TensorTable) -> None:
+    def save(self, name: str, table: AnyTable) -> None:
         """Store a part. The store may decline it, which only `load` shows."""
         self.put(name, b"".join(encode_part(table, base_name(name))))
 
@@ -83,8 +84,8 @@ class MemoryStore(PartStore):
     def get(self, name: str) -> Any:
         return self._contents.get(name)
 
-    def put(self, name: str, data: bytes | TensorTable) -> None:
-        size = data.nbytes if isinstance(data, TensorTable) else len(data)
+    def put(self, name: str, data: bytes | AnyTable) -> None:
+        size = data.nbytes if isinstance(data, AnyTable) else len(data)
         with self._lock:
             if name not in self._contents and self.has_room(size):
                 self._contents[name] = data
@@ -93,9 +94,10 @@ class MemoryStore(PartStore):
     def has_room(self, size: float) -> bool:
         return self._used_bytes + size <= self.max_bytes
 
-    def save(self, name: str, table: TensorTable) -> None:
+    def save(self, name: str, table: AnyTable) -> None:
         if self.device is not None and self.has_room(table.nbytes):
-            table = table._with_arrays(partial(to_device_unpooled, device=self.device))
+            upload = partial(to_device_unpooled, device=self.device)
+            table = to_plain(table)._with_arrays(upload)
         self.put(name, table)
 
     def load(self, name: str, schema: Schema, rows: int) -> Part | None:

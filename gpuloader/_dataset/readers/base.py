@@ -18,7 +18,7 @@ from gpuloader._dataset.readers.pieces import take_from_pieces
 from gpuloader._dataset.steps import TransformStep
 from gpuloader._plan import Slice
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Schema, TensorTable
 from gpuloader._table.rows import concat, empty_table, take
 
 # The size of a piece where no loader's buffer sets one.
@@ -121,7 +121,7 @@ class Reader(ABC):
     # Reading
 
     @abstractmethod
-    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[AnyTable]:
         """Return a slice's rows as pieces, cut at multiples of `piece_rows` within the partition.
 
         The call may start downloads through `background`, but all other work must wait until a
@@ -132,7 +132,7 @@ class Reader(ABC):
         """Estimate what `read_many` would decode for a slice. Infinity says to use `read`."""
         return math.inf
 
-    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
+    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[AnyTable]:
         """Return one piece that holds all the slices, end to end. It is as lazy as `read`.
 
         Each slice must have a finite `read_many_bytes`.
@@ -141,7 +141,7 @@ class Reader(ABC):
 
     def read_range(
         self, start: int, stop: int, background: Background = no_background
-    ) -> Iterator[TensorTable]:
+    ) -> Iterator[AnyTable]:
         """Yield rows `start` to `stop` in pieces, from as many partitions as they cover."""
         first_partition = int(np.searchsorted(self.first_rows, start, "right")) - 1
         stop_partition = int(np.searchsorted(self.first_rows, stop))
@@ -151,7 +151,7 @@ class Reader(ABC):
                 slice_ = Slice(partition, max(start, begin) - begin, min(stop, end) - begin)
                 yield from self.read(slice_, self.piece_rows(partition), background)
 
-    def take(self, rows: Array) -> TensorTable:
+    def take(self, rows: Array) -> AnyTable:
         """Return these rows in the order given, in memory of their own. `rows` is not changed."""
         is_sorted = (rows[1:] >= rows[:-1]).all()
         if is_sorted:
@@ -161,10 +161,10 @@ class Reader(ABC):
         inverse_order[order] = np.arange(len(order))
         return take(self._take_sorted(rows[order]), inverse_order)
 
-    def _take_sorted(self, rows: Array) -> TensorTable:
+    def _take_sorted(self, rows: Array) -> AnyTable:
         """Read each partition from its first wanted row to its last, and keep the wanted ones."""
         cuts: Array = np.searchsorted(rows, self.first_rows)
-        tables: list[TensorTable] = []
+        tables: list[AnyTable] = []
         for partition in np.flatnonzero(np.diff(cuts)).tolist():
             local_rows = rows[cuts[partition] : cuts[partition + 1]] - self.first_rows[partition]
             slice_ = Slice(partition, int(local_rows[0]), int(local_rows[-1]) + 1)

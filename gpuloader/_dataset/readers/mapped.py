@@ -18,7 +18,7 @@ from gpuloader._dataset.readers.pieces import piece_bounds, trim_pieces
 from gpuloader._dataset.steps import Chain, Rng, Transform, TransformStep
 from gpuloader._plan import Slice
 from gpuloader._sources.columns.selection import SelectedColumn
-from gpuloader._table import Array, Column, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Column, Schema, TensorTable
 from gpuloader._table.devices import using_device
 from gpuloader._table.rows import empty_table, to_plain
 
@@ -54,7 +54,7 @@ class MappedReader(Reader):
     def _decoding_reader(self) -> Reader:
         return self.parents[0] if self._fused is None else self._fused
 
-    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[AnyTable]:
         if self._fused:
             return self._fused.read(slice_, piece_rows, background)
         widened = self._widen_if_random(slice_, piece_rows)
@@ -62,7 +62,7 @@ class MappedReader(Reader):
         piece_starts = (first_row + start for start, _ in piece_bounds(widened, piece_rows))
         pieces = self.parents[0].read(widened, piece_rows, background)
 
-        def apply(piece: TensorTable, piece_start: int) -> TensorTable:
+        def apply(piece: AnyTable, piece_start: int) -> TensorTable:
             with error_context(self.describe(slice_.partition)):
                 return self._apply(piece, piece_start)
 
@@ -79,11 +79,11 @@ class MappedReader(Reader):
             return self._fused.read_many_bytes(slice_)
         return self.parents[0].read_many_bytes(slice_) * max(self._step.growth, 1)
 
-    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
+    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[AnyTable]:
         if self._fused:
             return self._fused.read_many(slices, background)
 
-        def apply(piece: TensorTable) -> TensorTable:
+        def apply(piece: AnyTable) -> TensorTable:
             try:
                 return self._apply(piece, 0)
             except Exception:
@@ -147,7 +147,7 @@ class MappedReader(Reader):
             return self
         return MappedReader(parents[0], self._step)
 
-    def _apply(self, table: TensorTable, rows_id: int | str) -> TensorTable:
+    def _apply(self, table: AnyTable, rows_id: int | str) -> TensorTable:
         """Transform a table. `rows_id` tells which rows it has, to seed a random transform."""
         settings = self._pass_settings
         purpose = (settings.seed, settings.epoch, "map", self._earlier_maps, rows_id)

@@ -17,7 +17,7 @@ from gpuloader._dataset.readers.selection_vector import RandomSelectionVector, S
 from gpuloader._dataset.readers.subset import subset_of
 from gpuloader._dataset.readers.take_based import TakeBasedReader
 from gpuloader._sources.columns.labels import agreed_class_names
-from gpuloader._table import Array, Field, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Field, Schema, TensorTable
 from gpuloader._table.rows import empty_table, select_columns, take_from, to_plain
 
 
@@ -82,7 +82,7 @@ class MixedReader(TakeBasedReader):
 
     def _take_from_component(
         self, component: _MixComponent, members: Array, positions: Array
-    ) -> Iterator[tuple[Array, TensorTable]]:
+    ) -> Iterator[tuple[Array, AnyTable]]:
         """Yield tables of one component's rows, each after the rows of the result that it fills.
 
         `members` are the result's rows that the component fills, and `positions` has each result

@@ -60,8 +60,9 @@ def _run_on_partition(
 ) -> Result:
     start, stop = reader.first_rows[partition : partition + 2].tolist()
     with using_device(reader.device):
-        pieces = reader.read_range(start, stop)
-        pieces = (to_plain(select_columns(piece, names)) for piece in pieces)
+        pieces: Iterator[TensorTable] = (
+            to_plain(select_columns(piece, names)) for piece in reader.read_range(start, stop)
+        )
         if reader.device is not None:
             pieces = map(TensorTable._on_host, pieces)
         return function(pieces)

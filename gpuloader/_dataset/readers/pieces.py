@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpuloader._plan import Slice
-from gpuloader._table import Array, TensorTable
+from gpuloader._table import Array, TableT
 from gpuloader._table.rows import concat, slice_rows, take
 
 
@@ -28,7 +28,7 @@ def piece_row_numbers(slice_: Slice, piece_rows: int, first_row: int) -> Iterato
         yield first_row + np.arange(start, stop)
 
 
-def trim_pieces(pieces: Iterator[TensorTable], read: Slice, wanted: Slice) -> Iterator[TensorTable]:
+def trim_pieces(pieces: Iterator[TableT], read: Slice, wanted: Slice) -> Iterator[TableT]:
     """Yield the pieces of the slice `read`, without the rows that lie outside `wanted`."""
     if read == wanted:
         yield from pieces
@@ -42,8 +42,8 @@ def trim_pieces(pieces: Iterator[TensorTable], read: Slice, wanted: Slice) -> It
 
 
 def take_from_pieces(
-    pieces: Iterator[TensorTable], first_row: int, row_arrays: Iterable[Array]
-) -> Iterator[TensorTable]:
+    pieces: Iterator[TableT], first_row: int, row_arrays: Iterable[Array]
+) -> Iterator[TableT]:
     """Yield a table for each array of row numbers, taken from pieces that begin at `first_row`.
 
     The numbers must be sorted, across the arrays too, so that only one piece is held at a time.

@@ -8,7 +8,7 @@ from gpuloader._base.workers import Background
 from gpuloader._dataset.readers.base import Reader
 from gpuloader._dataset.steps import Purpose
 from gpuloader._plan import Slice
-from gpuloader._table import Array, TensorTable
+from gpuloader._table import AnyTable, Array
 
 
 class RedrawnReader(Reader):
@@ -33,10 +33,10 @@ class RedrawnReader(Reader):
         reader = self._draw(epoch)
         return reader.project(self._projection) if self._projection else reader
 
-    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[AnyTable]:
         return self.parents[0].read(slice_, piece_rows, background)
 
-    def take(self, rows: Array) -> TensorTable:
+    def take(self, rows: Array) -> AnyTable:
         return self.parents[0].take(rows)
 
     def describe(self, partition: int) -> str:

@@ -33,7 +33,7 @@ from gpuloader._sources import ROW_NUMBER, BaseSource, FilteredSource
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.filtered import unfiltered
 from gpuloader._sources.python.table import TableSource
-from gpuloader._table import Array, Column, Field, Schema, TensorTable, unnest
+from gpuloader._table import AnyTable, Array, Column, Field, Schema, TensorTable, unnest
 from gpuloader._table.arrow import column_from_arrow
 from gpuloader._table.casting import UnfilledError, describe_unfilled
 from gpuloader._table.device_table import DeviceColumn
@@ -154,7 +154,7 @@ class SourceReader(Reader):
 
     # Reading
 
-    def take(self, rows: Array) -> TensorTable:
+    def take(self, rows: Array) -> AnyTable:
         if len(rows):
             with error_context(self.source.describe()):
                 table = self.source.take(rows, self._source_columns)

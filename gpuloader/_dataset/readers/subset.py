@@ -18,7 +18,7 @@ from gpuloader._dataset.readers.take_based import TakeBasedReader
 from gpuloader._dataset.steps import TransformStep
 from gpuloader._plan import Permutation, Slice
 from gpuloader._plan.random import derive_keys
-from gpuloader._table import Array, TensorTable
+from gpuloader._table import AnyTable, Array, TensorTable
 from gpuloader._table.rows import take
 from gpuloader._table.rows.order import permutation_rows
 
@@ -94,7 +94,7 @@ class SubsetReader(Reader):
         self._strides = strides
         self._set_partitions(rows, rows * row_bytes[origins])
 
-    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[AnyTable]:
         parent = self.parents[0]
         widened = self._widen_if_random(slice_, piece_rows)
         row_arrays = (
@@ -122,11 +122,11 @@ class SubsetReader(Reader):
         growth_by_repeats = max(selected_rows / parent_rows, 1)
         return parent.read_many_bytes(similar_slice) * growth_by_repeats
 
-    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
+    def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[AnyTable]:
         parent = self.parents[0]
         parent_slices = list(map(self._quick_parent_slice, slices))
 
-        def take_selected(table: TensorTable) -> TensorTable:
+        def take_selected(table: AnyTable) -> AnyTable:
             row_arrays = []
             table_start = 0  # where the table has this parent slice
             for (partition, start, stop), parent_slice in zip(slices, parent_slices, strict=True):
@@ -175,7 +175,7 @@ class SubsetReader(Reader):
         reader.decoded_share = parent.decoded_share
         return reader
 
-    def take(self, rows: Array) -> TensorTable:
+    def take(self, rows: Array) -> AnyTable:
         return self.parents[0].take(self._selection_vector[rows])
 
     def take_block(self, rows: Array) -> TensorTable:
@@ -217,7 +217,7 @@ class ReorderedReader(TakeBasedReader):
         super().__init__(parent.schema, len(order), parent.row_bytes, parent)
         self.order = order
 
-    def take(self, rows: Array) -> TensorTable:
+    def take(self, rows: Array) -> AnyTable:
         return self.parents[0].take(self.order[rows])
 
     def repartition(self, rows: int, any_order: bool = False) -> Reader:
@@ -255,7 +255,7 @@ class PermutedReader(TakeBasedReader):
     def _rebuild_on(self, parents: Sequence[Reader]) -> Reader:
         return PermutedReader(parents[0])
 
-    def take(self, rows: Array) -> TensorTable:
+    def take(self, rows: Array) -> AnyTable:
         """Return these rows, which must be consecutive. Only `read` calls this."""
         parent_rows = self._parent_rows(range(rows[0], rows[-1] + 1))
         return self.parents[0].take(parent_rows.astype(np.int64))

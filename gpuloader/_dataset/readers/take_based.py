@@ -13,7 +13,7 @@ from gpuloader._dataset.readers.base import PIECE_BYTES, Reader
 from gpuloader._dataset.readers.pass_settings import LaneDemand, PassSettings
 from gpuloader._dataset.readers.pieces import piece_row_numbers, trim_pieces
 from gpuloader._plan import Slice
-from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Schema
 
 # If a parent cannot seek, each of the view's partitions decodes some rows only to skip them.
 # The partitions are then made this many times larger than was asked.
@@ -31,9 +31,9 @@ class TakeBasedReader(Reader):
         self._set_equal_partitions(rows, max(int(PIECE_BYTES / row_bytes), 1), row_bytes)
 
     @abstractmethod
-    def take(self, rows: Array) -> TensorTable: ...
+    def take(self, rows: Array) -> AnyTable: ...
 
-    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[TensorTable]:
+    def read(self, slice_: Slice, piece_rows: int, background: Background) -> Iterator[AnyTable]:
         widened = self._widen_if_random(slice_, piece_rows)
         row_arrays = piece_row_numbers(widened, piece_rows, self.first_rows[slice_.partition])
         pieces = (self.take(rows) for rows in row_arrays)

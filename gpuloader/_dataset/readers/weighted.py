@@ -12,7 +12,7 @@ from gpuloader._dataset.readers.digests import short_digest
 from gpuloader._dataset.readers.pieces import piece_row_numbers
 from gpuloader._dataset.readers.subset import ReorderedReader
 from gpuloader._plan import Slice
-from gpuloader._table import Array, Field, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Field, Schema, TensorTable
 from gpuloader._table.devices import to_device
 from gpuloader._table.rows import to_plain
 
@@ -52,7 +52,7 @@ class WeightedReader(Reader):
         return self.parents[0].read_many_bytes(slice_)
 
     def read_many(self, slices: Sequence[Slice], background: Background) -> Iterator[TensorTable]:
-        def add_weights(table: TensorTable) -> TensorTable:
+        def add_weights(table: AnyTable) -> TensorTable:
             row_arrays = [
                 self.first_rows[partition] + np.arange(start, stop)
                 for partition, start, stop in slices
@@ -85,7 +85,7 @@ class WeightedReader(Reader):
     def _rebuild_on(self, parents: Sequence[Reader]) -> Reader:
         return WeightedReader(parents[0], self._name, self._weights)
 
-    def _add_weights(self, table: TensorTable, rows: Array) -> TensorTable:
+    def _add_weights(self, table: AnyTable, rows: Array) -> TensorTable:
         weights = self._weights[rows] if self._weights.ndim else np.full(len(rows), self._weights)
         columns = {**to_plain(table), self._name: to_device(weights, self.device)}
         return TensorTable._unchecked(columns, len(rows))

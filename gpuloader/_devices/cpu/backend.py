@@ -13,7 +13,7 @@ from gpuloader._devices.base import BatchOffsets, Grids, Order, ShufflingBackend
 from gpuloader._devices.cpu.copying import copy_runs
 from gpuloader._kernels import compiled_kernels
 from gpuloader._plan import Permutation
-from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Schema, TensorTable
 from gpuloader._table.arena import layout_of_schema
 from gpuloader._table.rows import concat, copy_column, slice_rows, to_plain
 from gpuloader._table.rows.gathering import Gatherer, GatherPiece, GatherWindow
@@ -83,11 +83,11 @@ class KernelBackend(_HostBackend, ShufflingBackend[_KernelPiece, _KernelWindow])
         separate_names = tuple(name for name in separate_columns if name in schema)
         self._arenas = self._layout.arenas_separating(separate_names)
 
-    def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
+    def concatenate(self, pieces: Sequence[AnyTable], start: int, rows: int) -> TensorTable:
         tables, starts, stops = _ranges_in_pieces(pieces, start, rows)
         return self._gatherer_for(tables[0]).concatenate(tables, starts, stops, self._arenas)
 
-    def stage(self, piece: TensorTable) -> _KernelPiece:
+    def stage(self, piece: AnyTable) -> _KernelPiece:
         gatherer = self._gatherer_for(piece)
         return _KernelPiece(gatherer, gatherer.stage(piece))
 
@@ -114,7 +114,7 @@ class KernelBackend(_HostBackend, ShufflingBackend[_KernelPiece, _KernelWindow])
         items, shortest, longest = summary.tolist()
         return list(map(BatchOffsets, results, items, shortest, longest))
 
-    def _gatherer_for(self, piece: TensorTable) -> Gatherer:
+    def _gatherer_for(self, piece: AnyTable) -> Gatherer:
         return Gatherer.for_table(self._kernels, self._layout, piece, makes_records=True)
 
 
@@ -125,10 +125,10 @@ class _NumpyWindow(NamedTuple):
     skip: int
 
 
-class NumpyBackend(_HostBackend, ShufflingBackend[TensorTable, _NumpyWindow]):
+class NumpyBackend(_HostBackend, ShufflingBackend[AnyTable, _NumpyWindow]):
     """The backend on NumPy, for jobs that are too small to be worth loading the kernels."""
 
-    def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
+    def concatenate(self, pieces: Sequence[AnyTable], start: int, rows: int) -> TensorTable:
         tables, starts, stops = _ranges_in_pieces(pieces, start, rows)
         parts = [to_plain(part) for part in map(slice_rows, tables, starts, stops)]
         if len(parts) > 1:
@@ -137,10 +137,10 @@ class NumpyBackend(_HostBackend, ShufflingBackend[TensorTable, _NumpyWindow]):
         columns = {name: copy_column(column) for name, column in parts[0].items()}
         return TensorTable._unchecked(columns, rows)
 
-    def stage(self, piece: TensorTable) -> TensorTable:
+    def stage(self, piece: AnyTable) -> AnyTable:
         return piece
 
-    def join(self, staged: Sequence[TensorTable], skip: int) -> _NumpyWindow:
+    def join(self, staged: Sequence[AnyTable], skip: int) -> _NumpyWindow:
         return _NumpyWindow(concat(list(map(to_plain, staged))), skip)
 
     def gather(self, window: _NumpyWindow, order: Order, start: int, rows: int) -> TensorTable:
@@ -152,8 +152,8 @@ class NumpyBackend(_HostBackend, ShufflingBackend[TensorTable, _NumpyWindow]):
 
 
 def _ranges_in_pieces(
-    pieces: Sequence[TensorTable], start: int, rows: int
-) -> tuple[list[TensorTable], list[int], list[int]]:
+    pieces: Sequence[AnyTable], start: int, rows: int
+) -> tuple[list[AnyTable], list[int], list[int]]:
     """Find `rows` rows from `start` in the pieces laid end to end.
 
     Returns the pieces that have some of them, and where those start and stop in each.

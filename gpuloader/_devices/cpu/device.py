@@ -9,7 +9,7 @@ from typing import Any
 from gpuloader._devices.base import Cutter, ShufflingBackend
 from gpuloader._devices.cpu.backend import HostCutter, KernelBackend, NumpyBackend
 from gpuloader._kernels import compiled_kernels
-from gpuloader._table import Schema, TensorTable
+from gpuloader._table import AnyTable, Schema
 
 
 class CpuDevice:
@@ -33,7 +33,7 @@ class CpuDevice:
     def filling(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def upload(self, piece: TensorTable) -> TensorTable:
+    def upload(self, piece: AnyTable) -> AnyTable:
         return piece
 
     def add_loop_stream(self, handle: int | None, stream: Any) -> None:

@@ -18,7 +18,7 @@ from gpuloader._devices.cuda.memory import GpuBuffer, PassMemory
 from gpuloader._devices.cuda.streams import DevicePointer
 from gpuloader._kernels.records import PADDING
 from gpuloader._plan import Permutation
-from gpuloader._table import Array, Schema, TensorTable
+from gpuloader._table import AnyTable, Array, Schema, TensorTable
 from gpuloader._table.arena import ArenaTable, as_arena, layout_of_schema
 from gpuloader._table.rows.padding import fill_word
 
@@ -86,11 +86,11 @@ class CudaBackend(ResidentBackend[ArenaTable, _CudaWindow]):
         self._word_bytes = np.array([dtype.itemsize for dtype, _ in layout.item_types], np.int64)
         self._item_words = layout.item_bytes // self._word_bytes
 
-    def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
+    def concatenate(self, pieces: Sequence[AnyTable], start: int, rows: int) -> TensorTable:
         window = self.join(list(map(self.stage, pieces)), skip=0)
         return self.gather(window, None, start, rows)
 
-    def stage(self, piece: TensorTable) -> ArenaTable:
+    def stage(self, piece: AnyTable) -> ArenaTable:
         return as_arena(piece, self._layout)
 
     def join(self, staged: Sequence[ArenaTable], skip: int) -> _CudaWindow:

@@ -23,7 +23,7 @@ from gpuloader._devices.cuda.backend import CudaBackend
 from gpuloader._devices.cuda.flattening import FlatteningBackend, flat_schema, text_schema
 from gpuloader._devices.cuda.memory import PassMemory
 from gpuloader._devices.cuda.streams import use_gpu, wait_for
-from gpuloader._table import Column, Schema, TensorTable, unnest
+from gpuloader._table import AnyTable, Column, Schema, TensorTable, unnest
 from gpuloader._table.arena import ArenaTable, as_arena, layout_of_table
 from gpuloader._table.devices import keep_alive_scope
 from gpuloader._table.rows import to_plain
@@ -71,7 +71,7 @@ class CudaDevice:
     def filling(self) -> AbstractContextManager[None]:
         return self._task(is_filling=True)
 
-    def upload(self, piece: TensorTable) -> TensorTable:
+    def upload(self, piece: AnyTable) -> TensorTable:
         """Copy the columns of numbers that are on the host to one allocation on the GPU."""
         if isinstance(piece, ArenaTable) and not self._has_text:
             return self._memory.upload(piece)

@@ -19,7 +19,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuloader._devices.base import BatchOffsets, Grids, Order, ShufflingBackend
-from gpuloader._table import Array, Column, Field, Ragged, Schema, TensorTable, nest, unnest
+from gpuloader._table import (
+    AnyTable,
+    Array,
+    Column,
+    Field,
+    Ragged,
+    Schema,
+    TensorTable,
+    nest,
+    unnest,
+)
 from gpuloader._table.rows import offsets_of
 
 
@@ -56,7 +66,7 @@ class FlatteningBackend(ShufflingBackend[_NumbersAndText, _NumbersAndText]):
         self._number_fields = [field for field in schema.values() if not field.is_text]
         self._text_names = list(text_schema(schema))
 
-    def concatenate(self, pieces: Sequence[TensorTable], start: int, rows: int) -> TensorTable:
+    def concatenate(self, pieces: Sequence[AnyTable], start: int, rows: int) -> TensorTable:
         numbers: Mapping[str, Column] = {}
         text: Mapping[str, Column] = {}
         if self._number_fields:
@@ -67,7 +77,7 @@ class FlatteningBackend(ShufflingBackend[_NumbersAndText, _NumbersAndText]):
             text = self._text_backend.concatenate(text_pieces, start, rows)
         return self._reassemble(numbers, text, rows)
 
-    def stage(self, piece: TensorTable) -> _NumbersAndText:
+    def stage(self, piece: AnyTable) -> _NumbersAndText:
         numbers = text = None
         if self._number_fields:
             numbers = self._number_backend.stage(self._flatten_numbers(piece))
@@ -101,7 +111,7 @@ class FlatteningBackend(ShufflingBackend[_NumbersAndText, _NumbersAndText]):
     def pad(self, columns: Sequence[Grids], borders: Array) -> list[Array]:
         return self._number_backend.pad(columns, borders)
 
-    def _flatten_numbers(self, piece: TensorTable) -> TensorTable:
+    def _flatten_numbers(self, piece: AnyTable) -> TensorTable:
         """Return the piece's numbers as the columns of `flat_schema`."""
         columns: dict[str, Column] = {}
         for field in self._number_fields:
@@ -109,7 +119,7 @@ class FlatteningBackend(ShufflingBackend[_NumbersAndText, _NumbersAndText]):
             columns.update(zip(names, _flatten_column(piece[field.name]), strict=True))
         return TensorTable._unchecked(columns, piece.num_rows)
 
-    def _select_text(self, piece: TensorTable) -> TensorTable:
+    def _select_text(self, piece: AnyTable) -> TensorTable:
         columns = {name: piece[name] for name in self._text_names}
         return TensorTable._unchecked(columns, piece.num_rows)
 

@@ -12,7 +12,7 @@ from gpuloader._table.rows.slicing import (
     rows_as_dicts,
     slice_rows,
 )
-from gpuloader._table.rows.taking import offsets_of, take, take_from, take_spans
+from gpuloader._table.rows.taking import offsets_of, take, take_from, take_plain_from, take_spans
 
 __all__ = [
     "concat",
@@ -24,6 +24,7 @@ __all__ = [
     "slice_rows",
     "take",
     "take_from",
+    "take_plain_from",
     "take_spans",
     "to_plain",
     "to_row_major",

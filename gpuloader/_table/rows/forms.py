@@ -12,7 +12,7 @@ from gpuloader._kernels import compiled_kernels
 from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, TILE_ROWS
 from gpuloader._table import Array, Ragged, Schema, TensorTable
 from gpuloader._table.arena import layout_of_table
-from gpuloader._table.row_major import RowMajorTable, records_of, table_like
+from gpuloader._table.row_major import AnyTable, RowMajorTable, TableT, records_of, table_like
 from gpuloader._table.rows.gathering import Gatherer
 from gpuloader._table.text import as_python
 
@@ -38,7 +38,7 @@ def interleave_columns(columns: Sequence[Array]) -> Array:
     return records
 
 
-def to_row_major(table: TensorTable) -> TensorTable:
+def to_row_major(table: AnyTable) -> RowMajorTable:
     """Store the scalar columns of each dtype as records. Other columns are not copied."""
     if isinstance(table, RowMajorTable):
         return table
@@ -56,7 +56,7 @@ def to_row_major(table: TensorTable) -> TensorTable:
     return RowMajorTable(table, records, table.num_rows)
 
 
-def to_plain(table: TensorTable) -> TensorTable:
+def to_plain(table: AnyTable) -> TensorTable:
     """Convert to an ordinary `TensorTable`, which may share memory with `table`."""
     if type(table) is TensorTable:
         return table
@@ -84,7 +84,7 @@ def _deinterleave(names: tuple[str, ...], records: Array) -> Mapping[str, Array]
     return gatherer.concatenate([table], starts=[0], stops=[len(records)])
 
 
-def select_columns(table: TensorTable, names: Collection[str]) -> TensorTable:
+def select_columns(table: TableT, names: Collection[str]) -> TableT:
     """Return the named columns, in that order. A row-major table stays row-major."""
     if list(table) == list(names):
         return table

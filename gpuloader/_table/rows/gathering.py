@@ -23,8 +23,7 @@ from gpuloader._base.memory import Arenas, addresses_of, allocate_together, roun
 from gpuloader._kernels.records import GROUP, MAX_RECORD_BYTES, MAX_SPAN, TILE_ROWS
 from gpuloader._table.arena import ArenaTable, ArrayLayout, as_arena
 from gpuloader._table.ragged import Array
-from gpuloader._table.row_major import records_of
-from gpuloader._table.tensor_table import TensorTable
+from gpuloader._table.row_major import AnyTable, records_of
 
 _SPAN_BYTES = 8
 _UNEVEN = -1  # in the place of the one length that all of a column's lists have
@@ -103,7 +102,7 @@ class Gatherer:
 
     @classmethod
     def for_table(
-        cls, kernels: ModuleType, layout: ArrayLayout, table: TensorTable, makes_records: bool
+        cls, kernels: ModuleType, layout: ArrayLayout, table: AnyTable, makes_records: bool
     ) -> Gatherer:
         """Return the gatherer for tables that have the form of `table`. It is made only once."""
         stored_records = tuple(records_of(table))
@@ -112,7 +111,7 @@ class Gatherer:
             layout.derived[cache_key] = cls(kernels, layout, stored_records, makes_records)
         return layout.derived[cache_key]
 
-    def stage(self, table: TensorTable) -> GatherPiece:
+    def stage(self, table: AnyTable) -> GatherPiece:
         """Prepare a table, which must have rows, for `join`. The result keeps only what it needs.
 
         With `makes_records`, an `ArenaTable` is used up: columns are freed as they become records.
@@ -211,7 +210,7 @@ class Gatherer:
 
     def concatenate(
         self,
-        tables: Sequence[TensorTable],
+        tables: Sequence[AnyTable],
         starts: list[int],
         stops: list[int],
         arenas: Arenas | None = None,
@@ -235,7 +234,7 @@ class Gatherer:
         return result
 
     def _copy_stored_records(
-        self, tables: Sequence[TensorTable], starts: list[int], stops: list[int], result: ArenaTable
+        self, tables: Sequence[AnyTable], starts: list[int], stops: list[int], result: ArenaTable
     ) -> None:
         """Fill the columns of `result` that the tables hold as records, for `concatenate`."""
         records = _address_matrix([addresses_of(records_of(table).values()) for table in tables])
@@ -245,7 +244,7 @@ class Gatherer:
         targets = result.addresses[self._grouped_arrays]
         self._kernels.gather_records(self._stored_groups, records, pieces, rows, targets)
 
-    def _as_arena(self, table: TensorTable) -> ArenaTable:
+    def _as_arena(self, table: AnyTable) -> ArenaTable:
         return as_arena(table, self._layout, without=self._stored_names)
 
     def _new_groups_by_round(self, rows: int) -> list[Array]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ import pyarrow as pa
 from gpuloader._base.memory import empty
 from gpuloader._table import Array, Column, Ragged, Schema, TensorTable, nest, unnest
 from gpuloader._table.devices import namespace_of
-from gpuloader._table.row_major import RowMajorTable, records_of, table_like
+from gpuloader._table.row_major import RowMajorTable, TableT, records_of, table_like
 from gpuloader._table.rows.forms import to_plain, to_row_major
 from gpuloader._table.text import text_type
 
@@ -28,7 +28,7 @@ def empty_table(schema: Schema) -> TensorTable:
     return TensorTable._unchecked(columns, 0)
 
 
-def slice_rows(table: TensorTable, start: int, stop: int) -> TensorTable:
+def slice_rows(table: TableT, start: int, stop: int) -> TableT:
     """Return rows `start` to `stop`, which share memory with `table`."""
     if (start, stop) == (0, table.num_rows):
         return table
@@ -40,14 +40,15 @@ def slice_rows(table: TensorTable, start: int, stop: int) -> TensorTable:
     return table_like(table, columns, records, stop - start)
 
 
-def concat(tables: Sequence[TensorTable]) -> TensorTable:
+def concat(tables: Sequence[TableT]) -> TableT:
     """Concatenate tables, in the form of the first. A single table is returned as it is."""
     if len(tables) == 1:
         return tables[0]
     plain_tables = list(map(to_plain, tables))
     columns = {name: _concat_columns([table[name] for table in plain_tables]) for name in tables[0]}
     result = TensorTable._unchecked(columns, sum(table.num_rows for table in tables))
-    return to_row_major(result) if isinstance(tables[0], RowMajorTable) else result
+    is_row_major = isinstance(tables[0], RowMajorTable)
+    return cast("TableT", to_row_major(result) if is_row_major else result)
 
 
 def copy_column(column: Column) -> Column:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,30 +14,32 @@ from gpuloader._kernels.records import MAX_SPAN
 from gpuloader._table import Array, Column, Ragged, TensorTable, unnest
 from gpuloader._table.arena import ArenaTable, layout_of_table
 from gpuloader._table.devices import is_on_gpu, namespace_of, to_device
-from gpuloader._table.row_major import RowMajorTable, records_of
+from gpuloader._table.row_major import AnyTable, RowMajorTable, TableT, records_of, table_like
 from gpuloader._table.rows.gathering import Gatherer
 from gpuloader._table.rows.slicing import concat
 
 
-def take(table: TensorTable, rows: Array) -> TensorTable:
+def take(table: TableT, rows: Array) -> TableT:
     """Copy the given rows of one table."""
     return take_from([table], np.zeros(len(rows), np.uint32), rows)
 
 
-def take_from(
-    tables: Sequence[TensorTable], table_indices: Array, rows: Array, as_plain: bool = False
-) -> TensorTable:
+def take_from(tables: Sequence[TableT], table_indices: Array, rows: Array) -> TableT:
     """Copy row `rows[i]` of `tables[table_indices[i]]`, for each `i`.
 
-    The tables must all have one form. If they are row-major, so is the result, unless `as_plain`
-    is True.
+    The tables must all have one form, which the result has too.
     """
     first = tables[0]
-    if isinstance(first, RowMajorTable) and not as_plain:
-        taken = take_from(list(map(_with_records_as_columns, tables)), table_indices, rows)
-        records = {names: taken[names[0]] for names in first.records}
-        return RowMajorTable({name: taken.get(name) for name in first}, records, len(rows))
+    if not isinstance(first, RowMajorTable):
+        return cast("TableT", take_plain_from(tables, table_indices, rows))
+    taken = take_plain_from(list(map(_with_records_as_columns, tables)), table_indices, rows)
+    records = {names: taken[names[0]] for names in first.records}
+    return table_like(first, {name: taken.get(name) for name in first}, records, len(rows))
 
+
+def take_plain_from(tables: Sequence[AnyTable], table_indices: Array, rows: Array) -> TensorTable:
+    """Copy the rows that `take_from` would to a plain table, even from row-major ones."""
+    first = tables[0]
     kernels = None
     if len(rows) and _is_on_host(first):
         expected_bytes = first.nbytes * len(rows) / max(first.num_rows, 1)
@@ -51,7 +54,7 @@ def take_from(
 
 
 def _take_from_without_kernels(
-    tables: Sequence[TensorTable], table_indices: Array, rows: Array
+    tables: Sequence[AnyTable], table_indices: Array, rows: Array
 ) -> TensorTable:
     """Do the work of `take_from` in NumPy or CuPy, and in Arrow for text. The result is plain."""
     if len(tables) == 1 or not len(rows):
@@ -70,7 +73,7 @@ def _take_from_without_kernels(
     return take_without_kernels(concat(parts), inverse)
 
 
-def take_without_kernels(table: TensorTable, rows: Array) -> TensorTable:
+def take_without_kernels(table: AnyTable, rows: Array) -> TensorTable:
     """Copy the given rows of one table, column by column. The result is plain."""
     rows = rows.astype(np.int64, copy=False)
     columns = {name: _take_column(column, rows) for name, column in table.items()}
@@ -137,13 +140,13 @@ def _arrow_indices(rows: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(rows), [None, data])
 
 
-def _is_on_host(table: TensorTable) -> bool:
+def _is_on_host(table: AnyTable) -> bool:
     if isinstance(table, ArenaTable | RowMajorTable):
         return True
     return not any(is_on_gpu(values) for values, _ in map(unnest, table.values()))
 
 
-def _with_records_as_columns(table: TensorTable) -> TensorTable:
+def _with_records_as_columns(table: AnyTable) -> TensorTable:
     """Replace the columns of each array of records by that array, under the first one's name."""
     columns = dict(table._columns)
     for names, records in records_of(table).items():
