@@ -45,7 +45,7 @@ def read_by_pages(dataset, ends, reader=None):
 @pytest.fixture
 def without_arrow(monkeypatch):
     monkeypatch.setattr(
-        ArrowRowGroupReader, "_decoded", lambda *_: pytest.fail("it was left to Arrow")
+        ArrowRowGroupReader, "_decode_pieces", lambda *_: pytest.fail("it was left to Arrow")
     )
 
 
@@ -213,7 +213,7 @@ def test_it_takes_other_writers_files(tmp_path, without_arrow, writer):
 @pytest.mark.parametrize("name", ["rees46-sessions", "criteo-spark", "nvtabular-sessions"])
 def test_it_takes_all_of_real_files(shared_data, without_arrow, monkeypatch, name):
     monkeypatch.setattr(
-        ArrowRowGroupReader, "_decoded", lambda *_: iter(())
+        ArrowRowGroupReader, "_decode_pieces", lambda *_: iter(())
     )  # folders' keys need no decoding
     loader = Loader(Dataset(shared_data / name, fill_null=0), 1024, shuffle=True)
     assert sum(batch.num_rows for batch in loader) == len(loader.dataset) > 4000
