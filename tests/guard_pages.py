@@ -64,6 +64,7 @@ class GuardedMemory:
         return pa.py_buffer(np.frombuffer(region, np.uint8)[capacity - size : capacity])
 
     def reset(self):
+        """Take back the memory of the case that is over."""
         for capacity, region in self._used_regions:
             if capacity <= MAX_REUSED_BYTES:
                 self._free_regions[capacity].append(region)
@@ -89,10 +90,18 @@ class GuardedMemory:
 
 
 def map_with_guard_page(capacity):
+    """Return new memory in which an unreadable page follows `capacity` bytes."""
     region = pa.py_buffer(mmap.mmap(-1, capacity + mmap.PAGESIZE, mmap.MAP_PRIVATE))
     guard_page = ctypes.c_void_p(region.address + capacity)
     assert ctypes.CDLL(None).mprotect(guard_page, ctypes.c_size_t(mmap.PAGESIZE), PROT_NONE) == 0
     return region
+
+
+def find_footer(data):
+    """Return the offsets at which the footer starts and stops in a file's bytes."""
+    stop = len(data) - TRAILER_BYTES
+    length = int.from_bytes(data[stop:-MAGIC_BYTES], "little")
+    return stop - length, stop
 
 
 def damage(rng, data, start, stop):
@@ -127,12 +136,14 @@ def decode_tables(rng, plan, file, bounds, page_table):
     dictionaries = KeptDictionaries(len(plan.selected)) if rng.integers(2) else None
     num_bounds = file.rows[0] + 1
     num_slices = min(3, num_bounds // 2)
-    for _ in range(2 if dictionaries else 1):
+    num_reads = 2 if dictionaries else 1  # the second uses the dictionaries that the first kept
+    for _ in range(num_reads):
         ends = np.sort(rng.choice(num_bounds, 2 * num_slices, replace=False)).tolist()
         yield decoder.decode_slices(page_table, ends[::2], ends[1::2], dictionaries)
 
 
 def page_table_of(reader):
+    """Return where the pages of the first row group lie, or None if Arrow must read it."""
     plan = DecodePlan(reader._selected, {})
     file = reader.source.files[0]
     with suppress(FallBackToArrow):
@@ -151,6 +162,7 @@ def random_plan(rng, selected):
 
 
 def assert_valid(table):
+    """Check the lengths, offsets and text of every column."""
     for column in table.values():
         assert len(column) == table.num_rows
         while hasattr(column, "offsets"):
@@ -167,9 +179,9 @@ def decode(rng, reader, page_table=None):
     """Decode the first row group, whole or in slices, check the tables, and return the outcome."""
     plan = random_plan(rng, reader._selected)
     file = reader.source.files[0]
-    if not file.rows or not 0 < file.rows[0] <= 2 * ROWS or plan.leaves_in(file.layout).reasons:
+    num_rows = file.rows[0] if file.rows else 0
+    if not 0 < num_rows <= 2 * ROWS or plan.leaves_in(file.layout).reasons:
         return "left to Arrow"
-    num_rows = file.rows[0]
     if rng.integers(2):
         bounds = [0, num_rows]
     else:
@@ -227,18 +239,18 @@ def run(cases, seed, folder):
     for file_number in range(math.ceil(cases / CASES_PER_FILE)):
         rng = np.random.default_rng([seed, file_number])
         original = write_file(rng, path, file_number)
-        footer_stop = len(original) - TRAILER_BYTES
-        footer_start = footer_stop - int.from_bytes(original[footer_stop:-MAGIC_BYTES], "little")
+        footer_start, footer_stop = find_footer(original)
         options = {"fill_null": 1, "null_masks": bool(rng.integers(2))}
         reader = Dataset(path, **options)._reader
         chunks.SPARE_BYTES = int(rng.choice([16, 1 << 16]))
         page_table = page_table_of(reader)
-        with open(path, "r+b", 0) as file:
+        with open(path, "r+b", buffering=0) as file:
             for case in range(CASES_PER_FILE):
                 guarded.reset()
                 if case % 10:
                     os.pwrite(file.fileno(), damage(rng, original, MAGIC_BYTES, footer_start), 0)
-                    counts[f"pages {decode(rng, reader, page_table)}"] += 1
+                    outcome = decode(rng, reader, page_table)
+                    counts[f"pages {outcome}"] += 1
                     continue
 
                 damaged = damage(rng, original, footer_start, footer_stop)
@@ -249,9 +261,10 @@ def run(cases, seed, folder):
                 compiled = walk_footer(guarded, tail, is_compiled=True)
                 assert compiled == walk_footer(guarded, tail, is_compiled=False)
                 try:
-                    counts[f"footers {decode(rng, Dataset(path, **options)._reader)}"] += 1
+                    outcome = decode(rng, Dataset(path, **options)._reader)
                 except (DataError, ValueError):
-                    counts["footers refused"] += 1
+                    outcome = "refused"
+                counts[f"footers {outcome}"] += 1
     return counts
 
 

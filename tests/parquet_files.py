@@ -8,84 +8,15 @@ import pyarrow.parquet as pq
 
 from tests.helpers import ARROW_TAKES_NULL_FIXED_LISTS, NUMBERS, random_numbers
 
-LEAVES = [*NUMBERS, "string", "binary", "uuid", "timestamp"]
-# From the outside in. A number is a list of that fixed size.
+LEAVES = [*NUMBERS, "string", "binary", "fixed binary", "timestamp"]
+# The levels around a leaf, from the outside in. A number is a list of that fixed size.
 NESTINGS = [
     (), (), (), ("list",), ("list",), (3,), (2, 2), ("list", 2), ("list", "list"), ("struct",),
     ("list", "struct"), ("struct", "list"), ("list", "struct", "list"), ("map",),
 ]  # fmt: skip
+NOT_NULLABLE = -1  # in the place of a share of nulls
 
-
-def random_leaf(rng, kind, count):
-    distinct = 1 << rng.integers(13)
-    if kind in NUMBERS:
-        pool = pa.array(random_numbers(rng, kind, distinct))
-    elif kind == "timestamp":
-        pool = pa.array(np.cumsum(rng.integers(0, 9000, distinct)), pa.timestamp("ms"))
-    elif kind == "uuid":
-        pool = pa.array([rng.bytes(5) for _ in range(min(distinct, 300))], pa.binary(5))
-    else:
-        words = [
-            "é" * (n % 3) + "prefix"[: n % 7] + str(n) * (n % 11) for n in range(min(distinct, 900))
-        ]
-        pool = pa.array(words).cast(kind)
-    return pool.take(rng.integers(0, len(pool), count).repeat(rng.choice([1, 1, 30]))[:count])
-
-
-def random_array(rng, count, kind, nesting):
-    """An array, and whether its field is nullable."""
-    share = rng.choice([-1, 0, 0.02, 0.6, 1], p=[0.25, 0.25, 0.25, 0.2, 0.05])
-    nulls = rng.random(count) < share
-    if not nesting:
-        return random_leaf(rng, kind, count).take(
-            pa.array(np.arange(count), mask=nulls)
-        ), share >= 0
-
-    outer, *inner = nesting
-    lengths = np.full(count, outer) if isinstance(outer, int) else np.ones(count, int)
-    if outer in ("list", "map"):
-        lengths = (
-            rng.integers(rng.integers(2), rng.choice([2, 4, 9 if inner else 90]), count) * ~nulls
-        )
-    items, is_nullable = random_array(rng, int(lengths.sum()), kind, inner)
-    field, offsets = (
-        pa.field("element", items.type, is_nullable),
-        pa.array(np.cumsum([0, *lengths]), pa.int32()),
-    )
-    if isinstance(outer, int):
-        nulls &= not inner  # Arrow fills in for a null around further fixed sizes
-        nulls &= ARROW_TAKES_NULL_FIXED_LISTS
-        array = pa.FixedSizeListArray.from_arrays(
-            items, type=pa.list_(field, outer), mask=pa.array(nulls)
-        )
-    elif outer == "struct":
-        # Those versions cannot write a null struct around a list that has items, either.
-        nulls &= ARROW_TAKES_NULL_FIXED_LISTS or not inner
-        other = pa.field("n", pa.int32(), False)
-        array = pa.StructArray.from_arrays(
-            [items, pa.array(range(count), pa.int32())], fields=[field, other], mask=pa.array(nulls)
-        )
-    elif outer == "map":
-        array = pa.MapArray.from_arrays(
-            offsets, pa.array(range(len(items)), pa.int64()), items, mask=pa.array(nulls)
-        )
-    else:
-        array = pa.ListArray.from_arrays(offsets, items, pa.list_(field), mask=pa.array(nulls))
-    return array, share >= 0
-
-
-def random_table(rng, rows, columns=8, nestings=NESTINGS):
-    fields, arrays = [], []
-    for index in range(columns):
-        kind, nesting = LEAVES[rng.integers(len(LEAVES))], nestings[rng.integers(len(nestings))]
-        if kind not in NUMBERS and any(isinstance(level, int) for level in nesting):
-            kind = "float32"
-        array, is_nullable = random_array(rng, rows, kind, nesting)
-        arrays.append(array)
-        fields.append(pa.field(f"c{index}", array.type, is_nullable))
-    return pa.table(arrays, schema=pa.schema(fields))
-
-
+# What pyarrow can write for each physical type, besides a dictionary.
 ENCODINGS = {
     "BOOLEAN": ["PLAIN", "RLE"],
     "INT32": ["PLAIN", "DELTA_BINARY_PACKED", "BYTE_STREAM_SPLIT"],
@@ -94,15 +25,109 @@ ENCODINGS = {
     "DOUBLE": ["PLAIN", "BYTE_STREAM_SPLIT"],
     "BYTE_ARRAY": ["PLAIN", "DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY"],
 }
+CODECS = ["none", "snappy", "snappy", "zstd", "zstd", "gzip"]
 
 
-def write_in_any_way(rng, table, path, **fixed):
+def numbered_word(number):
+    """Return a word whose length and prefix vary with `number`."""
+    return "é" * (number % 3) + "prefix"[: number % 7] + str(number) * (number % 11)
+
+
+def random_leaf(rng, kind, count):
+    """Return `count` values from a pool of random size. One time in three they come in runs."""
+    pool_size = 1 << rng.integers(13)
+    if kind in NUMBERS:
+        pool = pa.array(random_numbers(rng, kind, pool_size))
+    elif kind == "timestamp":
+        pool = pa.array(np.cumsum(rng.integers(0, 9000, pool_size)), pa.timestamp("ms"))
+    elif kind == "fixed binary":
+        pool = pa.array([rng.bytes(5) for _ in range(min(pool_size, 300))], pa.binary(5))
+    else:
+        pool = pa.array([numbered_word(number) for number in range(min(pool_size, 900))]).cast(kind)
+    indices = rng.integers(0, len(pool), count)
+    run_length = rng.choice([1, 1, 30])
+    return pool.take(indices.repeat(run_length)[:count])
+
+
+def random_array(rng, count, kind, nesting):
+    """Return an array with nulls at any level, and whether its field is nullable."""
+    null_share = rng.choice([NOT_NULLABLE, 0, 0.02, 0.6, 1], p=[0.25, 0.25, 0.25, 0.2, 0.05])
+    is_null = rng.random(count) < null_share
+    if not nesting:
+        array = random_leaf(rng, kind, count).take(pa.array(np.arange(count), mask=is_null))
+    elif nesting[0] == "struct":
+        array = random_structs(rng, is_null, kind, nesting[1:])
+    elif nesting[0] in ("list", "map"):
+        array = random_lists(rng, is_null, kind, nesting[1:], as_maps=nesting[0] == "map")
+    else:
+        array = random_fixed_lists(rng, is_null, kind, nesting[1:], size=nesting[0])
+    return array, null_share != NOT_NULLABLE
+
+
+def random_child(rng, count, kind, nesting):
+    """Return the array inside a list or a struct, and its field."""
+    array, is_nullable = random_array(rng, count, kind, nesting)
+    return array, pa.field("element", array.type, is_nullable)
+
+
+def random_structs(rng, is_null, kind, inner_nesting):
+    count = len(is_null)
+    child, field = random_child(rng, count, kind, inner_nesting)
+    # The versions without null fixed-size lists cannot write a null struct around items, either.
+    may_have_nulls = ARROW_TAKES_NULL_FIXED_LISTS or not inner_nesting
+    return pa.StructArray.from_arrays(
+        [child, pa.array(np.arange(count, dtype=np.int32))],
+        fields=[field, pa.field("n", pa.int32(), nullable=False)],
+        mask=pa.array(is_null & may_have_nulls),
+    )
+
+
+def random_lists(rng, is_null, kind, inner_nesting, as_maps):
+    min_length = rng.integers(2)
+    length_limit = rng.choice([2, 4, 9 if inner_nesting else 90])
+    lengths = rng.integers(min_length, length_limit, len(is_null))
+    lengths[is_null] = 0
+    items, field = random_child(rng, int(lengths.sum()), kind, inner_nesting)
+    offsets = pa.array(np.append(0, lengths.cumsum()), pa.int32())
+    if as_maps:
+        keys = pa.array(np.arange(len(items), dtype=np.int64))
+        return pa.MapArray.from_arrays(offsets, keys, items, mask=pa.array(is_null))
+    return pa.ListArray.from_arrays(offsets, items, pa.list_(field), mask=pa.array(is_null))
+
+
+def random_fixed_lists(rng, is_null, kind, inner_nesting, size):
+    items, field = random_child(rng, size * len(is_null), kind, inner_nesting)
+    # Arrow fills in for a null around further fixed sizes.
+    may_have_nulls = ARROW_TAKES_NULL_FIXED_LISTS and not inner_nesting
+    return pa.FixedSizeListArray.from_arrays(
+        items, type=pa.list_(field, size), mask=pa.array(is_null & may_have_nulls)
+    )
+
+
+def random_table(rng, rows, columns=8, nestings=NESTINGS):
+    """Return a table whose columns each have one of `LEAVES` inside one of `nestings`."""
+    fields = []
+    arrays = []
+    for index in range(columns):
+        kind = LEAVES[rng.integers(len(LEAVES))]
+        nesting = nestings[rng.integers(len(nestings))]
+        has_fixed_size = any(isinstance(level, int) for level in nesting)
+        if has_fixed_size and kind not in NUMBERS:
+            kind = "float32"
+        array, is_nullable = random_array(rng, rows, kind, nesting)
+        arrays.append(array)
+        fields.append(pa.field(f"c{index}", array.type, is_nullable))
+    return pa.table(arrays, schema=pa.schema(fields))
+
+
+def write_in_any_way(rng, table, path, **fixed_options):
+    """Write a table with random codecs, pages and encodings, apart from the `fixed_options`."""
     pick = random.Random(int(rng.integers(1 << 30))).choice
-    pq.write_table(table.slice(0, 0), path)
+    pq.write_table(table.slice(0, 0), path)  # to learn the leaves' paths and physical types
     leaves = list(pq.ParquetFile(path).schema)
-    codecs = ["none", "snappy", "snappy", "zstd", "zstd", "gzip"]
+    codec_by_leaf = {leaf.path: pick(CODECS) for leaf in leaves}
     options = {
-        "compression": pick([*codecs, {leaf.path: pick(codecs) for leaf in leaves}]),
+        "compression": pick([*CODECS, codec_by_leaf]),
         "data_page_version": pick(["1.0", "2.0"]),
         "data_page_size": pick([64, 2000, 1 << 20]),
         "dictionary_pagesize_limit": pick([500, 1 << 20]),
@@ -110,9 +135,9 @@ def write_in_any_way(rng, table, path, **fixed):
         "write_page_checksum": pick([True, False]),
     }
     if pick([True, False]):
-        encodings = {
+        options["use_dictionary"] = False
+        options["column_encoding"] = {
             leaf.path: pick(ENCODINGS.get(leaf.physical_type, ["PLAIN"])) for leaf in leaves
         }
-        options |= {"use_dictionary": False, "column_encoding": encodings}
-    pq.write_table(table, path, **options | fixed)
+    pq.write_table(table, path, **(options | fixed_options))
     return path
