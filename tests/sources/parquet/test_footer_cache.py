@@ -14,6 +14,7 @@ from tests.helpers import column_of, run_script, write
 
 @pytest.fixture
 def no_room(monkeypatch):
+    """Have Arrow decode, with a cache that is too small for any footer."""
     monkeypatch.setenv("GPULOADER_DECODER", "arrow")
     monkeypatch.setattr(footer_cache, "MAX_BYTES", 1)
     footer_cache.FOOTER_CACHE.clear()
@@ -22,10 +23,15 @@ def no_room(monkeypatch):
 def test_a_footer_beyond_the_bound_is_read_once_for_its_file(tmp_path, no_room, monkeypatch):
     for number in range(3):
         write(tmp_path / f"{number}.parquet", {"id": np.arange(40) + 40 * number}, row_group_size=1)
-    dataset, reads, tail = Dataset(tmp_path), Counter(), ParquetFile.read_tail
-    monkeypatch.setattr(
-        ParquetFile, "read_tail", lambda file: reads.update([file.name]) or tail(file)
-    )
+    dataset = Dataset(tmp_path)
+    read_tail = ParquetFile.read_tail
+    reads = Counter()
+
+    def count_and_read(file):
+        reads[file.name] += 1
+        return read_tail(file)
+
+    monkeypatch.setattr(ParquetFile, "read_tail", count_and_read)
     assert dataset.column("id").tolist() == list(range(120))
     assert list(reads.values()) == [1, 1, 1]
     assert sorted(column_of(Loader(dataset, 7, shuffle=True, threads=4))) == list(range(120))
@@ -33,7 +39,8 @@ def test_a_footer_beyond_the_bound_is_read_once_for_its_file(tmp_path, no_room, 
 
 def test_a_footer_that_is_read_again_must_be_the_same(tmp_path, no_room):
     path = write(tmp_path / "a.parquet", {"id": [1, 2]}, compression="none")
-    dataset, before = Dataset(path), path.stat()
+    dataset = Dataset(path)
+    before = path.stat()
     write(path, {"id": [3, 4]}, compression="none")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert path.stat().st_size == before.st_size
@@ -54,12 +61,14 @@ def test_memory_does_not_grow_with_the_footers(tmp_path):
         import sys, psutil, gpuloader
         from gpuloader._sources.parquet import footer_cache
         footer_cache.MAX_BYTES = 16 << 20
-        data = gpuloader.Dataset(sys.argv[1], columns="c0")
-        data[0]
+        dataset = gpuloader.Dataset(sys.argv[1], columns="c0")
+        dataset[0]  # so that what any first read needs is not counted
         before = psutil.Process().memory_info().rss
-        total = sum(data[row]["c0"] for row in range(16, len(data), 17))
+        last_row_of_each_file = range(16, len(dataset), 17)
+        total = sum(dataset[row]["c0"] for row in last_row_of_each_file)
         print(total, (psutil.Process().memory_info().rss - before) >> 20)
     """
     result = run_script(script, tmp_path, GPULOADER_DECODER="arrow")
-    total, mebibytes = map(int, result.stdout.split())
-    assert total == 200 * 16 and mebibytes < 64
+    total, growth_mib = map(int, result.stdout.split())
+    assert total == 200 * 16
+    assert growth_mib < 64

@@ -15,6 +15,7 @@ from tests.helpers import SHARED_DATA, column_of, skip_unless_arrow_takes_null_f
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 from tests.random_types import table_of_any_types
 
+# The public files that must be refused, with a pattern for the error.
 REFUSED = {
     "datapage_v1-corrupt-checksum.parquet": "column 'a' .*checksum",
     "rle-dict-uncompressed-corrupt-checksum.parquet": "column 'long_field' .*checksum",
@@ -23,13 +24,19 @@ REFUSED = {
 }
 
 
-def check(path, table):
-    expected, dataset = expected_columns(table), Dataset(path, fill_null=FILL, row_index="#")
+def assert_loads_as(source, table):
+    """Check that a source gives a table's rows, both in order with little memory and shuffled."""
+    expected = expected_columns(table)
+    dataset = Dataset(source, fill_null=FILL, row_index="#")
     assert list(dataset.schema) == [*expected, "#"]
-    whole, streamed = 1 << 30, int(dataset._reader.partition_bytes.sum()) * 3 + 1
-    for shuffle, buffer_bytes in [(False, streamed), (True, whole)] if len(table) else []:
-        batches = Loader(dataset, len(table) // 7 + 1, shuffle=shuffle, buffer_bytes=buffer_bytes)
-        found = loaded_columns(batches)
+    if len(table) == 0:
+        return
+    batch_size = len(table) // 7 + 1
+    # This buffer is small enough that a row group is read in pieces.
+    small_buffer_bytes = 3 * int(dataset._reader.partition_bytes.sum()) + 1
+    for shuffle, buffer_bytes in [(False, small_buffer_bytes), (True, 1 << 30)]:
+        loader = Loader(dataset, batch_size, shuffle=shuffle, buffer_bytes=buffer_bytes)
+        found = loaded_columns(loader)
         order = found.pop("#")
         assert sorted(order) == list(range(len(table)))
         assert_same(found, {name: [rows[i] for i in order] for name, rows in expected.items()})
@@ -41,29 +48,29 @@ PUBLIC_FILES = sorted(
 )
 
 
-@pytest.mark.parametrize("path", PUBLIC_FILES, ids=lambda p: p.name)
-def test_public_files(path):
+@pytest.mark.parametrize("path", PUBLIC_FILES, ids=lambda path: path.name)
+def test_public_files_load_as_in_pyarrow_or_are_refused(path):
     if path.name in REFUSED:
         with pytest.raises(DataError, match=f"{path.name}.*{REFUSED[path.name]}"):
             list(Loader(Dataset(path, fill_null=FILL), 100))
     else:
-        check(path, pq.ParquetFile(path, arrow_extensions_enabled=False).read())
+        assert_loads_as(path, pq.ParquetFile(path, arrow_extensions_enabled=False).read())
 
 
-def test_spark_times_beyond_nanoseconds(shared_data):
+def test_spark_times_beyond_nanoseconds_load_as_microseconds(shared_data):
     path = shared_data / "parquet-testing" / "int96_from_spark.parquet"
     dataset = Dataset(path, dtypes={"a": "datetime64[us]"}, fill_null=FILL)
     table = pq.read_table(path, coerce_int96_timestamp_unit="us")
     assert_same(loaded_columns(Loader(dataset, 4)), expected_columns(table))
-    assert column_of(Loader(dataset, 4), "a")[2] == 253_402_225_200_000_000
+    assert column_of(Loader(dataset, 4), "a")[2] == 253_402_225_200_000_000  # in the year 9999
 
 
-def test_nvtabular_folder(shared_data):
+def test_a_folder_from_nvtabular_loads_as_in_pyarrow(shared_data):
     folder = shared_data / "nvtabular-sessions"
-    check(folder, pq.read_table(folder, ignore_prefixes=["_", "LICENSE"]))
+    assert_loads_as(folder, pq.read_table(folder, ignore_prefixes=["_", "LICENSE"]))
 
 
-def test_duckdb(tmp_path):
+def test_files_from_duckdb_load_as_in_pyarrow(tmp_path):
     duckdb = pytest.importorskip("duckdb")
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
     connection.sql("""
@@ -81,14 +88,14 @@ def test_duckdb(tmp_path):
     for version in ("v1", "v2"):
         path = tmp_path / f"{version}.parquet"
         connection.sql(f"copy t to '{path}' (parquet_version {version}, compression zstd)")
-        check(path, pq.ParquetFile(path, arrow_extensions_enabled=False).read())
+        assert_loads_as(path, pq.ParquetFile(path, arrow_extensions_enabled=False).read())
     connection.sql(
         f"copy (select i, part from t) to '{tmp_path}/t' (format parquet, partition_by part)"
     )
-    check(tmp_path / "t", pq.read_table(tmp_path / "t"))
+    assert_loads_as(tmp_path / "t", pq.read_table(tmp_path / "t"))
 
 
-def test_polars(tmp_path):
+def test_files_and_frames_from_polars_load_as_in_pyarrow(tmp_path):
     skip_unless_arrow_takes_null_fixed_lists()
     frame = pl.DataFrame(
         {
@@ -111,14 +118,14 @@ def test_polars(tmp_path):
     )
     frame.write_parquet(tmp_path / "x.parquet", row_group_size=2)
     table = pq.read_table(tmp_path / "x.parquet")
-    check(tmp_path / "x.parquet", table)
-    check(frame, table)
+    assert_loads_as(tmp_path / "x.parquet", table)
+    assert_loads_as(frame, table)
     frame.write_parquet(tmp_path / "parts", partition_by="part")
-    check(tmp_path / "parts", table)
+    assert_loads_as(tmp_path / "parts", table)
 
 
 @pytest.mark.parametrize("engine", ["fastparquet", "pyarrow"])
-def test_pandas(tmp_path, engine):
+def test_files_from_pandas_load_as_in_pyarrow(tmp_path, engine):
     pytest.importorskip(engine)
     frame = pd.DataFrame(
         {
@@ -135,32 +142,37 @@ def test_pandas(tmp_path, engine):
     )
     frame.to_parquet(tmp_path / "x.parquet", engine=engine)
     table = pq.read_table(tmp_path / "x.parquet", columns=list(frame))
-    check(tmp_path / "x.parquet", table)
+    assert_loads_as(tmp_path / "x.parquet", table)
     frame.to_parquet(tmp_path / "parts", engine=engine, partition_cols=["part"])
-    check(tmp_path / "parts", table)
+    assert_loads_as(tmp_path / "parts", table)
 
-    stored = {"fastparquet": "index", "pyarrow": "__index_level_0__"}[engine]
-    assert column_of(Loader(Dataset(tmp_path / "x.parquet", columns=stored), 3), stored) == [
-        7,
-        3,
-        5,
-    ]
+    index_name = {"fastparquet": "index", "pyarrow": "__index_level_0__"}[engine]
+    index_only = Dataset(tmp_path / "x.parquet", columns=index_name)
+    assert column_of(Loader(index_only, 3), index_name) == [7, 3, 5]
     frame.rename_axis("user").to_parquet(tmp_path / "named.parquet", engine=engine)
     assert "user" in Dataset(tmp_path / "named.parquet").schema
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_our_reading_of_a_footer_is_pyarrow_s(tmp_path, seed):
-    table = table_of_any_types(seed, 60, columns=20).append_column("t", [["abc", None] * 30])
-    table = table.append_column("l", [[[1, None, None], None, []] * 20])
-    path = write(tmp_path / "x.parquet", table, row_group_size=3, write_page_index=seed % 2 > 0)
-    (file,), footer = Dataset(path)._reader.source.files, pq.read_metadata(path)
+def test_we_read_a_footer_as_pyarrow_does(tmp_path, seed):
+    table = table_of_any_types(seed, 60, columns=20)
+    table = table.append_column("text", [["abc", None] * 30])
+    table = table.append_column("lists", [[[1, None, None], None, []] * 20])
+    path = write(tmp_path / "x.parquet", table, row_group_size=3, write_page_index=seed % 2 == 1)
+    (file,) = Dataset(path)._reader.source.files
     assert file.rows == [3] * 20
-    for index in itertools.product(range(20), range(footer.num_columns)):
-        chunk = footer.row_group(index[0]).column(index[1])
+
+    ours = file.chunks
+    footer = pq.read_metadata(path)
+    for row_group, column in itertools.product(range(20), range(footer.num_columns)):
+        chunk = footer.row_group(row_group).column(column)
         start = chunk.dictionary_page_offset or chunk.data_page_offset
-        expected = [start, start + chunk.total_compressed_size, chunk.num_values]
-        assert [each[index] for each in file.chunks[1:4]] == expected
-        assert not chunk.is_stats_set or file.chunks.nulls[index] == chunk.statistics.null_count
-    assert file.chunks.text_bytes[:, -2].tolist() == [6, 3] * 10
-    assert file.chunks.null_items[:, -1].tolist() == [2] * 20
+        assert ours.start[row_group, column] == start
+        assert ours.stop[row_group, column] == start + chunk.total_compressed_size
+        assert ours.values[row_group, column] == chunk.num_values
+        if chunk.is_stats_set:
+            assert ours.nulls[row_group, column] == chunk.statistics.null_count
+    text_column = -2
+    lists_column = -1
+    assert ours.text_bytes[:, text_column].tolist() == [6, 3] * 10
+    assert ours.null_items[:, lists_column].tolist() == [2] * 20
