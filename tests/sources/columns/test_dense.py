@@ -1,4 +1,4 @@
-"""`dense=`: Spark ML vectors, Hugging Face's arrays and equally long lists."""
+"""`dense=` makes arrays of Spark ML vectors, Hugging Face's arrays and equally long lists."""
 
 import json
 import pickle
@@ -22,44 +22,49 @@ VECTOR = pa.struct(
         ("values", pa.list_(pa.field("element", pa.float64(), False))),
     ]
 )
+DENSE = ["vector", "flat", "grid"]
 ARRAY_2D = "datasets.features.features.Array2DExtensionType"
 
 
-def dense(values):
+def dense_vector(values):
     return {"type": 1, "size": None, "indices": None, "values": values}
 
 
-def sparse(size, indices, values):
+def sparse_vector(size, indices, values):
     return {"type": 0, "size": size, "indices": indices, "values": values}
 
 
-def as_spark_writes(row):
+def as_spark_vector(row):
+    """Return a dense vector if most of the row is not zero, and else a sparse one."""
     indices = [index for index, value in enumerate(row) if value]
     if 2 * len(indices) > len(row):
-        return dense(row)
-    return sparse(len(row), indices, [row[index] for index in indices])
+        return dense_vector(row)
+    return sparse_vector(len(row), indices, [row[index] for index in indices])
 
 
-def example(rows=60, seed=0):
-    """A table, and the rows that it stands for."""
+def make_example(rows=60, seed=0):
+    """Return a table with the `DENSE` columns, and the rows that it stands for."""
     rng = np.random.default_rng(seed)
-    matrix = rng.integers(1, 9, (rows, 5)) * (rng.random((rows, 5)) < rng.random((rows, 1)))
+    matrix = rng.integers(1, 9, (rows, 5))
+    is_zero = rng.random((rows, 5)) >= rng.random((rows, 1))  # each row has its own share
+    matrix[is_zero] = 0
     plain = {
         "id": list(range(rows)),
         "vector": (matrix / 2).tolist(),
         "flat": rng.integers(0, 99, (rows, 3)).tolist(),
         "grid": (rng.integers(0, 99, (rows, 2, 4)) / 4).tolist(),
     }
-    vectors = pa.array(map(as_spark_writes, plain["vector"]), VECTOR)
+    vectors = pa.array(map(as_spark_vector, plain["vector"]), VECTOR)
     return pa.table(plain | {"vector": vectors}), pa.table(plain).to_pylist()
 
 
-DENSE = ["vector", "flat", "grid"]
-
-
 class Halves(Source):
+    """A custom source with a partition for each half of a table."""
+
     def __init__(self, table):
-        self.table, self.schema, self.partition_rows = table, table.schema, [len(table) // 2] * 2
+        self.table = table
+        self.schema = table.schema
+        self.partition_rows = [len(table) // 2] * 2
 
     def read(self, partition, columns):
         return self.table.slice(partition * self.partition_rows[0], self.partition_rows[0])
@@ -67,7 +72,7 @@ class Halves(Source):
 
 def as_arrow_file(table, folder):
     with pa.ipc.new_file(folder / "a.arrow", table.schema) as writer:
-        writer.write_table(table, 7)
+        writer.write_table(table, max_chunksize=7)
     return folder / "a.arrow"
 
 
@@ -90,25 +95,25 @@ SOURCES = {
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_source_gives_arrays(kind, tmp_path, device):
-    table, expected = example()
-    data = Dataset(SOURCES[kind](table, tmp_path), dense=DENSE)
-    types = [field.type for field in data.schema.values()]
+    table, expected = make_example()
+    dataset = Dataset(SOURCES[kind](table, tmp_path), dense=DENSE)
+    types = [field.type for field in dataset.schema.values()]
     assert types == ["int64", "float64[5]", "int64[3]", "float64[2, 4]"]
-    assert rows_of(Loader(data, 8)) == expected
-    assert sorted(rows_of(Loader(data, 8, shuffle=True)), key=lambda row: row["id"]) == expected
-    assert rows_of([data[[41, 3, 41]]]) == [expected[41], expected[3], expected[41]]
+    assert rows_of(Loader(dataset, 8)) == expected
+    assert sorted(rows_of(Loader(dataset, 8, shuffle=True)), key=lambda row: row["id"]) == expected
+    assert rows_of([dataset[[41, 3, 41]]]) == [expected[41], expected[3], expected[41]]
 
 
-def test_our_decoder_takes_them_all(tmp_path):
-    table, expected = example()
+def test_our_decoder_takes_every_kind_of_dense_column(tmp_path):
+    table, expected = make_example()
     loader = Loader(Dataset(write(tmp_path / "a.parquet", table), dense=DENSE, fill_null=0), 8)
     assert rows_of(loader) == expected
     assert not loader.stats.fallbacks
 
 
-def test_with_the_other_arguments(tmp_path, device):
-    table, expected = example()
-    data = Dataset(
+def test_dense_combines_with_the_other_arguments(tmp_path, device):
+    table, expected = make_example()
+    dataset = Dataset(
         write(tmp_path / "a.parquet", table, row_group_size=16),
         columns=["flat", "x"],
         targets="grid",
@@ -118,81 +123,88 @@ def test_with_the_other_arguments(tmp_path, device):
         filter=pc.field("id") > 20,
         row_index="row",
     )
-    assert repr(data.schema) == (
+    assert repr(dataset.schema) == (
         "Schema(flat: int8[3], x: float32[5], grid: float64[2, 4], row: int64)"
     )
-    assert data.targets == ("grid",)
-    assert rows_of(Loader(data, 8)) == [
+    assert dataset.targets == ("grid",)
+    assert rows_of(Loader(dataset, 8)) == [
         {"flat": row["flat"], "x": row["vector"], "grid": row["grid"], "row": row["id"]}
         for row in expected[21:]
     ]
     assert Dataset(table, columns="id", targets="vector", dense=DENSE).targets == ("vector",)
 
 
-def test_views_shuffles_and_resumes(tmp_path):
-    table, expected = example(300)
-    data = Dataset(write(tmp_path / "a.parquet", table, row_group_size=150), dense=DENSE)
+def test_dense_columns_survive_views_shuffles_and_resumes(tmp_path):
+    table, expected = make_example(300)
+    dataset = Dataset(write(tmp_path / "a.parquet", table, row_group_size=150), dense=DENSE)
     vectors = [row["vector"] for row in expected]
-    check_ranks_and_resume(data, vectors, "vector", shuffle=True, buffer_bytes=30_000)
-    assert data.column("vector").tolist() == vectors
-    assert data.column("id").tolist() == list(range(300))
-    assert column_of(Loader(data.subset(slice(None, None, 7)), 8), "vector") == vectors[::7]
-    assert list(Dataset(data, columns=["vector", "id"]).schema) == ["vector", "id"]
-    assert rows_of(Loader(pickle.loads(pickle.dumps(data)), 50)) == expected
+    check_ranks_and_resume(dataset, vectors, "vector", shuffle=True, buffer_bytes=30_000)
+    assert dataset.column("vector").tolist() == vectors
+    assert dataset.column("id").tolist() == list(range(300))
+    assert column_of(Loader(dataset.subset(slice(None, None, 7)), 8), "vector") == vectors[::7]
+    assert list(Dataset(dataset, columns=["vector", "id"]).schema) == ["vector", "id"]
+    assert rows_of(Loader(pickle.loads(pickle.dumps(dataset)), 50)) == expected
 
 
 @pytest.mark.parametrize("kind", ["parquet", "generator"])
-def test_it_is_in_the_key_of_a_cache(kind, tmp_path):
-    table, expected = example()
-
+def test_dense_is_in_the_key_of_a_cache(kind, tmp_path):
+    table, expected = make_example()
     path = write(tmp_path / "a.parquet", table)
 
-    def cached(dense):
+    def build_cache(dense):
         source = path if kind == "parquet" else iter([table])
         return Dataset(source, dense=dense).cache(tmp_path / "cache", version="1")
 
-    assert cached("vector").schema["flat"].is_list
-    assert cached(DENSE).schema["flat"].shape == (3,)
-    assert rows_of(Loader(cached(DENSE), 8)) == expected
+    assert build_cache("vector").schema["flat"].is_list
+    assert build_cache(DENSE).schema["flat"].shape == (3,)
+    assert rows_of(Loader(build_cache(DENSE), 8)) == expected
     assert len(list((tmp_path / "cache").iterdir())) == 2
 
 
-def test_ids_of_a_dense_column(tmp_path):
-    path, step = write(tmp_path / "a.parquet", example()[0]), transforms.Hash("flat", 50)
+def test_a_dense_column_is_hashed_as_its_lists_are(tmp_path):
+    table, _ = make_example()
+    path = write(tmp_path / "a.parquet", table)
+    step = transforms.Hash("flat", 50)
     expected = Dataset(path, columns="flat").map(step).column("flat").tolist()
     for columns in (["flat"], ["flat", "vector"]):
-        data = Dataset(path, columns=columns, dense=DENSE).map(step)
-        assert column_of(Loader(data, 8), "flat") == expected
+        dataset = Dataset(path, columns=columns, dense=DENSE).map(step)
+        assert column_of(Loader(dataset, 8), "flat") == expected
 
 
 def test_sparse_vectors_are_weighed_as_arrays(tmp_path):
-    size, rows, buffer_bytes = 20_000, 1000, 8 << 20
-    vectors = pa.array([sparse(size, [row], [1.0]) for row in range(rows)], VECTOR)
-    data = Dataset(write(tmp_path / "a.parquet", {"x": vectors}), dense="x")
-    before, most, ones = pa.total_allocated_bytes(), 0, []
-    for batch in Loader(data, 4, shuffle=True, buffer_bytes=buffer_bytes, device="cpu"):
-        most = max(most, pa.total_allocated_bytes() - before)
-        ones += batch["x"].argmax(axis=1).tolist()
-    assert sorted(ones) == list(range(rows))
-    assert 4 * 8 * size < most < 2 * buffer_bytes  # all the rows take 160 MB
+    size = 20_000
+    rows = 1000
+    buffer_bytes = 8 << 20
+    vectors = pa.array([sparse_vector(size, [row], [1.0]) for row in range(rows)], VECTOR)
+    dataset = Dataset(write(tmp_path / "a.parquet", {"x": vectors}), dense="x")
+    bytes_before = pa.total_allocated_bytes()
+    peak_bytes = 0
+    nonzero_indices = []
+    for batch in Loader(dataset, 4, shuffle=True, buffer_bytes=buffer_bytes, device="cpu"):
+        peak_bytes = max(peak_bytes, pa.total_allocated_bytes() - bytes_before)
+        nonzero_indices += batch["x"].argmax(axis=1).tolist()
+    assert sorted(nonzero_indices) == list(range(rows))
+    batch_bytes = 4 * size * 8
+    assert batch_bytes < peak_bytes < 2 * buffer_bytes  # all the rows take 160 MB
 
 
 def test_a_vector_too_large_for_a_row_is_refused():
     with pytest.raises(DataError, match=r"a row takes .* column 'x'"):
-        Dataset({"x": pa.array([sparse(2**30, [1], [1.0])], VECTOR)}, dense="x")
+        Dataset({"x": pa.array([sparse_vector(2**30, [1], [1.0])], VECTOR)}, dense="x")
 
 
-GOOD = dense([1.0, 2.0, 3.0])
+GOOD_VECTOR = dense_vector([1.0, 2.0, 3.0])
+# A good row, a row that does not go with it, and a pattern for the error.
 BAD_ROWS = [
-    (GOOD, dense([1.0, 2.0]), "vector of size 2 where the first has 3.*filter="),
-    (GOOD, sparse(4, [0], [1.0]), "vector of size 4 where the first has 3"),
-    (GOOD, sparse(3, [3], [1.0]), "with the index 3.*rewrite"),
-    (GOOD, sparse(3, [-1], [1.0]), "with the index -1"),
-    (GOOD, sparse(3, [1, 0, 1], [1.0, 2.0, 3.0]), "same index twice"),
-    (GOOD, sparse(3, [0, 1], [1.0]), "differ in number"),
-    (GOOD, sparse(None, [0], [1.0]), "neither dense nor sparse"),
-    (GOOD, GOOD | {"type": 2}, "neither dense nor sparse"),
-    (GOOD, None, "is null.*fill_null="),
+    (GOOD_VECTOR, dense_vector([1.0, 2.0]), "vector of size 2 where the first has 3.*filter="),
+    (GOOD_VECTOR, sparse_vector(4, [0], [1.0]), "vector of size 4 where the first has 3"),
+    (GOOD_VECTOR, sparse_vector(3, [3], [1.0]), "with the index 3.*rewrite"),
+    (GOOD_VECTOR, sparse_vector(3, [-1], [1.0]), "with the index -1"),
+    (GOOD_VECTOR, sparse_vector(3, [1, 0, 1], [1.0, 2.0, 3.0]), "same index twice"),
+    (GOOD_VECTOR, sparse_vector(3, [0, 1], [1.0]), "differ in number"),
+    (GOOD_VECTOR, sparse_vector(None, [0], [1.0]), "neither dense nor sparse"),
+    (GOOD_VECTOR, GOOD_VECTOR | {"type": 2}, "neither dense nor sparse"),
+    (GOOD_VECTOR, None, "is null.*fill_null="),
     ([1.0, 2.0], None, "is null.*fill_null="),
     ([1.0], None, "is null.*fill_null="),
     ([1.0], [], r"length 0 where its shape \[1\] needs 1.*Pad"),
@@ -205,18 +217,18 @@ BAD_ROWS = [
 
 @pytest.mark.parametrize(("good", "bad", "message"), BAD_ROWS)
 def test_a_bad_row_names_its_file_and_column(good, bad, message, tmp_path, device):
-    kind = VECTOR if good is GOOD else None
-    write(tmp_path / "a.parquet", {"x": pa.array([good] * 3, kind)})
-    write(tmp_path / "b.parquet", {"x": pa.array([good, bad, good], kind)})
-    for read in (lambda data: list(Loader(data, 2)), lambda data: data[4]):
+    arrow_type = VECTOR if good is GOOD_VECTOR else None
+    write(tmp_path / "a.parquet", {"x": pa.array([good] * 3, arrow_type)})
+    write(tmp_path / "b.parquet", {"x": pa.array([good, bad, good], arrow_type)})
+    for read in (lambda dataset: list(Loader(dataset, 2)), lambda dataset: dataset[4]):
         with pytest.raises(DataError, match=rf"b\.parquet: .*column 'x' .*{message}"):
             read(Dataset(tmp_path, dense="x"))
 
 
 def test_lengths_that_add_up_are_not_reshaped(tmp_path, device):
-    data = Dataset(write(tmp_path / "a.parquet", {"x": [[1, 2], [3], [4, 5, 6]]}), dense="x")
+    dataset = Dataset(write(tmp_path / "a.parquet", {"x": [[1, 2], [3], [4, 5, 6]]}), dense="x")
     with pytest.raises(DataError, match="length 1"):
-        list(Loader(data, 3))
+        list(Loader(dataset, 3))
 
 
 def test_counts_in_footers_show_another_length_at_once(tmp_path):
@@ -230,7 +242,7 @@ def test_counts_in_footers_show_another_length_at_once(tmp_path):
 @pytest.mark.parametrize(
     "column",
     [
-        pa.array([None, sparse(2, [1], [5.0]), None, dense([6.0, 7.0])], VECTOR),
+        pa.array([None, sparse_vector(2, [1], [5.0]), None, dense_vector([6.0, 7.0])], VECTOR),
         pa.array([None, [0.0, 5.0], None, [6.0, 7.0]]),
         pa.array([None, [0.0, 5.0], None, [6.0, 7.0]], pa.list_(pa.float64(), 2)),
     ],
@@ -257,9 +269,9 @@ def test_the_shape_is_that_of_the_rows_that_a_filter_keeps(in_file, tmp_path, de
     assert len(Dataset(source, dense="x", filter=lengths == 9)) == 0
 
 
-def test_a_file_without_the_column(tmp_path, device):
+def test_a_file_without_the_column_needs_a_fill(tmp_path, device):
     write(tmp_path / "a.parquet", {"id": [0]})
-    write(tmp_path / "b.parquet", {"id": [1], "x": pa.array([GOOD], VECTOR), "y": [[1.0]]})
+    write(tmp_path / "b.parquet", {"id": [1], "x": pa.array([GOOD_VECTOR], VECTOR), "y": [[1.0]]})
     with pytest.raises(DataError, match=r"a\.parquet: column 'y' is null or absent"):
         list(Loader(Dataset(tmp_path, dense=["x", "y"], fill_null={"x": 0}), 2))
     assert rows_of(Loader(Dataset(tmp_path, dense=["x", "y"], fill_null=0), 2)) == [
@@ -268,15 +280,16 @@ def test_a_file_without_the_column(tmp_path, device):
     ]
 
 
-def test_vectors_in_structs_and_lists(tmp_path, device):
-    kind = pa.struct({"n": pa.int64(), "v": VECTOR, "pair": pa.list_(pa.int64())})
+def test_vectors_may_be_in_structs_and_lists(tmp_path, device):
+    struct_type = pa.struct({"n": pa.int64(), "v": VECTOR, "pair": pa.list_(pa.int64())})
+    structs = [{"n": i, "v": sparse_vector(2, [i], [9.0]), "pair": [i, 5]} for i in (0, 1)]
     columns = {
-        "s": pa.array([{"n": n, "v": sparse(2, [n], [9.0]), "pair": [n, 5]} for n in (0, 1)], kind),
-        "steps": pa.array([None, [GOOD, None, sparse(3, [], [])]], pa.list_(VECTOR)),
+        "s": pa.array(structs, struct_type),
+        "steps": pa.array([None, [GOOD_VECTOR, None, sparse_vector(3, [], [])]], pa.list_(VECTOR)),
     }
     path = write(tmp_path / "a.parquet", columns)
-    data = Dataset(path, dense=["s", "steps"], fill_null=7, null_masks="steps")
-    (batch,) = Loader(data, 2)
+    dataset = Dataset(path, dense=["s", "steps"], fill_null=7, null_masks="steps")
+    (batch,) = Loader(dataset, 2)
     assert {name: column.tolist() for name, column in batch.items()} == {
         "s.n": [0, 1],
         "s.v": [[9, 0], [0, 9]],
@@ -288,7 +301,7 @@ def test_vectors_in_structs_and_lists(tmp_path, device):
 
 
 def test_vectors_without_dense_get_a_warning():
-    table = example()[0]
+    table, _ = make_example()
     for options in [{}, {"columns": "vector.values"}, {"dense": "flat"}]:
         with pytest.warns(UserWarning, match=r"'vector.values' lacks its zeros.*dense=\['vector'"):
             assert Dataset(table, **options).schema["vector.values"].is_list
@@ -298,7 +311,7 @@ def test_vectors_without_dense_get_a_warning():
     Dataset({"other": [{"type": "a", "size": 1, "indices": [0], "values": [1.0]}]})
 
 
-def test_mistakes():
+def test_a_column_that_cannot_be_dense_is_refused():
     table = {"n": [1], "words": [["a"]], "nothing": pa.array([None], pa.list_(pa.int8()))}
     for name, error, message in [
         ("word", ValueError, "dense: no column 'word'.*did you mean 'words'"),
@@ -312,7 +325,7 @@ def test_mistakes():
 
 
 class Array2D(pa.ExtensionType):
-    """As `datasets` registers it."""
+    """The extension type that `datasets` registers."""
 
     def __init__(self, arguments):
         self.arguments = arguments
@@ -330,45 +343,45 @@ class Array2D(pa.ExtensionType):
 
 
 @pytest.fixture(params=["plain", "registered"])
-def array_2d(request):
-    """Makes a table whose `a` has a declared shape."""
+def make_array_2d_table(request):
+    """A function that makes a table whose column `a` has a declared shape."""
 
-    def table_of(shape, rows):
+    def make_table(shape, rows):
         arguments = json.dumps([shape, "float32"])
-        note = {"ARROW:extension:name": ARRAY_2D, "ARROW:extension:metadata": arguments}
-        field = pa.field("a", pa.list_(pa.list_(pa.float32())), metadata=note)
+        metadata = {"ARROW:extension:name": ARRAY_2D, "ARROW:extension:metadata": arguments}
+        field = pa.field("a", pa.list_(pa.list_(pa.float32())), metadata=metadata)
         return pa.table({"a": rows}, pa.schema([field]))
 
     if request.param == "registered":
         pa.register_extension_type(Array2D(b""))
         request.addfinalizer(lambda: pa.unregister_extension_type(ARRAY_2D))
-    return table_of
+    return make_table
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
-def test_hugging_face_arrays(array_2d, suffix, tmp_path):
-    def opened(shape, rows):
+def test_hugging_face_arrays_get_their_declared_shape(make_array_2d_table, suffix, tmp_path):
+    def write_and_open(shape, rows):
         if suffix == "arrow":
-            return Dataset(as_arrow_file(array_2d(shape, rows), tmp_path), dense="a")
-        pq.write_table(array_2d(shape, rows), tmp_path / "a.parquet")
+            return Dataset(as_arrow_file(make_array_2d_table(shape, rows), tmp_path), dense="a")
+        pq.write_table(make_array_2d_table(shape, rows), tmp_path / "a.parquet")
         return Dataset(tmp_path / "a.parquet", dense="a")
 
     rows = np.arange(24).reshape(4, 2, 3).tolist()
     for shape in ([2, 3], [None, 3]):
-        data = opened(shape, rows)
-        assert data.schema["a"].type == "float32[2, 3]"
-        assert column_of(Loader(data, 3), "a") == rows
-    assert opened([2, 3], []).schema["a"].shape == (2, 3)
+        dataset = write_and_open(shape, rows)
+        assert dataset.schema["a"].type == "float32[2, 3]"
+        assert column_of(Loader(dataset, 3), "a") == rows
+    assert write_and_open([2, 3], []).schema["a"].shape == (2, 3)
     with pytest.raises(DataError, match=r"length 2 where its shape \[3, 2\] needs 3"):
-        list(Loader(opened([3, 2], rows), 3))
+        list(Loader(write_and_open([3, 2], rows), 3))
 
 
-def test_lists_on_a_gpu(gpu):
-    def lists(offsets):
+def test_lists_on_a_gpu_can_be_made_dense(gpu):
+    def make_lists(offsets):
         return {"x": Ragged(gpu.arange(6), gpu.asarray(offsets))}
 
-    data = Dataset(lists([0, 2, 4, 6]), dense="x", dtypes={"x": "float32"})
-    assert data.schema["x"].type == "float32[2]"
-    assert column_of(Loader(data, 2), "x") == [[0, 1], [2, 3], [4, 5]]
+    dataset = Dataset(make_lists([0, 2, 4, 6]), dense="x", dtypes={"x": "float32"})
+    assert dataset.schema["x"].type == "float32[2]"
+    assert column_of(Loader(dataset, 2), "x") == [[0, 1], [2, 3], [4, 5]]
     with pytest.raises(DataError, match="length 1"):
-        list(Loader(Dataset(lists([0, 2, 3, 6]), dense="x"), 2))
+        list(Loader(Dataset(make_lists([0, 2, 3, 6]), dense="x"), 2))

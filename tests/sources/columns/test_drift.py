@@ -1,4 +1,4 @@
-"""Files of one dataset whose schemas differ."""
+"""The files of one dataset may differ in schema, as long as nothing is lost."""
 
 import math
 
@@ -9,21 +9,26 @@ import pytest
 from gpuloader import DataError, Dataset, Loader
 from tests.helpers import column_of, rows_of, write
 
-ABSENT = object()
+ABSENT = object()  # stands for a column that a file of one row lacks
 PAIR = pa.list_(pa.int64(), 2)
 
 
-def files(folder, *columns):
-    for index, column in enumerate(columns):
-        rows = 1 if column is ABSENT else len(column)
-        table = {"id": np.full(rows, index)} | ({} if column is ABSENT else {"x": column})
-        write(folder / f"{index}.parquet", dict(reversed(table.items())) if index else table)
+def write_files(folder, *columns):
+    """Write a file for each version of the column `x`, with the file's number as `id`."""
+    for number, column in enumerate(columns):
+        if column is ABSENT:
+            table = {"id": np.full(1, number)}
+        else:
+            table = {"id": np.full(len(column), number), "x": column}
+        if number > 0:  # the order of the columns differs too
+            table = dict(reversed(table.items()))
+        write(folder / f"{number}.parquet", table)
     return folder
 
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
-    ("first", "second", "kind", "expected"),
+    ("first", "second", "unified_type", "expected"),
     [
         (np.int32([1]), [2**60 + 1], "int64", [1, 2**60 + 1]),
         (np.uint8([255]), np.int8([-1]), "int16", [255, -1]),
@@ -45,9 +50,12 @@ def files(folder, *columns):
         ([5], pa.array([], pa.string()), "int64", [5]),
     ],
 )
-def test_what_loses_nothing_is_unified(device, tmp_path, first, second, kind, expected, order):
-    dataset = Dataset(files(tmp_path, *[first, second][::order]), fill_null=0)
-    assert dataset.schema["x"].type == kind
+def test_what_loses_nothing_is_unified(
+    device, tmp_path, first, second, unified_type, expected, order
+):
+    columns = [first, second][::order]
+    dataset = Dataset(write_files(tmp_path, *columns), fill_null=0)
+    assert dataset.schema["x"].type == unified_type
     assert repr(column_of(Loader(dataset, 2), "x")) == repr(expected[::order])
 
 
@@ -66,32 +74,32 @@ def test_what_loses_nothing_is_unified(device, tmp_path, first, second, kind, ex
         ([1], [{"a": 1}]),
     ],
 )
-def test_the_rest_names_both_files_and_the_column(tmp_path, first, second):
-    files(tmp_path, first, first, [None], second)
+def test_a_conflict_names_both_files_and_the_column(tmp_path, first, second):
+    write_files(tmp_path, first, first, [None], second)
     with pytest.raises(DataError, match=r"'x' is .*[03].parquet but .*[03].parquet.*columns="):
         Dataset(tmp_path)
     assert column_of(Loader(Dataset(tmp_path, columns="id"), 2)) == [0, 1, 2, 3]
 
 
 def test_a_cast_settles_a_conflict(tmp_path):
-    files(tmp_path, [2**53 + 1], [2.0, None], ["3"])
+    write_files(tmp_path, [2**53 + 1], [2.0, None], ["3"])
     dataset = Dataset(tmp_path, dtypes={"x": "int64"}, fill_null=-1)
     assert column_of(Loader(dataset, 3), "x") == [2**53 + 1, 2, -1, 3]
 
 
 def test_times_cast_to_numbers_keep_one_unit(tmp_path):
-    files(tmp_path, np.array([1], "M8[ms]"), np.array([1], "M8[us]"))
+    write_files(tmp_path, np.array([1], "M8[ms]"), np.array([1], "M8[us]"))
     assert column_of(Loader(Dataset(tmp_path, dtypes={"x": "float64"}), 2), "x") == [1000, 1]
 
 
 def test_an_absent_integer_needs_a_fill_before_the_first_batch(tmp_path):
-    loader = Loader(files(tmp_path, range(999), ABSENT), 1, buffer_bytes=999)
+    loader = Loader(write_files(tmp_path, range(999), ABSENT), 1, buffer_bytes=999)
     with pytest.raises(DataError, match=r"1.parquet: column 'x' has nulls.*absent.*fill_null="):
         next(iter(loader))
 
 
-def test_fields_that_only_some_files_have(tmp_path):
-    files(tmp_path, [[{"a": 1}, {"a": 2}]], [[{"b": 0.5, "a": 3}]], [None], ABSENT)
+def test_a_field_that_only_some_files_have_is_null_in_the_others(tmp_path):
+    write_files(tmp_path, [[{"a": 1}, {"a": 2}]], [[{"b": 0.5, "a": 3}]], [None], ABSENT)
     rows = rows_of(Loader(Dataset(tmp_path, columns="x.b"), 3))
     assert repr([row["x.b"] for row in rows]) == repr([[math.nan] * 2, [0.5], [], []])
     assert column_of(Loader(tmp_path, 3), "x.a") == [[1, 2], [3], [], []]

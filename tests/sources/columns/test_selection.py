@@ -1,4 +1,4 @@
-"""`columns`, `targets`, `rename`, `row_index`, `dtypes` and `fill_null`."""
+"""`columns`, `targets`, `rename`, `row_index`, `dtypes` and `fill_null` shape what is loaded."""
 
 import math
 
@@ -18,16 +18,17 @@ def source(request, tmp_path):
 
 
 @pytest.fixture
-def loaded(device, tmp_path):
-    """A column as a loader gives it, which must be the same from memory and from Parquet."""
+def load_column(device, tmp_path):
+    """A function that loads values as a column, which must be the same from memory and Parquet."""
 
     def load(values, **options):
         column = Loader(Dataset({"x": values}, **options), 100).peek()["x"]
         table = pa.table({"x": values})
-        has_null_lists = table["x"].type.num_fields and table["x"].null_count
+        has_null_lists = pa.types.is_nested(table["x"].type) and table["x"].null_count > 0
         if ARROW_TAKES_NULL_FIXED_LISTS or not has_null_lists:
-            from_file = Loader(Dataset(write(tmp_path / "x.parquet", table), **options), 100).peek()
-            assert repr(from_file["x"].tolist()) == repr(column.tolist())
+            path = write(tmp_path / "x.parquet", table)
+            from_file = Loader(Dataset(path, **options), 100).peek()["x"]
+            assert repr(from_file.tolist()) == repr(column.tolist())
         return column
 
     return load
@@ -35,7 +36,8 @@ def loaded(device, tmp_path):
 
 def test_targets_are_loaded_without_being_listed(source):
     dataset = Dataset(source, columns=["items", "age"], targets="label")
-    assert (list(dataset.schema), dataset.targets) == (["items", "age", "label"], ("label",))
+    assert list(dataset.schema) == ["items", "age", "label"]
+    assert dataset.targets == ("label",)
 
 
 @pytest.mark.parametrize(("age", "label"), [("age", "label"), ("years", "y")])
@@ -46,7 +48,7 @@ def test_renamed_columns_go_by_either_name(source, age, label):
     assert rows_of(Loader(dataset, 2)) == [{"years": 30, "y": 0}, {"years": 40, "y": 1}]
 
 
-def test_swapped_names(source):
+def test_two_columns_may_swap_names(source):
     swap = {"age": "label", "label": "age"}
     dataset = Dataset(source, columns=["label"], targets="label", rename=swap)
     assert rows_of(Loader(dataset, 2))[0] == {"age": 0, "label": 30}
@@ -67,7 +69,8 @@ def test_row_index_can_be_a_target(source):
     ],
 )
 def test_unknown_column_suggests_the_nearest(source, options):
-    with pytest.raises(ValueError, match=rf"^{next(iter(options))}: .* did you mean 'items'\?$"):
+    (option_name,) = options
+    with pytest.raises(ValueError, match=rf"^{option_name}: .* did you mean 'items'\?$"):
         Dataset(source, **{"columns": ["age"], **options})
 
 
@@ -91,7 +94,7 @@ def test_unknown_column_suggests_the_nearest(source, options):
         ({"fill_null": {"age": 2**63}}, "cannot hold"),
     ],
 )
-def test_bad_arguments(source, options, complaint):
+def test_a_bad_argument_is_refused_with_its_cause(source, options, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         Dataset(source, **{"columns": ["age", "items"], **options})
 
@@ -108,8 +111,8 @@ def test_bad_arguments(source, options, complaint):
         ([[1], [2, 3]], "float16", [[1.0], [2.0, 3.0]]),
     ],
 )
-def test_casts(loaded, values, dtype, expected):
-    column = loaded(values, dtypes={"x": dtype})
+def test_casts_keep_the_values(load_column, values, dtype, expected):
+    column = load_column(values, dtypes={"x": dtype})
     assert repr(column.tolist()) == repr(expected)
 
 
@@ -136,6 +139,9 @@ def test_casts_that_would_lose_are_refused(device, tmp_path, values, dtype):
 
 
 PAIRS = pa.list_(pa.int32(), 2)
+NULL_LIST_WITH_ITEMS = pa.ListArray.from_arrays(
+    [0, 1, 3, 4], [1, 2, 3, 4], mask=pa.array([False, True, False])
+)
 
 
 @pytest.mark.parametrize(
@@ -152,17 +158,11 @@ PAIRS = pa.list_(pa.int32(), 2)
         ([1.0, None], {"dtypes": {"x": "int8"}, "fill_null": -1}, [1, -1]),
         (pa.array([[0, 0], [1, None], None], PAIRS)[1:], {"fill_null": 9}, [[1, 9], [9, 9]]),
         (pa.array([None, None], pa.int8()), {"fill_null": 1}, [1, 1]),
-        (
-            pa.ListArray.from_arrays(
-                [0, 1, 3, 4], [1, 2, 3, 4], mask=pa.array([False, True, False])
-            ),
-            {},
-            [[1], [], [4]],
-        ),
+        (NULL_LIST_WITH_ITEMS, {}, [[1], [], [4]]),
     ],
 )
-def test_nulls(loaded, values, options, expected):
-    assert repr(loaded(values, **options).tolist()) == repr(expected)
+def test_nulls_are_filled_and_null_lists_are_empty(load_column, values, options, expected):
+    assert repr(load_column(values, **options).tolist()) == repr(expected)
 
 
 @pytest.mark.parametrize(

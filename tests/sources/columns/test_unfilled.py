@@ -21,9 +21,11 @@ COLUMNS = {
 
 
 def suggested_fills(load):
+    """Return the `fill_null` that the error from calling `load` suggests."""
     with pytest.raises(DataError) as caught:
         load()
-    return ast.literal_eval(str(caught.value).rpartition("fill_null=")[2])
+    _, _, suggestion = str(caught.value).rpartition("fill_null=")
+    return ast.literal_eval(suggestion)
 
 
 def test_each_column_is_named_with_its_file(tmp_path):
@@ -32,16 +34,19 @@ def test_each_column_is_named_with_its_file(tmp_path):
     expected = r"0.parquet: column 'a' .*'b' \(in \S*1.parquet\), 'c', 'd' \(in \S*1.parquet\);"
     with pytest.raises(DataError, match=expected):
         Loader(tmp_path, 1).peek()
-    partly = Dataset(tmp_path, fill_null={"a": 0}, dtypes={"c": float})
-    assert suggested_fills(Loader(partly, 1).peek).keys() == {"b", "d"}
+    partly_filled = Dataset(tmp_path, fill_null={"a": 0}, dtypes={"c": float})
+    assert suggested_fills(Loader(partly_filled, 1).peek).keys() == {"b", "d"}
 
 
 @pytest.mark.parametrize("kind", ["memory", "no statistics", "filtered"])
-def test_nulls_that_only_reading_shows(device, tmp_path, kind):
-    source, options = pa.table(COLUMNS), {}
-    if kind != "memory":
-        source = write(tmp_path / "x.parquet", COLUMNS, write_statistics=kind == "filtered")
-    if kind == "filtered":
+def test_nulls_that_only_reading_shows_are_all_named(device, tmp_path, kind):
+    options = {}
+    if kind == "memory":
+        source = pa.table(COLUMNS)
+    elif kind == "no statistics":
+        source = write(tmp_path / "x.parquet", COLUMNS, write_statistics=False)
+    else:
+        source = write(tmp_path / "x.parquet", COLUMNS)
         options = {"filter": pc.field("id") != 2}
     fills = suggested_fills(lambda: list(Loader(Dataset(source, **options), 4)))
     assert fills.keys() == {"count", "flag", "items"}
@@ -53,7 +58,7 @@ def test_a_table_in_memory_is_searched_beyond_the_rows_that_failed():
     assert suggested_fills(lambda: dataset[0]).keys() == {"a", "b"}
 
 
-def test_text_files(tmp_path):
+def test_each_column_of_a_text_file_is_named(tmp_path):
     (tmp_path / "x.csv").write_text("a,b,c\n1,,3\n,2,3\n")
     assert suggested_fills(Loader(tmp_path / "x.csv", 1).peek).keys() == {"a", "b"}
     (tmp_path / "x.jsonl").write_text('{"a": 1, "b": [1, null]}\n{"a": null, "b": []}\n')
