@@ -24,6 +24,7 @@ ENCODINGS = {
     "FLOAT": ["PLAIN", "BYTE_STREAM_SPLIT"],
     "DOUBLE": ["PLAIN", "BYTE_STREAM_SPLIT"],
     "BYTE_ARRAY": ["PLAIN", "DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY"],
+    "FIXED_LEN_BYTE_ARRAY": ["PLAIN", "DELTA_BYTE_ARRAY", "BYTE_STREAM_SPLIT"],
 }
 CODECS = ["none", "snappy", "snappy", "zstd", "zstd", "gzip"]
 
@@ -120,6 +121,15 @@ def random_table(rng, rows, columns=8, nestings=NESTINGS):
     return pa.table(arrays, schema=pa.schema(fields))
 
 
+def encodings_that_we_decode(leaf):
+    """Return the `ENCODINGS` of a leaf of a Parquet schema, less any that is left to Arrow."""
+    encodings = list(ENCODINGS.get(leaf.physical_type, ["PLAIN"]))
+    if leaf.physical_type == "FIXED_LEN_BYTE_ARRAY":
+        is_float16 = leaf.logical_type.type == "FLOAT16"
+        encodings.remove("DELTA_BYTE_ARRAY" if is_float16 else "BYTE_STREAM_SPLIT")
+    return encodings
+
+
 def write_in_any_way(rng, table, path, **fixed_options):
     """Write a table with random codecs, pages and encodings, apart from the `fixed_options`."""
     pick = random.Random(int(rng.integers(1 << 30))).choice
@@ -137,7 +147,7 @@ def write_in_any_way(rng, table, path, **fixed_options):
     if pick([True, False]):
         options["use_dictionary"] = False
         options["column_encoding"] = {
-            leaf.path: pick(ENCODINGS.get(leaf.physical_type, ["PLAIN"])) for leaf in leaves
+            leaf.path: pick(encodings_that_we_decode(leaf)) for leaf in leaves
         }
     pq.write_table(table, path, **(options | fixed_options))
     return path

@@ -15,7 +15,7 @@ from gpuloader._sources.parquet.decoder import base, chunks, slices
 from gpuloader._sources.parquet.row_group import ArrowRowGroupReader
 from tests.helpers import NUMBERS, column_of, run_python, write
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
-from tests.parquet_files import random_table, write_in_any_way
+from tests.parquet_files import ENCODINGS, encodings_that_we_decode, random_table, write_in_any_way
 from tests.sources.parquet.reading import make_page_reader, read_by_pages, read_rows, select_ranges
 
 CASTABLE_NUMBERS = [name for name in NUMBERS if name != "float16"]
@@ -73,6 +73,35 @@ def test_many_row_groups_and_their_null_masks_are_as_arrow_has_them(tmp_path, mo
     assert loader.stats.fallbacks == {}
     monkeypatch.setenv("GPULOADER_KERNELS", "never")
     assert_same(ours, loaded_columns(Loader(dataset, 33, shuffle=True)))
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS["FIXED_LEN_BYTE_ARRAY"])
+@pytest.mark.parametrize("arrow_type", [pa.float16(), *map(pa.binary, [1, 5, 16, 17])], ids=str)
+def test_values_of_fixed_length_load_in_every_encoding(tmp_path, arrow_type, encoding):
+    """This includes the encodings that are left to Arrow, which `write_in_any_way` avoids."""
+    width = arrow_type.byte_width
+    rng = np.random.default_rng(width)
+    num_rows = 600
+    # With only two different bytes, neighbours share prefixes of many lengths.
+    data = rng.choice(np.uint8([0x3C, 0xC1]), num_rows * width)
+    values = pa.Array.from_buffers(arrow_type, num_rows, [None, pa.py_buffer(data)])
+    with_nulls = values.take(pa.array(np.arange(num_rows), mask=rng.random(num_rows) < 0.2))
+    offsets = np.sort(rng.integers(0, num_rows, num_rows + 1))
+    table = pa.table(
+        {"full": values, "gaps": with_nulls, "lists": pa.ListArray.from_arrays(offsets, with_nulls)}
+    )
+    options = {"use_dictionary": False, "column_encoding": encoding}
+    path = write_in_any_way(rng, table, tmp_path / "x.parquet", **options)
+    dataset = Dataset(path, fill_null=FILL)
+    expected = expected_columns(table)
+
+    loader = Loader(dataset, 64)
+    assert_same(loaded_columns(loader), expected)
+    is_ours = encoding in encodings_that_we_decode(pq.ParquetFile(path).schema.column(0))
+    assert set(loader.stats.fallbacks) == (set() if is_ours else set(expected))
+    assert_same(read_rows(dataset, 33, 555, piece_rows=100), select_ranges(expected, [(33, 555)]))
+    ranges = [(5, 40), (301, 302), (450, num_rows)]
+    assert_same(read_by_pages(dataset, ranges), select_ranges(expected, ranges))
 
 
 @pytest.mark.parametrize("stored", CASTABLE_NUMBERS)
