@@ -1,4 +1,4 @@
-"""Delta and Iceberg tables on S3, against moto on loopback."""
+"""Delta and Iceberg tables load from S3, for which moto on loopback stands in."""
 
 import uuid
 
@@ -7,22 +7,18 @@ import pytest
 
 from gpuloader import DataError, Dataset, formats
 from tests.lake_tables import assert_loads, events
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
+from tests.remote_stores import s3_options
 
 
 @pytest.fixture
-def options(endpoint, monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    keys = {"key": "dummy", "secret": "dummy", "client_kwargs": {"region_name": "eu-west-1"}}
-    return {"endpoint_url": endpoint, **keys}
+def endpoint(moto_port, quick_retries_and_no_aws):
+    return f"http://127.0.0.1:{moto_port}"
+
+
+@pytest.fixture
+def options(endpoint):
+    """Provide fsspec's options, which gpuloader must pass on to the table's library."""
+    return s3_options(endpoint)
 
 
 @pytest.fixture
@@ -32,13 +28,18 @@ def bucket(options):
     return f"s3://{name}"
 
 
-def test_delta(endpoint, options, bucket):
+def test_a_delta_table_loads_from_s3(endpoint, options, bucket):
     deltalake = pytest.importorskip("deltalake")
-    own = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
-    own |= {"AWS_REGION": "eu-west-1", "AWS_ENDPOINT_URL": endpoint, "AWS_ALLOW_HTTP": "true"}
+    delta_options = {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_REGION": "eu-west-1",
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ALLOW_HTTP": "true",
+    }
     url = f"{bucket}/events"
-    deltalake.write_deltalake(url, events(0, 30), partition_by="day", storage_options=own)
-    table = deltalake.DeltaTable(url, storage_options=own)
+    deltalake.write_deltalake(url, events(0, 30), partition_by="day", storage_options=delta_options)
+    table = deltalake.DeltaTable(url, storage_options=delta_options)
     table.delete("id >= 20")
     assert_loads(table, events(0, 20))
     assert len(Dataset(url, storage_options=options)) == 20
@@ -52,11 +53,15 @@ def test_delta(endpoint, options, bucket):
     assert len(Dataset(table, storage_options=options)) == 20
 
 
-def test_iceberg(endpoint, options, bucket):
+def test_an_iceberg_table_loads_from_s3(endpoint, options, bucket):
     load_catalog = pytest.importorskip("pyiceberg.catalog").load_catalog
-    own = {"s3.access-key-id": "dummy", "s3.secret-access-key": "dummy"}
-    own |= {"s3.region": "eu-west-1", "s3.endpoint": endpoint}
-    with load_catalog("local", type="in-memory", warehouse=bucket, **own) as catalog:
+    properties = {
+        "s3.access-key-id": "dummy",
+        "s3.secret-access-key": "dummy",
+        "s3.region": "eu-west-1",
+        "s3.endpoint": endpoint,
+    }
+    with load_catalog("local", type="in-memory", warehouse=bucket, **properties) as catalog:
         catalog.create_namespace("shop")
         table = catalog.create_table("shop.events", events(0, 2).schema)
         table.append(events(0, 30))

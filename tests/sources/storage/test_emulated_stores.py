@@ -1,7 +1,7 @@
-"""`gs://` against gcp-storage-emulator, and `abfs://` against Azurite. Both listen on loopback.
+"""Files load from `gs://` and `abfs://`, emulated on loopback by gcp-storage-emulator and Azurite.
 
-They run if `gcsfs`, `adlfs` and `gcp-storage-emulator` are installed from PyPI, and npm's `azurite`
-has put `azurite-blob` on the PATH.
+The tests run if `gcsfs`, `adlfs` and `gcp-storage-emulator` are installed from PyPI, and npm's
+`azurite` has put `azurite-blob` on the PATH.
 """
 
 import base64
@@ -14,32 +14,31 @@ import time
 import uuid
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import SimpleNamespace
 
 import fsspec
 import pytest
 
 from gpuloader import DataError
 from tests.helpers import free_port, write
-from tests.remote_stores import mirror
+from tests.remote_stores import Remote, mirror
 from tests.servers import Server, proxy_to
 from tests.sources.storage.test_remote import (  # noqa: F401 (these run here too, on this file's `remote`)
-    opened,
+    publish_and_open,
     table,
     test_a_damaged_object_is_named,
     test_a_folder_loads_as_it_does_from_disk,
-    test_a_forked_child_and_an_exit_mid_epoch,
-    test_an_object_changed_or_removed_mid_epoch,
-    test_files_globs_lists_and_filters,
+    test_a_forked_child_can_load_and_a_script_can_exit_mid_epoch,
+    test_an_object_changed_or_removed_mid_epoch_is_an_error,
+    test_files_globs_lists_and_filters_select_the_right_rows,
     test_only_the_needed_bytes_are_fetched,
-    wide,
 )
 
 DUMMY_KEY = base64.b64encode(b"dummy").decode()
 
 
 @contextmanager
-def listening(command, port, folder, **environment):
+def run_server(command, port, folder, **environment):
+    """Run a server for the length of a `with` statement, which begins once it listens."""
     options = {"cwd": folder, "env": os.environ | environment, "stdout": subprocess.DEVNULL}
     with subprocess.Popen(command, **options) as process:
         try:
@@ -59,7 +58,7 @@ def gs_port(tmp_path_factory):
     port = free_port()
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--quiet", "--in-memory"]
     command += ["--host=127.0.0.1", f"--port={port}"]
-    with listening(command, port, tmp_path_factory.mktemp("gs")):
+    with run_server(command, port, tmp_path_factory.mktemp("gs")):
         yield port
 
 
@@ -71,7 +70,7 @@ def abfs_port(tmp_path_factory):
     command = ["azurite-blob", "--disableTelemetry", "--inMemoryPersistence", "--silent"]
     command += ["--skipApiVersionCheck", "--blobHost", "127.0.0.1", "--blobPort", str(port)]
     accounts = f"account:{DUMMY_KEY}"
-    with listening(command, port, tmp_path_factory.mktemp("abfs"), AZURITE_ACCOUNTS=accounts):
+    with run_server(command, port, tmp_path_factory.mktemp("abfs"), AZURITE_ACCOUNTS=accounts):
         yield port
 
 
@@ -84,21 +83,23 @@ def options_for(protocol, url):
 
 @pytest.fixture(params=["gs", "abfs"])
 def remote(request, tmp_path, monkeypatch, quick_retries_and_no_aws):
+    """Provide a `Remote` for `tmp_path`, in each of the emulators."""
     # Without these, gcsfs may ask a metadata server where it runs.
     monkeypatch.setenv("GCSFS_NO_TELEMETRY", "1")
     monkeypatch.setenv("NO_GCE_CHECK", "true")
-    protocol, bucket = request.param, uuid.uuid4().hex
+    protocol = request.param
+    bucket = uuid.uuid4().hex
     pytest.importorskip({"gs": "gcsfs", "abfs": "adlfs"}[protocol])
     port = request.getfixturevalue(f"{protocol}_port")
     options = options_for(protocol, f"http://127.0.0.1:{port}")
-    direct = fsspec.filesystem(protocol, use_listings_cache=False, **options)
-    direct.mkdir(bucket)
+    uploader = fsspec.filesystem(protocol, use_listings_cache=False, **options)
+    uploader.mkdir(bucket)
     with Server(proxy_to(port)) as server:
-        yield SimpleNamespace(
+        yield Remote(
             server=server,
             url=f"{protocol}://{bucket}/data",
             options=options_for(protocol, server.url),
-            publish=partial(mirror, tmp_path, direct, bucket),
+            publish=partial(mirror, tmp_path, uploader, bucket),
         )
 
 
@@ -106,4 +107,4 @@ def test_a_refusal_is_not_tried_again(remote, tmp_path):
     write(tmp_path / "x.parquet", {"id": [1]})
     remote.server.fault = lambda *_: 403
     with pytest.raises(DataError, match="could not be read in 1 attempt"):
-        opened(remote)
+        publish_and_open(remote)
