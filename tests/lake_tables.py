@@ -14,65 +14,72 @@ import pyarrow.parquet as pq
 from gpuloader import Dataset, Loader
 from tests.oracle import FILL, assert_same, expected_columns, loaded_columns
 
+# Delta writes a UUID in Z85, which is Python's base 85 with other digits.
 _BASE85 = bytes(base64.b85encode(bytes([0, 0, 0, digit]))[-1] for digit in range(85))
 _Z85 = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
+_BASE85_TO_Z85 = bytes.maketrans(_BASE85, _Z85)
+_ROARING_MAGIC = 1681511377  # begins a deletion vector in both formats
+_PUFFIN_MAGIC = b"PFA1"
 
 
 def events(start, stop):
+    """Return the rows with these ids. Every other column follows from the id."""
     ids = range(start, stop)
     return pa.table(
         {
             "id": ids,
-            "day": pa.array([each % 3 for each in ids], pa.int32()),
-            "a": [10 * each for each in ids],
-            "b": [-each for each in ids],
-            "items": [[each] * (each % 4) for each in ids],
-            "user": [
-                {"age": each, "tags": [{"name": f"t{each}", "rank": each + 1}]} for each in ids
-            ],
+            "day": pa.array([i % 3 for i in ids], pa.int32()),
+            "a": [10 * i for i in ids],
+            "b": [-i for i in ids],
+            "items": [[i] * (i % 4) for i in ids],
+            "user": [{"age": i, "tags": [{"name": f"t{i}", "rank": i + 1}]} for i in ids],
         }
     )
 
 
 def assert_loads(source, expected, **options):
-    fills = {
-        name: FILL for name, field in Dataset(source).schema.items() if field.dtype.kind in "biuf"
-    }
+    """Assert that the source's rows, sorted by `id`, are those of the table `expected`."""
+    schema = Dataset(source).schema
+    number_kinds = "biuf"  # NumPy's codes for bools, integers and floats
+    fills = {name: FILL for name, field in schema.items() if field.dtype.kind in number_kinds}
     columns = loaded_columns(Loader(Dataset(source, fill_null=fills, **options), 16))
     order = np.argsort(columns["id"])
-    in_order = {name: [values[at] for at in order] for name, values in columns.items()}
+    in_order = {name: [values[row] for row in order] for name, values in columns.items()}
     assert_same(in_order, expected_columns(expected))
 
 
-def _roaring(positions):
+def _roaring_bitmap(positions):
     from pyroaring import BitMap64
 
-    return struct.pack("<I", 1681511377) + BitMap64(positions).serialize()
+    return struct.pack("<I", _ROARING_MAGIC) + BitMap64(positions).serialize()
 
 
-def _framed(data):
+def _with_length_and_checksum(data):
     return struct.pack(">I", len(data)) + data + struct.pack(">I", zlib.crc32(data))
 
 
 def delta_actions(folder, kind):
+    """Return the actions of one kind, such as "add", in all of a Delta table's commits."""
     commits = sorted((folder / "_delta_log").glob("*.json"))
     actions = [json.loads(line) for path in commits for line in path.read_text().splitlines()]
     return [action[kind] for action in actions if kind in action]
 
 
 def delta_commit(folder, *actions):
+    """Write these actions as a Delta table's next commit."""
     version = len(list((folder / "_delta_log").glob("*.json")))
     text = "\n".join(map(json.dumps, actions))
     (folder / "_delta_log" / f"{version:020}.json").write_text(text)
 
 
 def delta_protocol(*features):
+    """Return the action that makes readers and writers need these features."""
     versions = {"minReaderVersion": 3, "minWriterVersion": 7}
     return {"protocol": {**versions, "readerFeatures": features, "writerFeatures": features}}
 
 
 def delta_alter(folder, change, *more_actions):
-    """`change` edits the list of the schema's fields."""
+    """Commit a new schema. `change` edits the list of the schema's fields in place."""
     metadata = delta_actions(folder, "metaData")[-1]
     schema = json.loads(metadata["schemaString"])
     change(schema["fields"])
@@ -85,14 +92,26 @@ def delta_delete(folder, positions_of, *features):
     actions = [delta_protocol("deletionVectors", *features)]
     for add in delta_actions(folder, "add"):
         positions = positions_of(json.loads(add["stats"])["numRecords"])
-        name, bitmap = uuid.uuid4(), _roaring(positions)
-        (folder / f"deletion_vector_{name}.bin").write_bytes(b"\1" + _framed(bitmap))
-        encoded = base64.b85encode(name.bytes).translate(bytes.maketrans(_BASE85, _Z85))
-        vector = {"storageType": "u", "pathOrInlineDv": encoded.decode(), "offset": 1}
-        vector |= {"sizeInBytes": len(bitmap), "cardinality": len(positions)}
+        vector = _write_delta_vector(folder, positions)
         actions.append({"remove": {"path": add["path"], "dataChange": True}})
         actions.append({"add": add | {"deletionVector": vector}})
     delta_commit(folder, *actions)
+
+
+def _write_delta_vector(folder, positions):
+    """Write a deletion vector to a file of its own, and return its descriptor."""
+    name = uuid.uuid4()
+    bitmap = _roaring_bitmap(positions)
+    format_version = b"\1"
+    content = format_version + _with_length_and_checksum(bitmap)
+    (folder / f"deletion_vector_{name}.bin").write_bytes(content)
+    return {
+        "storageType": "u",  # the file is named by a UUID
+        "pathOrInlineDv": base64.b85encode(name.bytes).translate(_BASE85_TO_Z85).decode(),
+        "offset": len(format_version),
+        "sizeInBytes": len(bitmap),
+        "cardinality": len(positions),
+    }
 
 
 def iceberg_delete(table, positions_of, file_format="PARQUET", content="POSITION_DELETES"):
@@ -100,19 +119,21 @@ def iceberg_delete(table, positions_of, file_format="PARQUET", content="POSITION
     from pyiceberg import manifest
 
     files = []
-    for data in [task.file for task in table.scan().plan_files()]:
-        positions = positions_of(data.record_count)
-        path = Path(data.file_path.removeprefix("file://")).with_name(f"{uuid.uuid4()}-deletes")
+    for task in table.scan().plan_files():
+        data_file = task.file
+        positions = positions_of(data_file.record_count)
+        folder = Path(data_file.file_path.removeprefix("file://")).parent
+        path = folder / f"{uuid.uuid4()}-deletes"
         if file_format == "PUFFIN":
-            path.write_bytes(_puffin(data.file_path, positions))
+            path.write_bytes(_puffin_file(data_file.file_path, positions))
         else:
-            deletes = {"file_path": [data.file_path] * len(positions), "pos": positions}
+            deletes = {"file_path": [data_file.file_path] * len(positions), "pos": positions}
             pq.write_table(pa.table(deletes), path)
         file = manifest.DataFile.from_args(
             content=manifest.DataFileContent[content],
             file_path=str(path),
             file_format=manifest.FileFormat[file_format],
-            partition=data.partition,
+            partition=data_file.partition,
             record_count=len(positions),
             file_size_in_bytes=path.stat().st_size,
         )
@@ -130,7 +151,8 @@ def iceberg_commit(table, files, content):
 
     with table.transaction() as transaction, transaction.update_snapshot().fast_append() as commit:
         output = commit.new_manifest_output()
-        with Writer(table.spec(), table.schema(), output, commit.snapshot_id, "null") as writer:
+        codec = "null"  # Avro's name for no compression
+        with Writer(table.spec(), table.schema(), output, commit.snapshot_id, codec) as writer:
             for file in files:
                 added = manifest.ManifestEntryStatus.ADDED
                 writer.add(manifest.ManifestEntry.from_args(status=added, data_file=file))
@@ -138,9 +160,19 @@ def iceberg_commit(table, files, content):
         commit._existing_manifests = lambda: [writer.to_manifest_file(), *existing]
 
 
-def _puffin(data_path, positions):
-    vector = _framed(_roaring(positions))
-    blob = {"type": "deletion-vector-v1", "fields": [], "snapshot-id": -1, "sequence-number": -1}
-    blob |= {"offset": 4, "length": len(vector), "properties": {"referenced-data-file": data_path}}
-    footer = json.dumps({"blobs": [blob]}).encode()
-    return b"PFA1" + vector + b"PFA1" + footer + struct.pack("<II", len(footer), 0) + b"PFA1"
+def _puffin_file(data_path, positions):
+    """Return the bytes of a Puffin file that holds one data file's deletion vector."""
+    vector = _with_length_and_checksum(_roaring_bitmap(positions))
+    blob = {
+        "type": "deletion-vector-v1",
+        "fields": [],
+        "snapshot-id": -1,
+        "sequence-number": -1,
+        "offset": len(_PUFFIN_MAGIC),
+        "length": len(vector),
+        "properties": {"referenced-data-file": data_path},
+    }
+    metadata = json.dumps({"blobs": [blob]}).encode()
+    flags = 0
+    footer = _PUFFIN_MAGIC + metadata + struct.pack("<II", len(metadata), flags) + _PUFFIN_MAGIC
+    return _PUFFIN_MAGIC + vector + footer

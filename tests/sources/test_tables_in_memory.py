@@ -1,3 +1,5 @@
+"""Tables in memory and a user's own `Source` load as they are, or are refused with a reason."""
+
 import pickle
 
 import numpy as np
@@ -13,7 +15,7 @@ from tests.helpers import column_of, rows_of, write
 COLUMNS = {"id": [0, 1, 2], "items": [[1, 2], [], [3]], "flag": [True, False, True]}
 
 
-def test_pickles_and_survives_a_change_of_directory(tmp_path, monkeypatch):
+def test_a_dataset_survives_pickling_and_a_change_of_directory(tmp_path, monkeypatch):
     write(tmp_path / "a" / "0.parquet", {"id": [0, 1]})
     monkeypatch.chdir(tmp_path)
     dataset = pickle.loads(pickle.dumps(Dataset("a", dtypes={"id": "int8"})))
@@ -22,7 +24,7 @@ def test_pickles_and_survives_a_change_of_directory(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "make",
+    "make_table",
     [
         dict,
         pa.table,
@@ -32,16 +34,22 @@ def test_pickles_and_survives_a_change_of_directory(tmp_path, monkeypatch):
         lambda columns: TensorTable({**columns, "items": Ragged([1, 2, 3], [0, 2, 2, 3])}),
     ],
 )
-def test_tables_in_memory(make):
-    dataset = pickle.loads(pickle.dumps(Dataset(make(COLUMNS))))
+def test_every_kind_of_table_loads(make_table):
+    dataset = pickle.loads(pickle.dumps(Dataset(make_table(COLUMNS))))
     assert rows_of(Loader(dataset, 2)) == pa.table(COLUMNS).to_pylist()
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_arrays_of_any_layout(shuffle):
+def test_arrays_of_any_layout_load(shuffle):
     grid = np.arange(24).reshape(4, 3, 2)
-    columns = {"id": grid[:, 0, 0], "grid": grid, "turned": grid.T[0].T, "none": grid[:, :0, 0]}
-    columns |= {"big_endian": grid[::-1, 1, 1].astype(">i4"), "repeated": np.broadcast_to(1.5, 4)}
+    columns = {
+        "id": grid[:, 0, 0],
+        "grid": grid,
+        "transposed": grid.T[0].T,
+        "empty": grid[:, :0, 0],
+        "big_endian": grid[::-1, 1, 1].astype(">i4"),
+        "repeated": np.broadcast_to(1.5, 4),
+    }
     rows = sorted(rows_of(Loader(columns, 3, shuffle=shuffle)), key=lambda row: row["id"])
     assert rows == [{name: array[i].tolist() for name, array in columns.items()} for i in range(4)]
 
@@ -60,10 +68,11 @@ def test_a_frame_changed_later_leaves_the_dataset_alone():
     assert column_of(Loader(dataset, 2)) == [1, 2]
 
 
-def test_columns_beside_structs_and_names_with_dots(tmp_path):
+def test_a_name_with_a_dot_is_not_taken_for_a_field_of_a_struct(tmp_path):
     columns = {"a": [{"b": 1, "c": [2]}] * 2, "a.b": [7, 8], "items": [[1] * 100, [2] * 100]}
     dataset = Dataset(write(tmp_path / "x.parquet", columns), columns=["a.b", "items"])
     assert column_of(Loader(dataset, 2), "a.b") == [7, 8]
+    # Only the two numbers, the two offsets and the 200 items are weighed.
     assert dataset._reader.partition_bytes.tolist() == [2 * 8 + 2 * 8 + 200 * 8]
 
 
@@ -82,20 +91,20 @@ def test_columns_beside_structs_and_names_with_dots(tmp_path):
         (pa.table([[1], [2]], ["a", "a"]), "2 columns are called 'a'"),
     ],
 )
-def test_bad_sources(source, complaint):
+def test_a_bad_source_is_refused_with_the_reason(source, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         Dataset(source)
 
 
-@pytest.mark.parametrize("actual", [3, 41])
+@pytest.mark.parametrize("actual_rows", [3, 41])
 @pytest.mark.parametrize("buffer_bytes", [1000, 10**6])
-def test_a_source_that_miscounts_is_caught(actual, buffer_bytes):
+def test_a_source_that_miscounts_is_caught(actual_rows, buffer_bytes):
     class Miscounting(Source):
         schema = pa.schema({"id": pa.int64()})
         partition_rows = (40,)
 
         def read(self, partition, columns):
-            return pa.table({"id": range(actual)})
+            return pa.table({"id": range(actual_rows)})
 
     with pytest.raises(DataError, match=r"partition 0 of Miscounting.* 40 rows"):
         list(Loader(Miscounting(), 10, buffer_bytes=buffer_bytes))
@@ -114,13 +123,14 @@ def test_a_source_whose_tables_are_not_of_its_schema_is_caught():
 
 
 @pytest.mark.parametrize("name", ["criteo-spark"])
-def test_real_data(shared_data, name):
+def test_public_data_is_shuffled_with_its_columns_aligned(shared_data, name):
     files = sorted((shared_data / name).glob("*.parquet"))
     expected = pa.concat_tables(pq.read_table(file) for file in files)
     dataset = Dataset(shared_data / name, row_index="row")
     batches = list(Loader(dataset, 1000, shuffle=True, buffer_bytes=1 << 25))
     order = column_of(batches, "row")
-    assert sorted(order) == list(range(len(expected))) != order
+    assert sorted(order) == list(range(len(expected)))
+    assert order != sorted(order)
     for column in expected.column_names:
         values = expected[column].to_pylist()
         if pa.types.is_list(expected[column].type):

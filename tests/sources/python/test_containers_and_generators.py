@@ -1,4 +1,4 @@
-"""Containers and generators."""
+"""Python's containers and generators can be sources of rows."""
 
 import dataclasses
 import pickle
@@ -15,15 +15,19 @@ from tests.helpers import check_ranks_and_resume, column_of, rows_of
 
 
 class Container:
-    def __init__(self, make, rows=300):
-        self.make, self.rows, self.asked = make, rows, []
+    """A map-style dataset whose rows come from `make_row`. It notes which rows are asked for."""
+
+    def __init__(self, make_row, rows=300):
+        self.make_row = make_row
+        self.rows = rows
+        self.requested_rows = []
 
     def __len__(self):
         return self.rows
 
     def __getitem__(self, row):
-        self.asked.append(row)
-        return self.make(row)
+        self.requested_rows.append(row)
+        return self.make_row(row)
 
 
 def row_of(i):
@@ -31,11 +35,12 @@ def row_of(i):
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "global"])
-def test_a_container(shuffle):
-    dataset = Dataset(container := Container(row_of))
-    container.asked.clear()
+def test_a_container_is_asked_only_for_the_rows_that_are_needed(shuffle):
+    container = Container(row_of)
+    dataset = Dataset(container)
+    container.requested_rows.clear()
     assert rows_of([dataset[[250, 3]]]) == [row_of(250), row_of(3)]
-    assert container.asked == [250, 3]
+    assert container.requested_rows == [250, 3]
     assert rows_of(Loader(dataset, 64)) == list(map(row_of, range(300)))
     check_ranks_and_resume(dataset, list(range(300)), shuffle=shuffle, buffer_bytes=50_000)
 
@@ -45,7 +50,7 @@ class Point:
     x: int
 
 
-def test_forms_of_a_row():
+def test_a_row_can_be_a_tuple_a_dataclass_or_an_array():
     import torch
 
     tensors = torch.utils.data.TensorDataset(torch.ones(3, 2), torch.arange(3))
@@ -55,7 +60,7 @@ def test_forms_of_a_row():
 
 
 @pytest.mark.parametrize(
-    ("odd", "message"),
+    ("odd_row", "message"),
     [
         ({"x": 0.5}, "'x' holds 0.5"),
         ({"x": "a"}, "'x'"),
@@ -63,13 +68,13 @@ def test_forms_of_a_row():
         ({}, "'x'.*fill_null"),
     ],
 )
-def test_a_row_unlike_the_sample_is_never_misread(odd, message):
-    dataset = Dataset(Container(lambda i: odd if i == 101 else {"x": i}))
+def test_a_row_unlike_the_sample_is_never_misread(odd_row, message):
+    dataset = Dataset(Container(lambda i: odd_row if i == 101 else {"x": i}))
     with pytest.raises(DataError, match=message):
         list(Loader(dataset, 50))
 
 
-def test_a_generator_of_rows_or_tables(tmp_path):
+def test_a_generator_can_yield_both_rows_and_tables(tmp_path):
     def items():
         reused = {}
         for i in range(100):
@@ -78,21 +83,25 @@ def test_a_generator_of_rows_or_tables(tmp_path):
         yield pa.table({"id": [100], "x": [[1]]})
         yield pd.DataFrame({"id": [101, 102], "x": [[], [2]]})
 
-    expected = [[i] * (i % 3) * (i >= 50) for i in range(100)] + [[1], [], [2]]
+    expected = [[] if i < 50 else [i] * (i % 3) for i in range(100)]
+    expected += [[1], [], [2]]
     for dataset in (Dataset(items()), Dataset(items()).cache(tmp_path)):
         assert column_of(Loader(dataset, 16), "x") == expected
         check_ranks_and_resume(dataset, list(range(103)), shuffle=True)
     assert len(pickle.loads(pickle.dumps(dataset))) == 103
-    assert [path.name[:10] for path in tmp_path.iterdir()] == ["_gpuloader"]
+    (cache_folder,) = tmp_path.iterdir()
+    assert cache_folder.name.startswith("_gpuloader")
 
 
 @pytest.mark.parametrize("make_row", [dict, OrderedDict, Point, namedtuple("Row", "x")])
 @pytest.mark.parametrize("form", ["array", "list of arrays", "tensor"])
 def test_a_generator_may_reuse_a_buffer(make_row, form):
-    buffer = value = np.zeros(2, np.int64)
-    if form == "list of arrays":
+    buffer = np.zeros(2, np.int64)
+    if form == "array":
+        value = buffer
+    elif form == "list of arrays":
         value = [buffer]
-    elif form == "tensor":
+    else:
         import torch
 
         value = torch.from_numpy(buffer)
@@ -107,21 +116,29 @@ def test_a_generator_may_reuse_a_buffer(make_row, form):
 
 
 def test_with_a_version_a_generator_runs_once(tmp_path):
-    def items(last):
+    def items(divisor):
         yield from ({"id": i} for i in range(40))
-        yield {"id": 40 // last}
+        yield {"id": 40 // divisor}
 
     with pytest.raises(ZeroDivisionError):
         Dataset(items(0)).cache(tmp_path, version="1")
-    for last, version, expected in [(1, "1", 40), (0, "1", 40), (2, "2", 20), (4, None, 10)]:
-        assert Dataset(items(last)).cache(tmp_path, version=version)[-1] == {"id": expected}
+
+    def last_row(divisor, version):
+        return Dataset(items(divisor)).cache(tmp_path, version=version)[-1]
+
+    assert last_row(divisor=1, version="1") == {"id": 40}
+    assert last_row(divisor=0, version="1") == {"id": 40}  # it would fail if it ran
+    assert last_row(divisor=2, version="2") == {"id": 20}
+    assert last_row(divisor=4, version=None) == {"id": 10}
 
 
 def test_a_generator_is_not_held_in_memory():
     tracemalloc.start()
     try:
         dataset = Dataset({"x": np.full(10_000, i)} for i in range(1000))
-        assert len(dataset) == 1000 and tracemalloc.get_traced_memory()[1] < 25e6
+        assert len(dataset) == 1000
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        assert peak_bytes < 25e6  # of 80 MB
     finally:
         tracemalloc.stop()
     assert dataset[999]["x"].tolist() == [999] * 10_000

@@ -1,4 +1,4 @@
-"""Query engines and Arrow streams as sources, against each engine's own result."""
+"""Queries and Arrow streams load the rows that their engines give."""
 
 import warnings
 
@@ -12,11 +12,12 @@ from gpuloader import DataError, Dataset, Loader
 from gpuloader._sources.python import canonical
 from tests.helpers import check_ranks_and_resume, column_of, rows_of, run_script, write
 
-duckdb, polars = pytest.importorskip("duckdb"), pytest.importorskip("polars")
+duckdb = pytest.importorskip("duckdb")
+polars = pytest.importorskip("polars")
 
 
 class Stream:
-    """It has nothing but the protocol."""
+    """An object that has nothing but Arrow's C stream protocol."""
 
     def __init__(self, table, batch_rows=17):
         self.reader = table.to_reader(batch_rows)
@@ -33,7 +34,7 @@ SOURCES = {
     "reader": lambda table: table.to_reader(17),
     "stream": Stream,
 }
-each_source = pytest.mark.parametrize("source_of", SOURCES.values(), ids=SOURCES)
+for_every_source = pytest.mark.parametrize("source_of", SOURCES.values(), ids=SOURCES)
 
 
 def sessions(rows=200):
@@ -52,26 +53,27 @@ def small_partitions(monkeypatch):
     monkeypatch.setattr(canonical, "PARTITION_BYTES", 1000)
 
 
-@each_source
+@for_every_source
 def test_every_epoch_has_the_rows(source_of):
     loader = Loader(source_of(sessions()), 16)
-    assert rows_of(loader) == rows_of(loader) == sessions().to_pylist()
+    for _ in range(2):
+        assert rows_of(loader) == sessions().to_pylist()
 
 
-@each_source
-def test_ranks_and_resume(source_of):
+@for_every_source
+def test_ranks_share_the_rows_and_resume(source_of):
     check_ranks_and_resume(Dataset(source_of(sessions())), list(range(200)), shuffle=True)
 
 
-@each_source
-def test_columns_and_a_filter(source_of):
+@for_every_source
+def test_columns_and_a_filter_apply_to_the_result(source_of):
     data = Dataset(source_of(sessions()), columns=["items", "id"], filter=pc.field("price") < 10)
     assert rows_of(Loader(data, 16)) == sessions(40).select(["items", "id"]).to_pylist()
     with pytest.raises((KeyError, ValueError), match="itmes"):
         len(Dataset(source_of(sessions()), columns="itmes"))
 
 
-@each_source
+@for_every_source
 @pytest.mark.filterwarnings("ignore:.*gave no rows")
 def test_an_empty_result_keeps_its_types(source_of):
     data = Dataset(source_of(sessions()[:0]))
@@ -140,18 +142,20 @@ def test_a_large_result_is_never_in_memory():
     script = """
         import duckdb, gpuloader, pyarrow as pa, re
 
-        def peak():
-            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+        def peak_bytes():
+            status = open("/proc/self/status").read()
+            kibibytes = re.search(r"VmHWM:\\s*(\\d+)", status)[1]
+            return 1024 * int(kibibytes)
 
         def query(rows):
-            columns = ", ".join(f"range + {n} as c{n}" for n in range(10))
+            columns = ", ".join(f"range + {i} as c{i}" for i in range(10))
             return duckdb.sql(f"select {columns} from range({rows})")
 
         duckdb.sql("set enable_progress_bar = false")  # it would be printed on a slow machine
-        len(gpuloader.Dataset(query(200_000)))
-        before = peak()
+        len(gpuloader.Dataset(query(200_000)))  # so that what is loaded once is not counted
+        before = peak_bytes()
         assert len(gpuloader.Dataset(query(5_000_000))) == 5_000_000
-        print(peak() - before)
+        print(peak_bytes() - before)
     """
     result = run_script(script)
     assert result.returncode == 0, result.stderr
