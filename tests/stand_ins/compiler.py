@@ -1,4 +1,4 @@
-"""C++ source as a loaded library."""
+"""This module compiles C++ source and loads it as a shared library."""
 
 import ctypes
 import subprocess
@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 
-def compiled(source):
-    """Its functions keep the GIL."""
+def compile_library(source):
+    """Compile and load a library. Its functions hold the GIL while they run."""
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "library.so")
         subprocess.run(

@@ -1,4 +1,7 @@
-"""cuDF's dataframes, over the stand-in for pylibcudf."""
+"""This module stands in for cuDF's dataframes, on top of the stand-in for pylibcudf.
+
+Public names and parameters must be those of the real package.
+"""
 
 from tests.stand_ins import machine, pylibcudf
 
@@ -8,7 +11,7 @@ class Series:
         self._column = data
 
     def head(self, n=5):
-        return Series(pylibcudf._sliced(self._column, 0, n))
+        return Series(pylibcudf._slice_column(self._column, 0, n))
 
     def to_arrow(self):
         if self._column.size():
@@ -25,7 +28,11 @@ class DataFrame:
 
     @classmethod
     def from_arrow(cls, table):
-        return cls({name: pylibcudf._column(table[name], None) for name in table.column_names})
+        columns = {
+            name: pylibcudf._column_from_arrow(table[name], stream=None)
+            for name in table.column_names
+        }
+        return cls(columns)
 
     @property
     def columns(self):
@@ -36,5 +43,8 @@ class DataFrame:
             return Series(self._columns[arg])
         if isinstance(arg, list):
             return DataFrame({name: self._columns[name] for name in arg})
-        rows = arg.start, arg.stop
-        return DataFrame({name: pylibcudf._sliced(c, *rows) for name, c in self._columns.items()})
+        columns = {
+            name: pylibcudf._slice_column(column, arg.start, arg.stop)
+            for name, column in self._columns.items()
+        }
+        return DataFrame(columns)

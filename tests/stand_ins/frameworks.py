@@ -1,4 +1,4 @@
-"""The CPU builds of torch, TensorFlow and JAX, made to tell our loaders of the simulated GPUs."""
+"""This module makes the CPU builds of torch, TensorFlow and JAX report the simulated GPUs."""
 
 import sys
 from types import SimpleNamespace
@@ -7,17 +7,18 @@ from tests.stand_ins import machine
 
 
 def show_gpus():
-    """To the loaders that have been imported."""
-    if adapter := sys.modules.get("gpuloader.torch"):
-        adapter.torch = _TorchWithGpus()
-    if tf := sys.modules.get("tensorflow"):
+    """Make the GPUs visible to the framework loaders that have been imported."""
+    if "gpuloader.torch" in sys.modules:
+        sys.modules["gpuloader.torch"].torch = _TorchWithGpus()
+    if "tensorflow" in sys.modules:
+        tf = sys.modules["tensorflow"]
         gpus = [f"GPU:{index}" for index in range(machine.GPUS)]
         tf.config.list_physical_devices = lambda kind=None: gpus if kind else []
         tf.config.get_visible_devices = lambda kind: gpus
         tf.config.get_logical_device_configuration = lambda gpu: None
         tf.config.experimental.set_memory_growth = _set_memory_growth
-    if adapter := sys.modules.get("gpuloader.jax"):
-        adapter._Jax.why_no_gpu = lambda self, device: None
+    if "gpuloader.jax" in sys.modules:
+        sys.modules["gpuloader.jax"]._Jax.why_no_gpu = lambda self, device: None
 
 
 def _set_memory_growth(gpu, enable):
@@ -25,7 +26,7 @@ def _set_memory_growth(gpu, enable):
 
 
 class _TorchWithGpus:
-    """Its current device and stream are CuPy's."""
+    """This is the `torch` module with a `cuda` whose current device and stream are CuPy's."""
 
     def __init__(self):
         import cupy

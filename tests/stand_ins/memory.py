@@ -1,4 +1,7 @@
-"""Device and pinned memory, on the host. What is new or freed holds poison."""
+"""This module simulates device and pinned memory on the host.
+
+New and freed memory is filled with `POISON`, so that reading it gives wrong data.
+"""
 
 import bisect
 from collections import Counter
@@ -8,21 +11,25 @@ import numpy as np
 
 from tests.stand_ins.machine import lock, state
 
-POISON, _GUARD = 0xAB, 0xCD
+POISON = 0xAB
+_GUARD = 0xCD  # fills the bytes on either side of an allocation
 _ALIGNMENT = 256
-_PTR = attrgetter("ptr")
+_address_of = attrgetter("ptr")
 
-_live = []  # by address
-_totals = Counter()  # by GPU, and None for pinned memory
+_live = []  # the allocations, sorted by address
+_totals = Counter()  # bytes by GPU, with the key None for pinned memory
 
 
 class Allocation:
-    """From cudaMalloc, or from cudaHostAlloc if `gpu` is None."""
+    """This is a block of memory from cudaMalloc, or from cudaHostAlloc if `gpu` is None."""
 
     def __init__(self, size, gpu):
-        self.size, self.gpu = size, gpu
+        self.size = size
+        self.gpu = gpu
+        # There is room for a guard on each side, and for aligning the start.
         padded = np.empty(size + 3 * _ALIGNMENT, np.uint8)
-        start = _ALIGNMENT + -padded.ctypes.data % _ALIGNMENT
+        bytes_to_boundary = -padded.ctypes.data % _ALIGNMENT
+        start = bytes_to_boundary + _ALIGNMENT
         self.bytes = padded[start : start + size]
         self.ptr = self.bytes.ctypes.data
         self._guards = padded[:start], padded[start + size :]
@@ -31,6 +38,7 @@ class Allocation:
             guard.fill(_GUARD)
 
     def check_guards(self):
+        """Record an overrun for each guard that was overwritten, and restore the guard."""
         for guard in self._guards:
             if (guard != _GUARD).any():
                 state.overruns.append(self.size)
@@ -38,9 +46,11 @@ class Allocation:
 
 
 def bytes_in_use(gpu=None):
-    """On one GPU, or on all. What CuPy's pools keep for reuse counts."""
+    """Return the bytes allocated on one GPU or on all, with what CuPy's pools keep for reuse."""
     with lock:
-        return _totals.total() - _totals[None] if gpu is None else _totals[gpu]
+        if gpu is None:
+            return _totals.total() - pinned_bytes_in_use()
+        return _totals[gpu]
 
 
 def pinned_bytes_in_use():
@@ -48,12 +58,13 @@ def pinned_bytes_in_use():
 
 
 def allocate(size, gpu):
-    """An address, or None if there is no room."""
+    """Return the address of new memory, pinned if `gpu` is None, or None if there is no room."""
     with lock:
-        if _totals[gpu] + size > (state.pinned_capacity if gpu is None else state.capacity):
+        capacity = state.pinned_capacity if gpu is None else state.capacity
+        if _totals[gpu] + size > capacity:
             return None
         allocation = Allocation(size, gpu)
-        bisect.insort(_live, allocation, key=_PTR)
+        bisect.insort(_live, allocation, key=_address_of)
         _totals[gpu] += size
         state.peak_bytes = max(state.peak_bytes, bytes_in_use())
         state.peak_pinned_bytes = max(state.peak_pinned_bytes, pinned_bytes_in_use())
@@ -75,23 +86,26 @@ def check_guards():
 
 
 def allocation_at(address):
-    """None for pageable memory, and for what has been freed."""
+    """Return the allocation that holds an address, or None if it is pageable or freed memory."""
     with lock:
-        index = bisect.bisect_right(_live, address, key=_PTR) - 1
+        index = bisect.bisect_right(_live, address, key=_address_of) - 1
         if index >= 0 and address < _live[index].ptr + _live[index].size:
             return _live[index]
     return None
 
 
 def view(address, shape, dtype=np.uint8, strides=None):
-    """The memory as it is now. CuPy may give it to another array while the view lives."""
+    """Return a NumPy view of memory as it is now, without waiting for any stream.
+
+    CuPy may give the memory to another array while the view lives.
+    """
     allocation = allocation_at(address)
     assert allocation, "this memory was freed, or never allocated"
     return np.ndarray(shape, dtype, allocation.bytes, address - allocation.ptr, strides)
 
 
 def view_of(array):
-    """As `view`, of a CuPy array."""
+    """Return a `view` of a CuPy array's memory."""
     if not array.size:
         return np.empty(array.shape, array.dtype)
     return view(array.data.ptr, array.shape, array.dtype, array.strides)

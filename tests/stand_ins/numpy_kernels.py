@@ -1,4 +1,4 @@
-"""The kernels that CuPy would compile, in NumPy.
+"""This module implements in NumPy the kernels that CuPy would compile.
 
 By the time of a launch, CuPy has checked the arguments, chosen the types and allocated the
 results. A kernel here takes the parameters of the one in CuPy's source that has its name.
@@ -15,18 +15,20 @@ from cupy._core._scalar import get_typename
 
 from tests.stand_ins import memory
 
+# NumPy's bool, integer and float types, by their names in CuPy's C++ source.
 _DTYPES = {get_typename(np.dtype(code)): np.dtype(code) for code in "?bBhHiIlLefd"}
 _REDUCTIONS = {"sum", "prod", "min", "max", "any", "all", "argmin", "argmax"}
 _SCAN_BLOCK = 512
 
 
-def work_of(source, name, arguments):
-    """A function that runs the kernel."""
-    arguments = [_on_host(each) for each in arguments if not isinstance(each, Indexer)]
+def prepare_launch(source, name, arguments):
+    """Return a function that runs the kernel."""
+    arguments = [_on_host(argument) for argument in arguments if not isinstance(argument, Indexer)]
     return functools.partial(_kernel(source, name), *arguments)
 
 
 def _on_host(argument):
+    """Return a kernel's argument as a NumPy view or a NumPy scalar."""
     if isinstance(argument, cupy.ndarray):
         return memory.view_of(argument)
     dtype = argument.descr
@@ -35,19 +37,24 @@ def _on_host(argument):
 
 @functools.cache
 def _kernel(source, name):
-    name, is_ufunc, _ = name.removeprefix("cupy_").partition("__")
-    if is_ufunc:
+    """Return the function that stands in for the kernel with this source and name."""
+    name = name.removeprefix("cupy_")
+    if "__" in name:  # only the name of a ufunc has a suffix like this
+        name, _, _ = name.partition("__")
         return _ufunc(source, name)
-    if (reduction := name.removesuffix("_with_dtype")) in _REDUCTIONS:
+    reduction = name.removesuffix("_with_dtype")
+    if reduction in _REDUCTIONS:
         return functools.partial(_reduce, getattr(np, reduction))
-    assert name in _OTHERS, f"add CuPy's kernel {name!r} to {__name__}"
+    assert name in _OTHER_KERNELS, f"add CuPy's kernel {name!r} to {__name__}"
     if "scan" in name:
         assert "x *= " not in source, "only sums are scanned here"
-    return _OTHERS[name]
+    return _OTHER_KERNELS[name]
 
 
 def _ufunc(source, name):
-    dtypes = [_DTYPES[each] for each in re.findall(r"typedef (.+) in\d+_type;", source)]
+    """Return a function that casts its inputs as the source does, and applies NumPy's ufunc."""
+    input_type_names = re.findall(r"typedef (.+) in\d+_type;", source)
+    dtypes = [_DTYPES[type_name] for type_name in input_type_names]
     if name == "arange":
         return _arange
     # With `where=`, the name has this suffix, and the mask comes after the inputs.
@@ -55,9 +62,10 @@ def _ufunc(source, name):
     function = getattr(np, name)
 
     def run(*arguments):
-        inputs = map(np.asarray, arguments, dtypes)
-        *mask, out = arguments[len(dtypes) :]
-        np.copyto(out, function(*inputs), "unsafe", *mask)
+        inputs = [np.asarray(arguments[i], dtype) for i, dtype in enumerate(dtypes)]
+        *masks, out = arguments[len(dtypes) :]
+        where = masks[0] if masks else True
+        np.copyto(out, function(*inputs), casting="unsafe", where=where)
 
     return run
 
@@ -84,16 +92,22 @@ def _sum_blocks(values, block_sums):
     block_sums[:] = np.add.reduceat(values, starts, dtype=block_sums.dtype)
 
 
-def _take(values, indices, left, count, right, length, out):
+def _take(values, indices, outer_size, index_count, inner_size, axis_length, out):
+    """Take along an axis. The sizes are the products of the axes before and after that one."""
+    repeated = np.broadcast_to(indices, out.shape).reshape(outer_size, index_count, inner_size)
     # As in CuPy, an index that is out of range wraps around.
-    indices = np.broadcast_to(indices, out.shape).reshape(left, count, right)[0, :, 0]
-    out.flat = values.reshape(left, length, right)[:, indices.astype(np.int64) % length]
+    wrapped = repeated[0, :, 0].astype(np.int64) % axis_length
+    out.flat = values.reshape(outer_size, axis_length, inner_size)[:, wrapped]
 
 
-def _put(values, indices, count, right, length, out):
-    steps = np.arange(np.broadcast(values, indices).size)
-    rows = steps // (right * count) * length + indices.ravel().astype(np.int64) % length
-    out.flat[rows * right + steps % right] = np.ravel(values)
+def _put(values, indices, index_count, inner_size, axis_length, out):
+    """Assign along an axis. It is the inverse of `_take`."""
+    positions = np.arange(np.broadcast(values, indices).size)
+    outer_indices = positions // (inner_size * index_count)
+    inner_indices = positions % inner_size
+    wrapped = indices.ravel().astype(np.int64) % axis_length
+    rows = outer_indices * axis_length + wrapped
+    out.flat[rows * inner_size + inner_indices] = np.ravel(values)
 
 
 def _take_masked(values, mask, mask_sums, out):
@@ -104,23 +118,28 @@ def _put_masked(values, mask, mask_sums, out):
     out[mask] = np.ravel(values)[: mask.sum()]
 
 
-def _search(values, rising, count, is_right, is_rising, out):
-    out[...] = np.searchsorted(rising, values, "right" if is_right else "left")
+def _searchsorted(values, bins, bin_count, is_right, is_increasing, out):
+    out[...] = np.searchsorted(bins, values, "right" if is_right else "left")
 
 
-def _concatenate_alike(addresses, run, out):
-    size = out.size // len(addresses)
-    parts = [memory.view(int(at), size, out.dtype).reshape(-1, run) for at in addresses]
+def _concatenate_same_size(addresses, run_length, out):
+    """Concatenate arrays of one shape, by taking `run_length` items from each in turn."""
+    part_size = out.size // len(addresses)
+    parts = [
+        memory.view(int(address), part_size, out.dtype).reshape(-1, run_length)
+        for address in addresses
+    ]
     out.flat = np.concatenate(parts, axis=1)
 
 
 def _concatenate(addresses, axis, starts, strides, out):
-    for at, own, part in zip(addresses, strides, np.split(out, starts[1:], axis), strict=True):
+    parts = np.split(out, starts[1:], axis)
+    for address, part_strides, part in zip(addresses, strides, parts, strict=True):
         if part.size:
-            part[...] = memory.view(int(at), part.shape, out.dtype, own.tolist())
+            part[...] = memory.view(int(address), part.shape, out.dtype, part_strides.tolist())
 
 
-_OTHERS = {
+_OTHER_KERNELS = {
     "fill": _fill,
     "scan_naive": _scan,
     "scan_btree": _scan,
@@ -131,7 +150,7 @@ _OTHERS = {
     "scatter_update": _put,
     "getitem_mask": _take_masked,
     "scatter_update_mask": _put_masked,
-    "searchsorted_kernel": _search,
-    "concatenate_same_size": _concatenate_alike,
+    "searchsorted_kernel": _searchsorted,
+    "concatenate_same_size": _concatenate_same_size,
     "concatenate": _concatenate,
 }

@@ -1,4 +1,7 @@
-"""RMM's choice of a memory resource. Whichever it is, cuDF's stand-in has a pool of its own."""
+"""This module stands in for RMM's choice of a memory resource, under the real package's names.
+
+Whichever resource is chosen, the stand-in for cuDF allocates from a pool of its own.
+"""
 
 from collections import defaultdict
 
@@ -23,4 +26,4 @@ class mr:
         _resources[current.gpu] = mr
 
 
-_resources = defaultdict(mr.CudaMemoryResource)
+_resources = defaultdict(mr.CudaMemoryResource)  # by GPU
