@@ -1,4 +1,4 @@
-"""The simulated GPU itself: other tests are only as strict as it is."""
+"""These tests check the simulated GPU itself, since other tests are only as strict as it is."""
 
 import contextlib
 import threading
@@ -16,6 +16,8 @@ with contextlib.suppress(ModuleNotFoundError):  # these tests are then deselecte
 pytestmark = pytest.mark.usefixtures("simulated")
 
 POISONED = [memory.POISON] * 4
+SEVENS = [7] * 4
+NOT_READY = 600  # cudaErrorNotReady
 
 
 @pytest.fixture
@@ -24,17 +26,18 @@ def stream():
 
 
 def sevens_on(stream):
+    """Return an array that holds `SEVENS` once the stream has run its work."""
     with stream:
         return cupy.full(4, 7, np.uint8)
 
 
-def in_a_thread(function):
+def start_thread(function):
     thread = threading.Thread(target=function, name="helper")
     thread.start()
     return thread
 
 
-def assigned(array, where, values):
+def assign(array, where, values):
     array[where] = values
     return array
 
@@ -42,23 +45,24 @@ def assigned(array, where, values):
 @pytest.mark.parametrize(
     "compute",
     [
-        lambda xp, a: (a[::-3] + 1) / np.float32(3),
-        lambda xp, a: a.astype(np.uint64) >> np.uint64(3),
-        lambda xp, a: xp.where(a > 4, a, 0.5),
-        lambda xp, a: xp.cumsum(a),
-        lambda xp, a: a.reshape(-1, 4).max(axis=1),
-        lambda xp, a: a.reshape(-1, 4).sum(axis=0),
-        lambda xp, a: a.reshape(-1, 4)[:, a[1:3]],
-        lambda xp, a: a[a % 3 == 0],
-        lambda xp, a: assigned(a.reshape(-1, 4), a[:5] * 2, 7),
-        lambda xp, a: assigned(a, a < 3, a[5:8]),
-        lambda xp, a: xp.concatenate([a[:i] for i in range(12)]),
-        lambda xp, a: xp.stack([a + i for i in range(10)], 1),
-        lambda xp, a: xp.searchsorted(a, a[::-3], "right"),
+        lambda xp, x: (x[::-3] + 1) / np.float32(3),
+        lambda xp, x: x.astype(np.uint64) >> np.uint64(3),
+        lambda xp, x: xp.where(x > 4, x, 0.5),
+        lambda xp, x: xp.cumsum(x),
+        lambda xp, x: x.reshape(-1, 4).max(axis=1),
+        lambda xp, x: x.reshape(-1, 4).sum(axis=0),
+        lambda xp, x: x.reshape(-1, 4)[:, x[1:3]],
+        lambda xp, x: x[x % 3 == 0],
+        lambda xp, x: assign(x.reshape(-1, 4), x[:5] * 2, 7),
+        lambda xp, x: assign(x, x < 3, x[5:8]),
+        lambda xp, x: xp.concatenate([x[:i] for i in range(12)]),
+        lambda xp, x: xp.stack([x + i for i in range(10)], 1),
+        lambda xp, x: xp.searchsorted(x, x[::-3], "right"),
     ],
 )
 def test_cupy_computes_what_numpy_does(compute):
-    found, expected = compute(cupy, cupy.arange(2000)), compute(np, np.arange(2000))
+    found = compute(cupy, cupy.arange(2000))
+    expected = compute(np, np.arange(2000))
     np.testing.assert_array_equal(found.get(), expected, strict=True)
 
 
@@ -66,12 +70,12 @@ def test_work_is_seen_only_after_a_wait(stream):
     sevens = sevens_on(stream)
     assert sevens.tolist() == POISONED
     cupy.cuda.Stream.null.wait_event(stream.record())
-    assert sevens.tolist() == [7] * 4
+    assert sevens.tolist() == SEVENS
 
 
 @pytest.mark.parametrize("options", [{}, {"ptds": True}])
 def test_other_streams_take_turns_with_the_default_one(options):
-    assert sevens_on(cupy.cuda.Stream(**options)).tolist() == [7] * 4
+    assert sevens_on(cupy.cuda.Stream(**options)).tolist() == SEVENS
 
 
 def test_a_freed_block_is_poisoned_after_the_work_of_its_stream(stream):
@@ -81,18 +85,20 @@ def test_a_freed_block_is_poisoned_after_the_work_of_its_stream(stream):
     too_late = sevens.copy()
     del sevens
     stream.synchronize()
-    assert (in_order.tolist(), too_late.tolist()) == ([7] * 4, POISONED)
+    assert in_order.tolist() == SEVENS
+    assert too_late.tolist() == POISONED
 
 
 def test_pinned_memory_is_read_late_and_pageable_memory_at_once():
     pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(4), np.uint8, 4)
-    pageable, target = np.full(4, 7, np.uint8), cupy.empty((2, 4), np.uint8)
+    pageable = np.full(4, 7, np.uint8)
+    target = cupy.empty((2, 4), np.uint8)
     pinned[:] = 7
     target[0].set(pinned)
     target[1].set(pageable)
     del pinned
     pageable[:] = 0
-    assert target.tolist() == [POISONED, [7] * 4]
+    assert target.tolist() == [POISONED, SEVENS]
 
 
 def test_polling_ends_but_cupys_own_polls_run_nothing(stream):
@@ -100,8 +106,11 @@ def test_polling_ends_but_cupys_own_polls_run_nothing(stream):
         arrays = [cupy.asarray(np.full(4, 7, np.uint8)) for _ in range(5)]
     event = stream.record()
     assert arrays[0].tolist() == POISONED
-    assert [event.done, runtime.eventQuery(event.ptr), stream.done] == [False, 600, True]
-    assert arrays[0].tolist() == [7] * 4
+    # Each of these is a poll, and the third runs the work.
+    assert event.done is False
+    assert runtime.eventQuery(event.ptr) == NOT_READY
+    assert stream.done is True
+    assert arrays[0].tolist() == SEVENS
 
 
 @pytest.mark.parametrize("wait", ["event", "device", "free"])
@@ -109,49 +118,63 @@ def test_a_blocked_stream_blocks_whoever_waits_for_it(simulated, stream, wait):
     ptr = runtime.malloc(1)
     with queues.Block(cupy.cuda.Stream.null) as block:
         stream.wait_event(cupy.cuda.Stream.null.record())
-        sevens, event = sevens_on(stream), stream.record()
+        sevens = sevens_on(stream)
+        event = stream.record()
         assert not any(event.done for _ in range(10))
-        waits = {"event": event.synchronize, "device": runtime.deviceSynchronize}
-        thread = in_a_thread(waits.get(wait, lambda: runtime.free(ptr)))
-        assert block.is_awaited.wait(60) and block.waiters == ["helper"]
+        waits = {
+            "event": event.synchronize,
+            "device": runtime.deviceSynchronize,
+            "free": lambda: runtime.free(ptr),
+        }
+        thread = start_thread(waits[wait])
+        assert block.is_awaited.wait(60)
+        assert block.waiters == ["helper"]
         with cupy.cuda.Stream(non_blocking=True) as other:
-            assert sevens_on(other).tolist() == [7] * 4
+            assert sevens_on(other).tolist() == SEVENS
         assert memory.view_of(sevens).tolist() == POISONED
     thread.join()
-    assert memory.view_of(sevens).tolist() == [7] * 4
-    runtime.free(0 if wait == "free" else ptr)
+    assert memory.view_of(sevens).tolist() == SEVENS
+    if wait != "free":
+        runtime.free(ptr)
+    else:
+        runtime.free(0)  # a null pointer is accepted
 
 
 def test_each_thread_has_its_device_and_contexts_are_noted(simulated):
-    assert (runtime.getDevice(), runtime.getDeviceCount()) == (0, 2)
-    in_a_thread(cupy.cuda.Device(1).use).join()
+    assert runtime.getDevice() == 0
+    assert runtime.getDeviceCount() == 2
+    start_thread(cupy.cuda.Device(1).use).join()
     assert runtime.getDevice() == 0
     assert simulated.contexts == {1: {"helper"}}
 
 
 def test_memory_is_counted_and_runs_out(simulated):
-    before, pool = memory.bytes_in_use(), cupy.cuda.MemoryPool()
+    before = memory.bytes_in_use()
+    pool = cupy.cuda.MemoryPool()
     simulated.capacity = memory.bytes_in_use(0) + 3072
     block = pool.malloc(2048)
-    assert runtime.memGetInfo()[0] == 1024
+    free_bytes, _ = runtime.memGetInfo()
+    assert free_bytes == 1024
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         pool.malloc(2048)
     with pytest.raises(runtime.CUDARuntimeError, match="cudaErrorMemoryAllocation"):
         runtime.malloc(2048)
     del block
     pool.free_all_blocks()
-    assert (simulated.counts["malloc", False], simulated.peak_bytes) == (1, before + 2048)
+    assert simulated.counts["malloc", False] == 1
+    assert simulated.peak_bytes == before + 2048
     assert memory.bytes_in_use() <= before
 
 
 def test_a_write_past_an_allocation_is_noticed(simulated):
     ptr = runtime.malloc(8)
-    np.lib.stride_tricks.as_strided(memory.view(ptr, 8), (9,))[8] = 0
+    one_byte_too_long = np.lib.stride_tricks.as_strided(memory.view(ptr, 8), (9,))
+    one_byte_too_long[8] = 0
     runtime.free(ptr)
     assert simulated.overruns.pop() == 8
 
 
-def test_a_script_needs_one_call():
+def test_a_script_gets_the_simulated_gpu_with_one_call():
     result = run_script(
         """
         import gpuloader.torch

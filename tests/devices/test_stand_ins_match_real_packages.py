@@ -1,4 +1,4 @@
-"""The stand-ins for cuDF against the real packages, and the kernels against the real compiler.
+"""These tests compare the stand-ins for cuDF with the real packages, and compile the kernels.
 
 Our GPU code runs against the stand-ins, so if each of their names and parameters is real, so is
 each of our calls. `ci/cuda` fetches the packages, which need no GPU, and runs this.
@@ -6,6 +6,7 @@ each of our calls. `ci/cuda` fetches the packages, which need no GPU, and runs t
 
 import ast
 import ctypes
+import enum
 import inspect
 import os
 import re
@@ -22,96 +23,138 @@ KERNELS = (ROOT / "gpuloader" / "_devices" / "cuda" / "kernels.cu").read_bytes()
 
 @pytest.fixture
 def packages():
+    """Return the folder that holds the real packages."""
     if "GPULOADER_CUDA_PACKAGES" not in os.environ:
         pytest.skip("run ci/cuda")
     return Path(os.environ["GPULOADER_CUDA_PACKAGES"])
 
 
-def surface(scope, module):
-    """Each public name, with its parameters if it is a function."""
+def public_names(scope, module):
+    """Yield (path, parameters) for each public name that `module` defines in `scope`, at any depth.
+
+    A path is a list such as `["Column", "size"]`. Only a function has parameters.
+    """
     for name, member in vars(scope).items():
-        member = getattr(member, "__func__", member)
-        is_ours = getattr(member, "__module__", None) == module.__name__
         if name.startswith("_") and name != "__init__":
             continue
+        member = getattr(member, "__func__", member)  # unwraps a static method or a class method
+        is_ours = getattr(member, "__module__", None) == module.__name__
         if inspect.isclass(member) and is_ours:
             yield [name], None
-            if not hasattr(member, "__members__"):
-                yield from (([name, *path], each) for path, each in surface(member, module))
+            if issubclass(member, enum.Enum):
+                for value_name in member.__members__:
+                    yield [name, value_name], None
             else:
-                yield from (([name, value], None) for value in member.__members__)
+                for path, parameters in public_names(member, module):
+                    yield [name, *path], parameters
         elif inspect.isfunction(member) and is_ours:
-            # Those that take `*args` are for the stand-ins' own use.
-            if not inspect.getfullargspec(member).varargs or name != "__init__":
-                yield [name], ast.parse(f"def f{plain_signature(member)}: pass").body[0].args
+            # A constructor that takes `*args` is for the stand-ins' own use.
+            is_internal = name == "__init__" and inspect.getfullargspec(member).varargs
+            if not is_internal:
+                yield [name], parameters_of(member)
         elif isinstance(member, property):
             yield [name], None
 
 
-def plain_signature(function):
-    return re.sub(r"<class '(\w+)'>", r"\1", str(inspect.signature(function)))
+def parse_signature(signature):
+    """Return the `ast.arguments` of a signature such as "(a, b=1)"."""
+    (function,) = ast.parse(f"def f{signature}: pass").body
+    return function.args
+
+
+def parameters_of(function):
+    signature = str(inspect.signature(function))
+    # A default that is a class prints as "<class 'int'>", which cannot be parsed.
+    return parse_signature(re.sub(r"<class '(\w+)'>", r"\1", signature))
+
+
+def positional_names(parameters):
+    names = [parameter.arg for parameter in (*parameters.posonlyargs, *parameters.args)]
+    return [name for name in names if name not in ("self", "cls")]
+
+
+def keyword_only_names(parameters):
+    return {parameter.arg for parameter in parameters.kwonlyargs}
 
 
 def assert_compatible(path, ours, real):
-    """Any call that `ours` accepts must bind to `real` in the same way."""
+    """Assert that any call that the parameters `ours` accept binds to `real` in the same way."""
+    our_names = positional_names(ours)
+    real_names = positional_names(real)
+    assert our_names == real_names[: len(our_names)], path
 
-    def positional(arguments):
-        return [
-            a.arg for a in (*arguments.posonlyargs, *arguments.args) if a.arg not in ("self", "cls")
-        ]
+    our_required_count = len(our_names) - len(ours.defaults)
+    real_required_count = len(real_names) - len(real.defaults)
+    assert our_required_count >= real_required_count, (path, real_names)
 
-    mine, theirs = positional(ours), positional(real)
-    for index, name in enumerate(mine):
-        assert index < len(theirs) and name == theirs[index], (path, mine, theirs)
-    assert len(mine) - len(ours.defaults) >= len(theirs) - len(real.defaults), (path, theirs)
-    keywords = {*theirs, *(a.arg for a in real.kwonlyargs)}
-    assert {a.arg for a in ours.kwonlyargs} <= keywords, (path, keywords)
+    real_keywords = set(real_names) | keyword_only_names(real)
+    assert keyword_only_names(ours) <= real_keywords, (path, real_keywords)
 
 
 def definitions(*files):
+    """Return the top-level definitions of source files by name. An earlier file takes priority."""
     found = {}
     for file in files:
-        text = re.sub(r"(def \w+)\[.*?\]\(", r"\1(", file.read_text())  # newer than Python 3.11
+        # Python 3.11 cannot parse type parameters or `type` statements.
+        text = re.sub(r"(def \w+)\[.*?\]\(", r"\1(", file.read_text())
         text = re.sub(r"(?m)^type (\w+)", r"\1", text)
         found = {**members(ast.parse(text)), **found}
     return found
 
 
 def members(node):
+    """Return the classes, functions and variables of a module's or a class's node, by name."""
     found = {}
     for child in node.body:
         if isinstance(child, ast.ClassDef | ast.FunctionDef):
-            is_setter = any(getattr(d, "attr", "") == "setter" for d in child.decorator_list)
-            found[child.name] = found[child.name] if is_setter else child
+            if not is_property_setter(child):
+                found[child.name] = child
         elif isinstance(child, ast.AnnAssign | ast.Assign):
-            target = getattr(child, "target", None) or child.targets[0]
-            found[getattr(target, "id", None)] = child
+            target = child.target if isinstance(child, ast.AnnAssign) else child.targets[0]
+            if isinstance(target, ast.Name):
+                found[target.id] = child
     return found
 
 
-def test_pylibcudf(packages):
+def is_property_setter(node):
+    return any(getattr(decorator, "attr", "") == "setter" for decorator in node.decorator_list)
+
+
+def look_up(namespace, path):
+    """Follow a list of names through nested dicts and classes. A missing name is a `KeyError`."""
+    found = namespace
+    for name in path:
+        children = found if isinstance(found, dict) else members(found)
+        found = children[name]
+    return found
+
+
+def test_the_stand_in_for_pylibcudf_has_real_names_and_parameters(packages):
     root = packages / "pylibcudf"
-    top = definitions(*(root / f"{name}.pyi" for name in ("column", "table", "types")))
-    top["io"] = {
-        **definitions(root / "io/types.pyi", root / "io/parquet_metadata.pyi"),
-        "parquet": definitions(root / "io/parquet.pyi"),
+    namespace = definitions(root / "column.pyi", root / "table.pyi", root / "types.pyi")
+    namespace["io"] = definitions(root / "io/types.pyi", root / "io/parquet_metadata.pyi")
+    namespace["io"]["parquet"] = definitions(root / "io/parquet.pyi")
+    for name in ("unary", "copying", "concatenate"):
+        namespace[name] = definitions(root / f"{name}.pyi")
+
+    functions_compared = 0
+    for path, parameters in public_names(pylibcudf, pylibcudf):
+        real = look_up(namespace, path)
+        if parameters:
+            assert_compatible(path, parameters, real.args)
+            functions_compared += 1
+    assert functions_compared > 25
+
+    span = definitions(root / "span.py")["Span"]  # the type that `Column.data` returns
+    assert {"ptr", "size"} <= set(members(span))
+    exports = {
+        root: ["TypeId", "io", "unary", "copying", "concatenate"],
+        root / "io": ["FileMetaData", "SourceInfo", "parquet"],
     }
-    top |= {name: definitions(root / f"{name}.pyi") for name in ("unary", "copying", "concatenate")}
-    compared = 0
-    for path, arguments in surface(pylibcudf, pylibcudf):
-        real = top
-        for name in path:
-            real = (real if isinstance(real, dict) else members(real))[name]
-        if arguments:
-            assert_compatible(path, arguments, real.args)
-            compared += 1
-    assert compared > 25
-    assert {"ptr", "size"} <= set(members(definitions(root / "span.py")["Span"]))
-    for package, names in [
-        (root, "TypeId io unary copying concatenate"),
-        (root / "io", "FileMetaData SourceInfo parquet"),
-    ]:
-        assert all(f'"{name}"' in (package / "__init__.py").read_text() for name in names.split())
+    for package, names in exports.items():
+        init_source = (package / "__init__.py").read_text()
+        for name in names:
+            assert f'"{name}"' in init_source
 
 
 def test_cudf_promises_the_order_of_row_groups(packages):
@@ -120,37 +163,41 @@ def test_cudf_promises_the_order_of_row_groups(packages):
     assert "row groups are read in the order provided; indices are not sorted" in text
 
 
-def test_rmm(packages):
+def test_the_stand_in_for_rmm_has_real_names_and_parameters(packages):
     root = packages / "rmm"
     if not root.exists():
         pytest.skip("rmm-cu13 is not among the packages")
     source = root / "pylibrmm/memory_resource/_memory_resource"
-    top, exported = definitions(source.with_suffix(".pyi")), (root / "mr/__init__.py").read_text()
-    compared = 0
-    for (name, *inner), arguments in surface(rmm.mr, rmm):
-        assert f'"{name}"' in exported
-        real = members(top[name])[inner[0]] if inner else top[name]
-        if arguments:
-            assert_compatible([name, *inner], arguments, real.args)
-            compared += 1
-    assert compared == 3
+    namespace = definitions(source.with_suffix(".pyi"))
+    init_source = (root / "mr/__init__.py").read_text()
+    functions_compared = 0
+    for path, parameters in public_names(rmm.mr, rmm):
+        assert f'"{path[0]}"' in init_source
+        real = look_up(namespace, path)
+        if parameters:
+            assert_compatible(path, parameters, real.args)
+            functions_compared += 1
+    assert functions_compared == 3
     assert "defaultdict(CudaMemoryResource)" in source.with_suffix(".pyx").read_text()
 
 
-def test_cudf_and_dask_cudf(packages):
+def test_the_stand_ins_for_cudf_and_dask_cudf_have_real_names_and_parameters(packages):
     files = ["dataframe", "series", "single_column_frame", "indexed_frame"]
     classes = definitions(*(packages / "cudf" / "core" / f"{name}.py" for name in files))
     bases = {"DataFrame": ["IndexedFrame"], "Series": ["SingleColumnFrame", "IndexedFrame"]}
-    compared = 0
-    for (owner, *names), arguments in surface(cudf, cudf):
-        real = {}
-        for name in reversed([owner, *bases[owner]]):
-            real |= members(classes[name])
-        assert set(names) <= set(real)
-        if arguments:
-            assert_compatible(names, arguments, real[names[0]].args)
-            compared += 1
-    assert compared >= 6
+    namespace = {}
+    for class_name, base_names in bases.items():
+        namespace[class_name] = {}
+        for name in reversed([class_name, *base_names]):  # so that a subclass overrides its bases
+            namespace[class_name] |= members(classes[name])
+
+    functions_compared = 0
+    for path, parameters in public_names(cudf, cudf):
+        real = look_up(namespace, path)
+        if parameters:
+            assert_compatible(path, parameters, real.args)
+            functions_compared += 1
+    assert functions_compared >= 6
 
     # We call only what dask-cudf inherits from dask, and that runs for real in `test_dask.py`.
     collection = packages / "dask_cudf" / "_expr" / "collection.py"
@@ -160,32 +207,34 @@ def test_cudf_and_dask_cudf(packages):
 
 
 def test_a_wrong_signature_would_be_noticed():
-    def arguments(text):
-        return ast.parse(f"def f({text}): pass").body[0].args
-
-    assert_compatible([], arguments("a, b=1"), arguments("a, b=1, c=2"))
-    for ours in ("b, a", "a=1", "a, c=2", "a, *, d=1"):
+    real = parse_signature("(a, b=1, c=2)")
+    assert_compatible([], parse_signature("(a, b=1)"), real)
+    for wrong in ("(b, a)", "(a=1)", "(a, c=2)", "(a, *, d=1)"):
         with pytest.raises(AssertionError):
-            assert_compatible([], arguments(ours), arguments("a, b=1, c=2"))
+            assert_compatible([], parse_signature(wrong), real)
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100])
 @pytest.mark.parametrize("source", [KERNELS, floats.KERNEL_SOURCE.encode()], ids=["main", "floats"])
 def test_kernels_compile_with_nvrtc(packages, architecture, source):
     (builtins,) = packages.glob("nvidia/*/lib/libnvrtc-builtins.so.*")
-    ctypes.CDLL(str(builtins))
+    ctypes.CDLL(str(builtins))  # NVRTC would not find it by itself
     nvrtc = ctypes.CDLL(str(next(builtins.parent.glob("libnvrtc.so.*"))))
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
+    program = ctypes.c_void_p()
+    status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
+    assert status == 0
     options = (ctypes.c_char_p * 1)(f"-arch=sm_{architecture}".encode())
     status = nvrtc.nvrtcCompileProgram(program, 1, options)
 
-    def fetch(what):
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+    def fetch(output_name):
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{output_name}Size")(program, ctypes.byref(size))
         buffer = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        getattr(nvrtc, f"nvrtcGet{output_name}")(program, buffer)
         return buffer.raw
 
-    assert (status, fetch("ProgramLog")) == (0, b"\0")
-    code = fetch("CUBIN")
-    assert all(name in code for name in re.findall(rb"(?m)^KERNEL (\w+)", source))
+    assert fetch("ProgramLog") == b"\0"  # no errors and no warnings
+    assert status == 0
+    binary = fetch("CUBIN")
+    for kernel_name in re.findall(rb"(?m)^KERNEL (\w+)", source):
+        assert kernel_name in binary
