@@ -1,4 +1,4 @@
-"""Offsets that a user's code has broken are an error before a kernel follows them."""
+"""These tests check that broken offsets are refused before a kernel uses them."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,75 +9,86 @@ from gpuloader.transforms import Pad
 from tests.helpers import column_of
 
 
-def lists(rows=400):
+def make_columns(rows=400):
+    """Return an id and a list of four items for each row."""
     return {"id": np.arange(rows), "items": Ragged(np.arange(4 * rows), np.arange(rows + 1) * 4)}
 
 
-def fewer_values(items):
+def drop_a_value(items):
     items.values = items.values[:-1]
 
 
-def beyond_the_end(items):
+def point_beyond_the_end(items):
     items.offsets[1] = 1 << 40
 
 
-def negative(items):
+def make_an_offset_negative(items):
     items.offsets[1] = -5
 
 
-def late_start(items):
+def start_after_zero(items):
     items.offsets[0] = 1
 
 
-def floats(items):
+def cast_offsets_to_float(items):
     items.offsets = items.offsets.astype("float64")
 
 
-def broken_inside(items):
+def break_an_inner_level(items):
     items.values = Ragged(items.values, np.arange(len(items.values) + 1))
     items.values.offsets[1] = 1 << 40
 
 
-DAMAGES = [fewer_values, beyond_the_end, negative, late_start, floats, broken_inside]
+DAMAGES = [
+    drop_a_value,
+    point_beyond_the_end,
+    make_an_offset_negative,
+    start_after_zero,
+    cast_offsets_to_float,
+    break_an_inner_level,
+]
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("first_row", [0, 399])
 @pytest.mark.parametrize("place", ["dataset", "loader"])
-def test_a_transform_that_breaks_them_is_named(device, damage, first_row, place):
+def test_a_transform_that_breaks_offsets_is_named(device, damage, first_row, place):
     def careless(table):
-        if int(table["id"].max()) >= first_row:  # a late row is not in the trial
+        # The loader first tries a function on a few early rows, which row 399 is not among.
+        if int(table["id"].max()) >= first_row:
             damage(table["items"])
         return table
 
-    data = Dataset(lists())
+    dataset = Dataset(make_columns())
     with pytest.raises(ValueError, match=r"careless.*'items' is a broken Ragged"):
         if place == "dataset":
-            list(Loader(data.map(careless), 8, shuffle=True))
+            list(Loader(dataset.map(careless), 8, shuffle=True))
         else:
-            list(Loader(data, 8, shuffle=True, transforms=[careless]))
-    assert column_of(Loader(data, 8), "items") == lists()["items"].tolist()
+            list(Loader(dataset, 8, shuffle=True, transforms=[careless]))
+    assert column_of(Loader(dataset, 8), "items") == make_columns()["items"].tolist()
 
 
 def test_offsets_of_another_integer_type_are_fine(device):
-    def narrowed(table):
+    def narrow_offsets(table):
         table["items"].offsets = table["items"].offsets.astype("int32")
         return table
 
-    loader = Loader(lists(), 8, transforms=[narrowed])
-    assert column_of(loader, "items") == lists()["items"].tolist()
+    loader = Loader(make_columns(), 8, transforms=[narrow_offsets])
+    assert column_of(loader, "items") == make_columns()["items"].tolist()
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("use", [Dataset, Pad("items", 3), lambda t: len(Dataset(iter([t])))])
-def test_a_ragged_that_was_changed_after_it_was_made(damage, use):
-    table = TensorTable(lists())
+@pytest.mark.parametrize(
+    "use", [Dataset, Pad("items", 3), lambda table: len(Dataset(iter([table])))]
+)
+def test_a_ragged_that_was_changed_after_it_was_made_is_refused(damage, use):
+    table = TensorTable(make_columns())
     damage(table["items"])
     with pytest.raises(ValueError, match="'items' is a broken Ragged"):
         use(table)
 
 
-def test_arrow_arrays_whose_offsets_decrease():
+def test_arrow_arrays_whose_offsets_decrease_are_refused():
     offsets = pa.py_buffer(np.array([0, 1 << 20, 3], np.int32))
     items = pa.Array.from_buffers(
         pa.list_(pa.int64()), 2, [None, offsets], children=[pa.array([1, 2, 3])]
@@ -85,7 +96,8 @@ def test_arrow_arrays_whose_offsets_decrease():
     table = pa.table({"items": items})
 
     class Broken(Source):
-        schema, partition_rows = table.schema, [2]
+        schema = table.schema
+        partition_rows = (2,)
 
         def read(self, partition, columns):
             return table

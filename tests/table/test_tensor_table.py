@@ -1,3 +1,5 @@
+"""These tests check how a `TensorTable` and a `Ragged` are made, validated and converted."""
+
 import pickle
 
 import numpy as np
@@ -11,27 +13,31 @@ from tests.helpers import random_table, rows_of
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_arrow_round_trip_of_sliced_and_chunked_tables(seed):
+def test_sliced_and_chunked_tables_survive_a_round_trip(seed):
     table = random_table(np.random.default_rng(seed), 50, columns=12)
-    for part in (table, table[11:42], table[50:], pa.concat_tables([table[30:], table[3:9]])):
+    chunked = pa.concat_tables([table[30:], table[3:9]])
+    for part in (table, table[11:42], table[50:], chunked):
+        expected = part.to_pylist()
         converted = TensorTable.from_arrow(part)
-        assert rows_of([converted]) == converted.to_arrow().to_pylist() == part.to_pylist()
-        assert rows_of([pickle.loads(pickle.dumps(converted))]) == part.to_pylist()
+        assert rows_of([converted]) == expected
+        assert converted.to_arrow().to_pylist() == expected
+        assert rows_of([pickle.loads(pickle.dumps(converted))]) == expected
 
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
-def test_dataframes(frame):
+def test_a_table_converts_from_and_to_dataframes(frame):
     table = TensorTable.from_df(frame({"x": [1.5, 2.5], "items": [[1, 2], []]}))
     assert rows_of([table]) == [{"x": 1.5, "items": [1, 2]}, {"x": 2.5, "items": []}]
     assert [list(items) for items in table.to_df()["items"]] == [[1, 2], []]
 
 
-def test_flat_names_schema_and_repr():
+def test_a_table_has_flat_names_a_schema_and_a_repr():
     table = TensorTable({"v": np.zeros((2, 3), "f4"), "l": Ragged([1, 2, 3], np.int32([0, 1, 3]))})
     flat = table.to_dict()
     assert list(flat) == ["v", "l__values", "l__offsets"]
     assert flat["l__offsets"].dtype == np.int64
-    assert (table.schema["v"].shape, table.schema["l"].is_list) == ((3,), True)
+    assert table.schema["v"].shape == (3,)
+    assert table.schema["l"].is_list is True
     assert repr(table) == "TensorTable(2 rows, v: float32[3], l: list<int64>)"
     assert table.to("cpu") is table
     with pytest.raises(ValueError, match="cuda"):
@@ -50,7 +56,7 @@ def test_flat_names_schema_and_repr():
         ([1j], [0, 1], "numbers, bools"),
     ],
 )
-def test_ragged_validates(values, offsets, complaint):
+def test_a_ragged_refuses_bad_values_and_offsets(values, offsets, complaint):
     with pytest.raises((ValueError, TypeError), match=complaint):
         Ragged(values, offsets)
 
@@ -69,6 +75,6 @@ def test_ragged_validates(values, offsets, complaint):
         ({"a": Ragged([1], [0, 1]), "a__values": [1]}, "a__values"),
     ],
 )
-def test_table_validates(columns, complaint):
+def test_a_table_refuses_bad_columns(columns, complaint):
     with pytest.raises((ValueError, TypeError), match=complaint):
         TensorTable(columns)
