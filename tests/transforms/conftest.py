@@ -1,13 +1,18 @@
+"""These fixtures are shared by the tests of transforms."""
+
 import pytest
 
 from gpuloader import Dataset, Loader
 from tests.helpers import column_of, write
-from tests.transforms.data import COLUMNS
+from tests.transforms.data import COLUMNS, EVENT_OPTIONS, events
 
 
 @pytest.fixture(params=["map", "cached", "loader"])
 def load(request, device, tmp_path):
-    """Gives shuffled batches of 16, with the transforms in each place that they can be."""
+    """Return a function that loads shuffled batches of 16 through some transforms.
+
+    The test runs once with them in `Dataset.map`, once cached, and once in the loader.
+    """
 
     def load(transforms, columns=COLUMNS):
         dataset = Dataset(write(tmp_path / "x.parquet", columns, row_group_size=37))
@@ -23,3 +28,10 @@ def load(request, device, tmp_path):
         return batches
 
     return load
+
+
+@pytest.fixture
+def event_dataset(tmp_path):
+    """Return a dataset of `events` in a file, with renames, casts and fills."""
+    path = write(tmp_path / "events.parquet", events(), row_group_size=11)
+    return Dataset(path, **EVENT_OPTIONS)

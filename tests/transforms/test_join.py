@@ -1,4 +1,4 @@
-"""`Join` against a Python dict."""
+"""These tests compare `Join` with lookups in a Python dict."""
 
 import pickle
 
@@ -23,31 +23,45 @@ FEATURES = {
     }
     for key in np.random.default_rng(0).permutation(50).tolist()
 }
-FILLS = {"year": -1, "stock": -1, "price": -1, "name": None, "vector": [-1, -1]}
-FILLS |= {"genres": [], "tags": []}
+# These are the features that an unknown id gets with `unknown=-1`.
+FILLS = {
+    "year": -1,
+    "stock": -1,
+    "price": -1,
+    "name": None,
+    "vector": [-1, -1],
+    "genres": [],
+    "tags": [],
+}
 
 
 def side_table(keys=FEATURES, as_key=int):
+    """Return an Arrow table of the `FEATURES` of these keys."""
     table = pa.Table.from_pylist([{"key": as_key(key), **FEATURES[key]} for key in keys])
     vectors = table["vector"].cast(pa.list_(pa.int32(), 2))
     return table.drop_columns("vector").append_column("vector", vectors)
 
 
 @pytest.fixture(params=["table", "file", "memory cache", "disk cache"])
-def place(request, tmp_path):
-    def place(table):
+def store(request, tmp_path):
+    """Return a function that puts a side table in one of the forms that `Join` takes."""
+
+    def store(table):
         if request.param == "table":
             return table
         path = write(tmp_path / "side" / "films.parquet", table, row_group_size=7)
         if request.param == "file":
             return path
-        return Dataset(path).cache(tmp_path / "side" if request.param == "disk cache" else None)
+        if request.param == "disk cache":
+            return Dataset(path).cache(tmp_path / "side")
+        return Dataset(path).cache()
 
-    return place
+    return store
 
 
-def check(rows, known=FEATURES):
-    for row in rows:
+def assert_joined(batches, known=FEATURES):
+    """Assert that each item of "x" has its features if it is known, and the fills if not."""
+    for row in by_id(batches):
         for feature, fill in FILLS.items():
             expected = [
                 FEATURES[key][feature] if key in known else fill for key in LISTS[row["id"]]
@@ -56,27 +70,29 @@ def check(rows, known=FEATURES):
 
 
 def test_every_item_gets_its_features(load):
-    check(by_id(load([Join("x", side_table(), on="key")])))
+    assert_joined(load([Join("x", side_table(), on="key")]))
 
 
 @pytest.mark.parametrize("known", [range(0, 50, 2), [0], []])
-def test_unknown_ids_get_the_fill(device, place, known):
+def test_unknown_ids_get_the_fill(device, store, known):
     table = side_table(known) if known else side_table()[:0]
-    join = pickle.loads(pickle.dumps(Join("x", place(table), on="key", unknown=-1)))
-    check(by_id(Loader(COLUMNS, 16, shuffle=True, transforms=join)), known)
+    join = Join("x", store(table), on="key", unknown=-1)
+    unpickled = pickle.loads(pickle.dumps(join))
+    assert_joined(Loader(COLUMNS, 16, shuffle=True, transforms=unpickled), known)
 
 
-def test_scalar_text_ids_and_chosen_features(load):
+def test_scalar_text_ids_get_the_selected_features(load):
     columns = {"id": list(range(60)), "film": [None, *map(str, range(1, 60))]}
     fills = {"year": 0, "name": "?"}
     join = Join("film", side_table(as_key=str), "key", select=["year", "name"], unknown=fills)
     for row in by_id(load([join], columns)):
-        found = FEATURES.get(row["id"] or None, fills)
+        has_null_film = row["id"] == 0
+        expected = fills if has_null_film else FEATURES.get(row["id"], fills)
         assert list(row) == ["id", "film", "film.year", "film.name"]
-        assert (row["film.year"], row["film.name"]) == (found["year"], found["name"])
+        assert (row["film.year"], row["film.name"]) == (expected["year"], expected["name"])
 
 
-def test_arrays_of_ids_such_as_negatives(device):
+def test_arrays_of_ids_such_as_negatives_get_features(device):
     steps = [SampleNegatives("x", 50, 3, per="item"), Join("x__negatives", side_table(), "key")]
     for row in rows_of(Loader(COLUMNS, 16, transforms=steps)):
         for feature in FILLS:
@@ -84,11 +100,12 @@ def test_arrays_of_ids_such_as_negatives(device):
             assert row[f"x__negatives.{feature}"] == expected
 
 
-def test_padding_on_either_side(device):
+def test_the_ids_and_the_features_may_both_be_padded(device):
     films = Dataset(side_table(), columns=["key", "genres", "year"]).map(Pad("genres", 2, value=9))
     steps = [Pad("x", 9), Join("x", films, "key")]
     for row in rows_of(Loader(COLUMNS, 16, transforms=steps)):
-        keys, padding = LISTS[row["id"]], 9 - len(LISTS[row["id"]])
+        keys = LISTS[row["id"]]
+        padding = 9 - len(keys)
         assert row["x.year"] == [1900 + key for key in keys] + [0] * padding
         genres = [[*FEATURES[key]["genres"], 9, 9][:2] for key in keys]
         assert row["x.genres"] == genres + [[0, 0]] * padding
@@ -96,14 +113,15 @@ def test_padding_on_either_side(device):
         Loader(COLUMNS, 16, transforms=[Pad("x", 9), Join("x", side_table(), "key")])
 
 
-def test_a_table_on_a_gpu(gpu):
+def test_the_table_may_be_on_a_gpu(gpu):
     films = Dataset(side_table(range(30))).cache(device="cuda")
-    check(by_id(Loader(COLUMNS, 16, transforms=Join("x", films, "key", unknown=-1))), range(30))
+    join = Join("x", films, "key", unknown=-1)
+    assert_joined(Loader(COLUMNS, 16, transforms=join), known=range(30))
 
 
-def test_ranks_and_resume(device):
-    data = Dataset(COLUMNS).map(Join("x", side_table(), "key"))
-    check_ranks_and_resume(data, COLUMNS["id"], shuffle=True)
+def test_a_joined_dataset_is_split_among_ranks_and_resumed(device):
+    dataset = Dataset(COLUMNS).map(Join("x", side_table(), "key"))
+    check_ranks_and_resume(dataset, COLUMNS["id"], shuffle=True)
 
 
 def test_the_table_is_copied_and_is_part_of_a_caches_key(tmp_path):
@@ -113,14 +131,15 @@ def test_the_table_is_copied_and_is_part_of_a_caches_key(tmp_path):
     cached = Dataset(COLUMNS).map(join).cache(tmp_path)
     assert cached.column("x.year").tolist() == LISTS
     other = Dataset(COLUMNS).map(Join("x", {"key": np.arange(50), "year": years}, "key"))
-    assert other.cache(tmp_path).column("x.year").tolist() == [[i + 1 for i in x] for x in LISTS]
+    later_years = [[key + 1 for key in keys] for keys in LISTS]
+    assert other.cache(tmp_path).column("x.year").tolist() == later_years
 
 
 def test_an_unknown_id_names_the_file_column_and_remedy(device, tmp_path):
     path = write(tmp_path / "events.parquet", {"film": [1] * 99 + [77]})
-    data = Dataset(path).map(Join("film", side_table(), "key"))
+    dataset = Dataset(path).map(Join("film", side_table(), "key"))
     with pytest.raises(DataError, match=r"events\.parquet.*'film' holds 77.*unknown=0"):
-        list(Loader(data, 8))
+        list(Loader(dataset, 8))
 
 
 @pytest.mark.parametrize(
@@ -148,6 +167,6 @@ def test_bad_keys_name_their_file(tmp_path, keys, message):
         ({"unknown": {"genres": 0}}, "always left empty"),
     ],
 )
-def test_mistakes(options, message):
+def test_a_mistake_is_refused_with_the_reason(options, message):
     with pytest.raises(ValueError, match=message):
         Dataset(COLUMNS).map(Join("x", side_table(), **{"on": "key", **options}))

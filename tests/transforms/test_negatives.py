@@ -1,4 +1,4 @@
-"""`SampleNegatives`: what it draws, how often, and in which form."""
+"""These tests check what `SampleNegatives` draws, how often, and in which form."""
 
 import importlib
 import itertools
@@ -15,45 +15,53 @@ from tests.transforms.data import COLUMNS, LISTS
 
 
 def vocabulary_with(counts):
-    """The id of value `i` is `i + 2`."""
+    """Return a vocabulary that has seen each value `i` `counts[i]` times. Its id is `i + 2`."""
     seen = np.repeat(np.arange(len(counts)), counts)
     return Vocabulary.fit({"x": seen}, "x", values=range(len(counts)))
 
 
-def require_frequencies(drawn, chances):
-    """Each id comes within five standard deviations of how often it should."""
-    counts, total = Counter(drawn.reshape(-1).tolist()), drawn.size
+def assert_frequencies(drawn, chances):
+    """Assert that each id's count is within five standard deviations of what its chance gives."""
+    counts = Counter(drawn.reshape(-1).tolist())
+    total = drawn.size
     assert set(counts) <= {key for key, chance in chances.items() if chance}
     for key, chance in chances.items():
-        spread = math.sqrt(total * chance * max(1 - chance, 0))
-        assert abs(counts[key] - total * chance) <= 5 * spread + 1
+        deviation = math.sqrt(total * chance * max(1 - chance, 0))
+        assert abs(counts[key] - total * chance) <= 5 * deviation + 1
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_ids_come_as_often_as_their_counts_say(seed):
     rng = np.random.default_rng(seed)
-    size, power = int(rng.choice([1, 2, 7, 49, 300])), float(rng.choice([0.75, 1, -0.5]))
-    counts = [rng.zipf(1.5, size) % 999, np.full(size, 3), rng.integers(0, 3, size)][seed % 3]
-    counts[0] = max(counts[0], 1)
+    size = int(rng.choice([1, 2, 7, 49, 300]))
+    power = float(rng.choice([0.75, 1, -0.5]))
+    skewed = rng.zipf(1.5, size) % 999
+    uniform = np.full(size, 3)
+    with_zeros = rng.integers(0, 3, size)
+    counts = [skewed, uniform, with_zeros][seed % 3]
+    counts[0] = max(counts[0], 1)  # so that there is something to draw
     weights = [count**power if count else 0 for count in counts.tolist()]
-    chances = {place + 2: weight / sum(weights) for place, weight in enumerate(weights)}
+    chances = {key: weight / sum(weights) for key, weight in enumerate(weights, start=2)}
 
     sample = SampleNegatives("x", vocabulary_with(counts), 200, power=power, log_probs=True)
-    positives = np.arange(1000) % (size + 4)
+    positives = np.arange(1000) % (size + 4)  # with two ids on each side of the known ones
     found = sample({"x": positives}, rng)
-    require_frequencies(found["x__negatives"], chances)
+    assert_frequencies(found["x__negatives"], chances)
     for name in ("x", "x__negatives"):
         ids = found[name].reshape(-1)[:2000].tolist()
-        expected = [math.log(chances.get(key) or 1) for key in ids]
+        # An id that cannot be drawn gets 0.
+        expected = [math.log(chances[key]) if chances.get(key) else 0 for key in ids]
         assert found[f"{name}__log_prob"].reshape(-1)[:2000] == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("ids", [5, range(3, 8), Vocabulary("x", [9, 8, 7, 6, 5])])
-def test_uniform_draws(ids):
-    first = {int: 0, range: 3, Vocabulary: 2}[type(ids)]
+@pytest.mark.parametrize(
+    ("ids", "first_id"), [(5, 0), (range(3, 8), 3), (Vocabulary("x", [9, 8, 7, 6, 5]), 2)]
+)
+def test_without_counts_all_ids_are_equally_likely(ids, first_id):
     sample = SampleNegatives("x", ids, 50, log_probs=True)
     found = sample({"x": np.arange(1000)}, np.random.default_rng(0))
-    require_frequencies(found["x__negatives"], dict.fromkeys(range(first, first + 5), 0.2))
+    chances = dict.fromkeys(range(first_id, first_id + 5), 0.2)
+    assert_frequencies(found["x__negatives"], chances)
     assert np.allclose(found["x__negatives__log_prob"], math.log(0.2))
 
 
@@ -61,8 +69,8 @@ def test_uniform_draws(ids):
 def test_the_ids_that_are_not_excluded_keep_their_proportions(popular):
     sample = SampleNegatives("x", vocabulary_with([popular, 1, 3]), 2000, power=1, exclude="x")
     drawn = sample({"x": [2, 4]}, np.random.default_rng(0))["x__negatives"]
-    require_frequencies(drawn[0], {3: 0.25, 4: 0.75})
-    require_frequencies(drawn[1], {2: popular / (popular + 1), 3: 1 / (popular + 1)})
+    assert_frequencies(drawn[0], {3: 0.25, 4: 0.75})
+    assert_frequencies(drawn[1], {2: popular / (popular + 1), 3: 1 / (popular + 1)})
 
 
 @pytest.mark.parametrize("per", ["row", "item"])
@@ -71,8 +79,12 @@ def test_no_positive_of_a_row_is_drawn(device, per):
     sample = SampleNegatives("x", 50, 20, per=per, exclude=["x", "held"], log_probs=True)
     drawn = set()
     for row in rows_of(Loader(columns, 16, shuffle=True, transforms=sample)):
-        groups = row["x__negatives"] if per == "item" else [row["x__negatives"]]
-        assert list(map(len, groups)) == [20] * (len(row["x"]) if per == "item" else 1)
+        if per == "item":
+            groups = row["x__negatives"]
+            assert len(groups) == len(row["x"])
+        else:
+            groups = [row["x__negatives"]]
+        assert all(len(group) == 20 for group in groups)
         assert {*row["x"], row["held"]}.isdisjoint(itertools.chain(*groups))
         assert row["x__log_prob"] == pytest.approx([math.log(1 / 50)] * len(row["x"]))
         drawn.update(*groups)
@@ -82,7 +94,8 @@ def test_no_positive_of_a_row_is_drawn(device, per):
 def test_negatives_of_padded_lists_are_padded_alike(device):
     steps = [Pad("x", 9, side="left"), SampleNegatives("x", range(1, 50), 2, per="item")]
     for row in rows_of(Loader(COLUMNS, 16, transforms=steps)):
-        assert [all(pair) for pair in row["x__negatives"]] == list(map(bool, row["x"]))
+        has_negatives = [0 not in pair for pair in row["x__negatives"]]
+        assert has_negatives == [item != 0 for item in row["x"]]
 
 
 def test_a_row_with_every_id_is_an_error():
@@ -98,16 +111,18 @@ def pools_of(batches):
 
 
 def test_each_batch_has_its_own_pool_also_after_a_resume(device):
-    def loader(**options):
-        return Loader(COLUMNS, 8, shuffle=True, **options).map(POOL, background=bool(options))
+    def make_loader(background=False, **options):
+        return Loader(COLUMNS, 8, shuffle=True, **options).map(POOL, background=background)
 
-    batches = list(loader())
+    batches = list(make_loader())
     for batch in batches:
         assert set(batch["x__negatives"].tolist()).isdisjoint(batch["x"].values.tolist())
         assert type(batch["x__negatives"]) is type(batch["x__log_prob"]) is type(batch["id"])
-    assert len(set(map(tuple, pools_of(batches)))) == len(batches)
+    distinct_pools = {tuple(pool) for pool in pools_of(batches)}
+    assert len(distinct_pools) == len(batches)
 
-    first, resumed = loader(), loader(threads=1)
+    first = make_loader()
+    resumed = make_loader(background=True, threads=1)
     list(itertools.islice(first, 7))
     resumed.load_state_dict(first.state_dict())
     assert pools_of(resumed) == pools_of(batches)[7:]
@@ -118,12 +133,14 @@ def test_each_batch_has_its_own_pool_also_after_a_resume(device):
 @pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
 def test_a_pool_comes_as_the_frameworks_tensor(framework, targets, lists):
     pytest.importorskip(framework)
-    data = Dataset(COLUMNS | {"other": COLUMNS["id"]}, targets=targets)
-    loader = importlib.import_module(f"gpuloader.{framework}").Loader(data, 8, lists=lists)
+    dataset = Dataset(COLUMNS | {"other": COLUMNS["id"]}, targets=targets)
+    loader_class = importlib.import_module(f"gpuloader.{framework}").Loader
+    loader = loader_class(dataset, 8, lists=lists)
     features, _ = loader.map(POOL).peek()
     assert type(features["x__negatives"]) is type(features["other"])
     pool = np.asarray(features["x__negatives"]).tolist()
-    assert len(pool) == 30 and set(pool).isdisjoint(itertools.chain(*LISTS[:8]))
+    assert len(pool) == 30
+    assert set(pool).isdisjoint(itertools.chain(*LISTS[:8]))
     assert np.allclose(features["x__log_prob"], math.log(1 / 60))
 
 
@@ -141,6 +158,6 @@ def test_a_pool_comes_as_the_frameworks_tensor(framework, targets, lists):
         (lambda: POOL({"x": [1]}, 0), "a table and a NumPy generator"),
     ],
 )
-def test_mistakes(make, message):
+def test_a_mistake_is_refused_with_the_reason(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Loader(COLUMNS, 8, transforms=make())

@@ -1,4 +1,4 @@
-"""Each transform against plain Python, in `map` and among a loader's `transforms`."""
+"""These tests compare transforms with plain Python, in `map` and among a loader's `transforms`."""
 
 import json
 import math
@@ -25,25 +25,33 @@ from tests.transforms.data import COLUMNS, LISTS, by_id
         {},
     ],
 )
-def test_pad(load, options):
-    cap = options.get("length") or options.get("max_length") or 99
+def test_pad_gives_padded_lists_with_their_masks_and_lengths(load, options):
+    fixed_length = options.get("length")
+    max_length = fixed_length or options.get("max_length")
+    value = options.get("value", 0)
+
+    def truncate(row):
+        if max_length is None:
+            return row
+        return row[-max_length:] if options.get("keep") == "last" else row[:max_length]
+
+    def pad(row, width, value):
+        padding = [value] * (width - len(row))
+        return padding + row if options.get("side") == "left" else row + padding
+
     for batch in load([Pad(["x", "w"], lengths=True, mask=True, **options)]):
-        whole = [LISTS[i] for i in batch["id"].tolist()]
-        kept = [row[-cap:] if options.get("keep") else row[:cap] for row in whole]
-        width = options.get("length") or max(map(len, kept))
-
-        def padded(row, value, width=width):
-            padding = [value] * (width - len(row))
-            return padding + row if options.get("side") else row + padding
-
-        value = options.get("value", 0)
-        assert batch["x"].tolist() == [padded(row, value) for row in kept]
-        assert batch["w"].tolist() == [padded([v / 2 for v in row], value) for row in kept]
-        assert batch["x__mask"].tolist() == [padded([True] * len(row), False) for row in kept]
-        assert batch["x__lengths"].tolist() == list(map(len, kept))
+        kept = [truncate(LISTS[i]) for i in batch["id"].tolist()]
+        kept_halves = [truncate(COLUMNS["w"][i]) for i in batch["id"].tolist()]
+        lengths = [len(row) for row in kept]
+        width = fixed_length or max(lengths)
+        masks = [pad([True] * length, width, False) for length in lengths]
+        assert batch["x"].tolist() == [pad(row, width, value) for row in kept]
+        assert batch["w"].tolist() == [pad(row, width, value) for row in kept_halves]
+        assert batch["x__mask"].tolist() == masks
+        assert batch["x__lengths"].tolist() == lengths
 
 
-def test_truncate_and_shift(load):
+def test_truncate_and_shift_give_inputs_and_next_items(load):
     rows = by_id(load([Truncate(["x", "w"], 5, keep="last"), Shift(["x", "w"])]))
     assert [row["x"] for row in rows] == [items[-5:][:-1] for items in LISTS]
     assert [row["x__next"] for row in rows] == [items[-5:][1:] for items in LISTS]
@@ -57,7 +65,7 @@ def test_truncate_takes_any_list():
 
 
 @pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
-def test_frameworks_get_made_targets_and_padding(framework):
+def test_frameworks_get_the_targets_and_padding_that_transforms_make(framework):
     loader_class = pytest.importorskip(f"gpuloader.{framework}").Loader
     dataset = Dataset({"x": [[1, 2, 3], [4, 5]], "a": [1, 2], "b": [3, 4]}, targets="x__next")
     steps = [Stack(["a", "b"], "ab"), Shift("x"), Pad(["x", "x__next"], side="left")]
@@ -74,13 +82,14 @@ def test_hash_is_the_same_on_every_device(load):
     transform = Hash(["x", "t"], 1000, first_id=1)
     rows = by_id(load([transform], columns))
     known = transform({"x": np.arange(50, dtype="i1"), "t": columns["t"][:50]})
-    assert [row["x"] for row in rows] == [[known["x"][v] for v in items] for items in LISTS]
+    assert [row["x"] for row in rows] == [[known["x"][item] for item in items] for items in LISTS]
     assert [row["t"] for row in rows] == known["t"].tolist() * 4
 
 
 def test_hash_is_even_and_pinned():
     counts = np.bincount(Hash("x", 64)({"x": np.arange(64_000) * 64})["x"])
-    assert len(counts) == 64 and 880 < counts.min() < counts.max() < 1120
+    assert len(counts) == 64
+    assert 880 < counts.min() < counts.max() < 1120
     code = """
         from gpuloader.transforms import Hash
         ids = Hash(["i", "t"], 1000)({"i": [0, -1], "t": ["", "é"]})
@@ -90,23 +99,27 @@ def test_hash_is_even_and_pinned():
 
 
 @pytest.mark.parametrize("log1p", [False, True])
-def test_normalize(load, log1p):
-    columns = {**COLUMNS, "n": [None if i % 9 == 0 else 1e9 + i * i for i in range(200)]}
-    columns["same"] = [3] * 200
+def test_normalize_gives_standard_scores(load, log1p):
+    columns = {
+        **COLUMNS,
+        "n": [None if i % 9 == 0 else 1e9 + i * i for i in range(200)],
+        "same": [3] * 200,
+    }
     fitted = Normalize.fit(columns, ["n", "x", "same"], log1p=log1p)
     stored = json.loads(json.dumps(fitted.statistics))
-    rows, scale = (
-        by_id(load([Normalize(stored, log1p=log1p)], columns)),
-        math.log1p if log1p else float,
-    )
-    for found, given in [
-        ([row["n"] for row in rows], columns["n"]),
-        ([v for row in rows for v in row["x"]], [v for row in LISTS for v in row]),
-    ]:
-        numbers = [scale(v) for v in given if v is not None]
-        mean, deviation = statistics.fmean(numbers), statistics.pstdev(numbers)
-        expected = [math.nan if v is None else (scale(v) - mean) / deviation for v in given]
+    rows = by_id(load([Normalize(stored, log1p=log1p)], columns))
+    scale = math.log1p if log1p else float
+
+    def assert_standard_scores(found, given):
+        numbers = [scale(x) for x in given if x is not None]
+        mean = statistics.fmean(numbers)
+        deviation = statistics.pstdev(numbers)
+        expected = [math.nan if x is None else (scale(x) - mean) / deviation for x in given]
         assert found == pytest.approx(expected, abs=1e-5, nan_ok=True)
+
+    assert_standard_scores([row["n"] for row in rows], columns["n"])
+    found_items = [item for row in rows for item in row["x"]]
+    assert_standard_scores(found_items, [item for items in LISTS for item in items])
     assert max(abs(row["same"]) for row in rows) < 1e-12
 
 
@@ -120,24 +133,27 @@ def test_statistics_merge_across_row_groups(tmp_path):
 
 
 @pytest.mark.parametrize("count", [1, 3, 13, 70])
-def test_stack(load, count):
-    ints = {f"c{k}": np.arange(200, dtype="i4") * k for k in range(count)}
-    steps = [Stack(ints, "ids"), Stack(["f", "g"], "dense", dtype="float32")]
-    rows = by_id(load(steps, {"id": COLUMNS["id"], **ints, "f": [0.5] * 200, "g": range(200)}))
-    assert rows == [
-        {"id": i, "ids": [i * k for k in range(count)], "dense": [0.5, i]} for i in range(200)
+def test_stack_makes_a_vector_of_scalar_columns(load, count):
+    integers = {f"c{factor}": np.arange(200, dtype="i4") * factor for factor in range(count)}
+    columns = {"id": COLUMNS["id"], **integers, "f": [0.5] * 200, "g": range(200)}
+    steps = [Stack(integers, "ids"), Stack(["f", "g"], "dense", dtype="float32")]
+    expected = [
+        {"id": i, "ids": [i * factor for factor in range(count)], "dense": [0.5, i]}
+        for i in range(200)
     ]
+    assert by_id(load(steps, columns)) == expected
 
 
-@pytest.mark.parametrize("unknown", ["zeros", 3])
-def test_embeddings(load, tmp_path, unknown):
-    table, ids = np.arange(80, dtype="f4").reshape(40, 2) + 1, list(range(45, 5, -1))
+@pytest.mark.parametrize(("unknown", "unknown_vector"), [("zeros", [0, 0]), (3, [7, 8])])
+def test_embeddings_are_looked_up_by_id(load, tmp_path, unknown, unknown_vector):
+    table = np.arange(80, dtype="f4").reshape(40, 2) + 1
+    ids = list(range(45, 5, -1))
     np.save(tmp_path / "table.npy", table)
     lookup = Embeddings("x", tmp_path / "table.npy", ids=ids, unknown=unknown)
     assert len(pickle.dumps(lookup)) < 1500
-    known, other = dict(zip(ids, table.tolist(), strict=True)), [7, 8] if unknown == 3 else [0, 0]
+    vectors = dict(zip(ids, table.tolist(), strict=True))
     found = [row["x__embedding"] for row in by_id(load([lookup]))]
-    assert found == [[known.get(v, other) for v in items] for items in LISTS]
+    assert found == [[vectors.get(item, unknown_vector) for item in items] for items in LISTS]
 
 
 def test_embeddings_follow_padding():
@@ -146,7 +162,7 @@ def test_embeddings_follow_padding():
     assert batch["x__embedding"].tolist() == [[[0], [5]], [[6], [5]]]
 
 
-def test_tokenize(tmp_path):
+def test_tokenize_takes_a_tokenizer_or_its_file(tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
     settings = {
         "version": "1.0",
@@ -175,9 +191,11 @@ def test_tokenize(tmp_path):
         (Tokenize("t", compiled, special_tokens=False), [[2, 3, 0, 2], [], [3]]),
         (Tokenize("t", tmp_path / "tokenizer.json", max_length=3), [[1, 2, 1], [1, 1], [1, 3, 1]]),
     ]:
-        cached = dataset.map(pickle.loads(pickle.dumps(step))).cache(tmp_path)
+        unpickled = pickle.loads(pickle.dumps(step))
+        cached = dataset.map(unpickled).cache(tmp_path)
         assert column_of(Loader(cached, 2), "t") == expected
-    assert cached.schema["t"].cardinality == 4 and tokenizer.padding is not None
+    assert cached.schema["t"].cardinality == 4
+    assert tokenizer.padding is not None  # the user's tokenizer was not changed
 
 
 def test_a_function_sees_many_batches_and_may_write_to_them(load):
@@ -189,8 +207,9 @@ def test_a_function_sees_many_batches_and_may_write_to_them(load):
         return {**table, "alias": table["id"]}
 
     batches = load([double])
-    assert [row["x"] for row in by_id(batches)] == [[2 * v for v in row] for row in LISTS]
+    assert [row["x"] for row in by_id(batches)] == [[2 * x for x in items] for items in LISTS]
     assert len(sizes) < len(batches)
+    # Two columns that the function made of one array do not share memory.
     batches[0]["alias"][:] = -1
     assert min(batches[0]["id"].tolist()) >= 0
 
@@ -202,20 +221,24 @@ def with_negatives(table, rng):
 @pytest.mark.parametrize("shuffle", [False, True, "global"])
 @pytest.mark.parametrize("in_map", [False, True])
 def test_random_transforms_resume_exactly(device, shuffle, in_map):
-    dataset, settings = Dataset(COLUMNS), {"shuffle": shuffle, "buffer_bytes": 200_000}
+    dataset = Dataset(COLUMNS)
+    settings = {"shuffle": shuffle, "buffer_bytes": 200_000}
     if in_map:
         dataset = dataset.map(with_negatives)
     else:
         settings["transforms"] = with_negatives
     check_ranks_and_resume(dataset, COLUMNS["id"], batch_size=3, **settings)
 
-    def draws(**more):
-        loader = Loader(dataset, 7, **settings, **more)
-        return [v for _ in range(2) for pair in column_of(loader, "negatives") for v in pair]
+    def draws(**options):
+        """Return every number that is drawn in two epochs."""
+        loader = Loader(dataset, 7, **settings, **options)
+        pairs = column_of(loader, "negatives") + column_of(loader, "negatives")
+        return [number for pair in pairs for number in pair]
 
     assert draws(threads=1) == draws(threads=3, device="cpu")
-    every = draws(seed=1) + draws(rank=0, world_size=2) + draws(rank=1, world_size=2)
-    assert len(set(every)) == len(every) == 1600
+    # No number comes twice, in any epoch, seed or rank.
+    all_draws = draws(seed=1) + draws(rank=0, world_size=2) + draws(rank=1, world_size=2)
+    assert len(set(all_draws)) == len(all_draws) == 1600
 
 
 def halve(table):
@@ -223,11 +246,16 @@ def halve(table):
 
 
 def fail_late(table):
-    return {"id": table["id"] + 1 // (150 not in table["id"].tolist())}
+    """Raise an error at a row that is not among the first, on which a function is tried out."""
+    if 150 in table["id"].tolist():
+        raise ZeroDivisionError("division by zero")
+    return {"id": table["id"] + 1}
 
 
 def change_type(table):
-    return {"id": table["id"] * (0.5 if 150 in table["id"].tolist() else 1)}
+    """Return integers at first, and floats for a later row."""
+    factor = 0.5 if 150 in table["id"].tolist() else 1
+    return {"id": table["id"] * factor}
 
 
 @pytest.mark.parametrize("in_map", [False, True])
@@ -257,4 +285,7 @@ def change_type(table):
 def test_errors_name_the_transform_or_the_column(make, error, message, in_map):
     dataset = Dataset({**COLUMNS, "ones": Ragged([1] * 200, range(201)), "f": [-1.0] * 200})
     with pytest.raises(error, match=message):
-        list(Loader(dataset.map(make()), 9) if in_map else Loader(dataset, 9, transforms=make()))
+        if in_map:
+            list(Loader(dataset.map(make()), 9))
+        else:
+            list(Loader(dataset, 9, transforms=make()))
