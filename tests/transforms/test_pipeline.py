@@ -253,6 +253,33 @@ def test_damage_is_reported_or_harmless(event_dataset, tmp_path):
     assert reported > 100
 
 
+def test_a_join_with_fewer_feature_rows_than_keys_is_reported_as_damaged(tmp_path):
+    films = {"film": [7, 8, 9], "year": [1999, 2004, 2010], "rating": [0.5, 1.5, 2.5]}
+    path = tmp_path / "pipeline.zip"
+    Pipeline([Join("seen", films, on="film")]).save(path)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    (stored_join,) = json.loads(members[MANIFEST])["transforms"]
+    years_member = stored_join["arguments"]["table"]["dict"]["year"]["array"]
+
+    def store_years(years):
+        """Write the whole archive again, so that no checksum gives the change away."""
+        array_file = io.BytesIO()
+        np.save(array_file, np.array(years, np.int64))
+        members[years_member] = array_file.getvalue()
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, contents in members.items():
+                archive.writestr(name, contents)
+
+    store_years([1, 2, 3])  # with a year for each key, the rewritten file loads
+    assert Pipeline.load(path)({"seen": [9]})["seen.year"].tolist() == [3]
+
+    store_years([1, 2])
+    damaged = r"pipeline\.zip is not a saved pipeline, or is damaged .*features for each key"
+    with pytest.raises(DataError, match=damaged):
+        Pipeline.load(path)
+
+
 @pytest.mark.parametrize("change", [{"version": 2}, {"transforms": [{"name": "Later"}]}])
 def test_a_newer_file_asks_for_an_upgrade(change, tmp_path):
     with zipfile.ZipFile(tmp_path / "new.zip", "w") as archive:
