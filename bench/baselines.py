@@ -12,32 +12,36 @@ import torch
 
 
 def decode(files: list[Path]) -> Iterator[pa.Table]:
-    """pyarrow reads each row group into Arrow with all cores, and does nothing else."""
+    """Read each row group into Arrow with pyarrow on all cores, and do nothing else."""
     for path in files:
         with pq.ParquetFile(path) as file:
             for index in range(file.num_row_groups):
                 yield file.read_row_group(index)
 
 
-def plain_copy(size: int) -> Callable[[], list[None]]:
-    """One thread copies that many bytes to memory that it has used before."""
-    source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
+def plain_copy(num_bytes: int) -> Callable[[], list[None]]:
+    """Return a contender in which one thread copies `num_bytes` to memory that was used before."""
+    source = np.ones(num_bytes, np.uint8)
+    target = np.ones(num_bytes, np.uint8)
     return lambda: [np.copyto(target, source)]
 
 
 def hand_loop(
     source: list[Path] | pa.Table, batch_size: int, shuffle: bool
 ) -> Iterator[dict[str, torch.Tensor]]:
-    """What a careful user writes: read a file, permute it, slice it, wrap the buffers."""
+    """Load as a careful user would: read a file, permute it, slice it, and wrap the buffers."""
     rng = np.random.default_rng(0)
-    for table in [source] if isinstance(source, pa.Table) else map(pq.read_table, source):
+    tables = [source] if isinstance(source, pa.Table) else map(pq.read_table, source)
+    for table in tables:
         if shuffle:
             table = table.take(rng.permutation(table.num_rows))
         yield from sliced_batches(table, batch_size)
 
 
 def sliced_batches(table: pa.Table, batch_size: int) -> Iterator[dict[str, torch.Tensor]]:
-    scalars, lists = {}, {}
+    """Cut a table into batches of tensors. A list column gives its values and its offsets."""
+    scalars = {}
+    lists = {}
     for name in table.column_names:
         column = table[name]
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -49,7 +53,9 @@ def sliced_batches(table: pa.Table, batch_size: int) -> Iterator[dict[str, torch
         stop = start + batch_size
         batch = {name: torch.from_numpy(array[start:stop]) for name, array in scalars.items()}
         for name, (values, offsets) in lists.items():
-            own = offsets[start : stop + 1]
-            batch[f"{name}__values"] = torch.from_numpy(values[own[0] : own[-1]])
-            batch[f"{name}__offsets"] = torch.from_numpy(own - own[0])
+            batch_offsets = offsets[start : stop + 1]
+            batch[f"{name}__values"] = torch.from_numpy(
+                values[batch_offsets[0] : batch_offsets[-1]]
+            )
+            batch[f"{name}__offsets"] = torch.from_numpy(batch_offsets - batch_offsets[0])
         yield batch

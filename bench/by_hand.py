@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bench.measure import parser_for, print_table, race
+from bench.measure import Comparison, make_parser, print_table
 from bench.workloads import WORKLOADS
 from gpuloader import Loader, TensorTable
 from gpuloader._kernels import load_all_kernels
@@ -26,71 +26,108 @@ from gpuloader._kernels.parquet.records import PAGE, SLACK_BYTES, SNAPPY
 from gpuloader._transforms.counting import count_values_in
 from gpuloader._transforms.index import Index, argsort_keys, count_text
 
-PAGE_BYTES, BLOCK_ITEMS = 1 << 20, 1 << 20
-Pair = tuple[str, Callable[[], Any], Callable[[], Any]]
+SESSIONS = 200_000
+PAGE_BYTES = 1 << 20
+BLOCK_ITEMS = 1 << 20
 
 
-def epoch(files: list[Path], decoder: str) -> None:
+def compare_calls(label: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Comparison:
+    """Return a comparison of two plain calls, whose results are not iterated over."""
+    return Comparison(label, lambda: [ours()], lambda: [theirs()])
+
+
+def load_epoch(files: list[Path], decoder: str) -> None:
+    """Load one shuffled epoch with the given value of `GPULOADER_DECODER`."""
     with patch.dict(os.environ, GPULOADER_DECODER=decoder):
         deque(Loader(files, 1024, shuffle=True, device="cpu"), maxlen=0)
 
 
-def snappy(values: np.ndarray) -> Pair:
-    codec, data = pa.Codec("snappy"), values.view(np.uint8)
+def snappy_comparison(values: np.ndarray) -> Comparison:
+    """Compress the values' bytes into pages, and return the two ways to decompress them."""
+    codec = pa.Codec("snappy")
+    data = values.view(np.uint8)
     starts = range(0, len(data) - PAGE_BYTES, PAGE_BYTES)
-    pages = [codec.compress(data[at : at + PAGE_BYTES], asbytes=True) for at in starts]
-    padded = [(pa.py_buffer(page + bytes(SLACK_BYTES)), len(page)) for page in pages]
-    out = pa.allocate_buffer(PAGE_BYTES + SLACK_BYTES)
+    pages = [codec.compress(data[start : start + PAGE_BYTES], asbytes=True) for start in starts]
+    # Our kernel needs some slack after both its input and its output.
+    padded_pages = [(pa.py_buffer(page + bytes(SLACK_BYTES)), len(page)) for page in pages]
+    output = pa.allocate_buffer(PAGE_BYTES + SLACK_BYTES)
 
     def ours() -> None:
-        described = np.zeros(len(padded), PAGE)
-        described["levels"] = described["body"] = [page.address for page, _ in padded]
-        described["compressed_size"] = [size for _, size in padded]
-        described["codec"], described["uncompressed_size"] = SNAPPY, PAGE_BYTES
-        keep_pages(described, np.full(len(padded), out.address))
-        if not described["is_kept"].all():
+        records = np.zeros(len(pages), PAGE)
+        addresses = [buffer.address for buffer, _ in padded_pages]
+        records["levels"] = addresses
+        records["body"] = addresses
+        records["compressed_size"] = [size for _, size in padded_pages]
+        records["codec"] = SNAPPY
+        records["uncompressed_size"] = PAGE_BYTES
+        keep_pages(records, np.full(len(pages), output.address))
+        if not records["is_kept"].all():
             raise RuntimeError("a page was not decompressed")
 
-    return (
-        "snappy ÷ `Codec`",
-        ours,
-        lambda: [codec.decompress(page, PAGE_BYTES).size for page in pages],
+    def theirs() -> list[int]:
+        return [codec.decompress(page, PAGE_BYTES).size for page in pages]
+
+    return compare_calls("snappy ÷ `Codec`", ours, theirs)
+
+
+def lookup_comparison(kind: str, values: pa.Array, keys: pa.Array) -> Comparison:
+    """Return the two ways to find the first block of `values` among `keys`."""
+    block = values[:BLOCK_ITEMS]
+    our_block = block if kind == "text" else block.to_numpy()
+    first_id = 0
+    unknown_id = -1
+    return compare_calls(
+        f"looking a block up ÷ `index_in`, {kind}",
+        ours=partial(Index(keys, "").find, our_block, first_id, unknown_id),
+        theirs=partial(pc.index_in, block, keys),
     )
 
 
-def pairs(data: Path) -> Iterator[Pair]:
+def comparisons(root: Path) -> Iterator[Comparison]:
+    """Yield each comparison, making its data only when its turn comes."""
     for name in ("clicks", "sessions"):
-        load = partial(epoch, WORKLOADS[name].files(data))
-        decoders = partial(load, "auto"), partial(load, "arrow")
-        yield f"an epoch of `{name}` ÷ with Arrow's decoder", *decoders
-    numbers = WORKLOADS["sessions"].table(200_000)["items"].chunk(0).values
-    text = numbers.cast(pa.large_string())
-    yield snappy(numbers.to_numpy())
-    table = TensorTable({"x": numbers.to_numpy()})
-    yield (
+        files = WORKLOADS[name].files(root)
+        yield compare_calls(
+            f"an epoch of `{name}` ÷ with Arrow's decoder",
+            ours=partial(load_epoch, files, "auto"),
+            theirs=partial(load_epoch, files, "arrow"),
+        )
+
+    ids = WORKLOADS["sessions"].table(SESSIONS)["items"].chunk(0).values
+    text = ids.cast(pa.large_string())
+    yield snappy_comparison(ids.to_numpy())
+
+    table = TensorTable({"x": ids.to_numpy()})
+    yield compare_calls(
         "counting ÷ `value_counts`, ids",
-        lambda: count_values_in(iter([table])),
-        numbers.value_counts,
+        ours=lambda: count_values_in(iter([table])),
+        theirs=ids.value_counts,
     )
-    yield "counting ÷ `value_counts`, text", partial(count_text, text, None), text.value_counts
-    for kind, values in {"ids": numbers, "text": text}.items():
-        keys, block = values.unique(), values[:BLOCK_ITEMS]
-        ours = partial(Index(keys, "").find, block if kind == "text" else block.to_numpy(), 0, -1)
-        yield f"looking a block up ÷ `index_in`, {kind}", ours, partial(pc.index_in, block, keys)
-    sorts = partial(argsort_keys, keys), partial(pc.sort_indices, keys)
-    yield "sorting text ÷ `sort_indices`", *sorts
+    yield compare_calls(
+        "counting ÷ `value_counts`, text",
+        ours=partial(count_text, text, None),
+        theirs=text.value_counts,
+    )
+
+    yield lookup_comparison("ids", ids, ids.unique())
+    text_keys = text.unique()
+    yield lookup_comparison("text", text, text_keys)
+    yield compare_calls(
+        "sorting text ÷ `sort_indices`",
+        ours=partial(argsort_keys, text_keys),
+        theirs=partial(pc.sort_indices, text_keys),
+    )
 
 
 def main() -> None:
-    parser = parser_for(__doc__, ())
+    parser = make_parser(__doc__, cases=())
     parser.add_argument("--rounds", type=int, default=3)
-    options, rows = parser.parse_args(), {}
+    options = parser.parse_args()
     load_all_kernels()
-    for name, ours, theirs in pairs(options.data):
-        contenders = {"ours": lambda call=ours: [call()], "theirs": lambda call=theirs: [call()]}
-        seconds = race(contenders, options.rounds)
-        rows[name] = f"{seconds['theirs'].warm / seconds['ours'].warm:.2f}"
-    print_table("Ratios are of speed", {"": rows})
+    column = {}
+    for comparison in comparisons(options.data):
+        column[comparison.label] = f"{comparison.speedup(options.rounds):.2f}"
+    print_table("Ratios are of speed", {"": column})
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 import torch
 
 from bench import dlrm
-from bench.measure import Contender, parser_for, print_table, race
+from bench.measure import Contender, make_parser, print_table, warm_seconds
 from bench.workloads import USER_WORKLOADS, WORKLOADS
 from gpuloader import TensorTable
 from gpuloader._base.cores import cores_for_rank
@@ -30,31 +30,52 @@ from gpuloader._table.devices import why_no_cuda
 from gpuloader.torch import Loader
 from gpuloader.transforms import Stack
 
-TABLES = {**WORKLOADS, "wide": USER_WORKLOADS["wide"]}
-THREADS = 1, 2, 4, 8, 16
-COPIES = 4  # of `clicks` in the long epoch, in which the start of a pass counts for less
-RESIDENT_COPIES = 8  # likewise on the GPU, where they take 10 GB with their stacked copy
-STACKS = [
-    Stack([f"count{i}" for i in range(13)], "count"),
-    Stack([f"id{i}" for i in range(26)], "id"),
-]
+# The title of each part. A part is run by the method of `Benchmark` that has its name.
+PARTS = {
+    "routes": "From Parquet, with default settings.",
+    "threads": "`clicks` from Parquet with `Stack`, by the number of threads.",
+    "resident": "From a table on the GPU.",
+    "dlrm": "A small DLRM on the long `clicks`: the time of a step, and the share spent waiting.",
+}
+GPU_WORKLOADS = {**WORKLOADS, "wide": USER_WORKLOADS["wide"]}
+THREAD_COUNTS = 1, 2, 4, 8, 16
+# The long epochs repeat `clicks`, so that the start of a pass counts for less.
+FILE_COPIES = 4
+RESIDENT_COPIES = 8  # on the GPU, these take 10 GB with their stacked copy
+WARM_UP_STEPS = 50
+STACK_COUNTS = Stack([f"count{i}" for i in range(13)], "count")
+STACK_IDS = Stack([f"id{i}" for i in range(26)], "id")
+STACKS = [STACK_COUNTS, STACK_IDS]
 
-Figures = dict[str, dict[str, dict[str, float]]]  # by column and row
+Measurement = dict[str, float]  # one cell's figures, by name
+Column = dict[str, Measurement]  # by row label
+Table = dict[str, Column]  # by column heading
 
 
 class Route(NamedTuple):
-    """With `by_hand`, the loop copies each tensor to the GPU itself."""
+    """One way for batches to reach the GPU. With `loop_copies`, the loop copies each tensor."""
 
-    arguments: dict[str, Any]
+    loader_arguments: dict[str, Any]
     cupy: bool = False
     cudf: bool = False
-    by_hand: bool = False
+    loop_copies: bool = False
+
+    def why_unavailable(self) -> str | None:
+        """Return the reason why this machine cannot take the route, if there is one."""
+        reason = why_no_cuda() if self.cupy else None
+        if not reason and self.cudf:
+            reason = why_no_cudf()
+        return reason
 
     def epoch(self, source: Any, batch_size: int, **settings: Any) -> Iterator[Any]:
-        os.environ["GPULOADER_CUPY"] = str(int(self.cupy))
+        """Yield a shuffled epoch, and then wait until the GPU has all of it."""
+        os.environ["GPULOADER_CUPY"] = "1" if self.cupy else "0"
         os.environ["GPULOADER_CUDF"] = "always" if self.cudf else "0"
-        loader = Loader(source, batch_size, shuffle=True, **self.arguments, **settings)
-        yield from loader.map(_copied) if self.by_hand else loader
+        loader = Loader(source, batch_size, shuffle=True, **self.loader_arguments, **settings)
+        if self.loop_copies:
+            yield from loader.map(_copy_to_gpu)
+        else:
+            yield from loader
         torch.cuda.synchronize()
 
 
@@ -62,131 +83,149 @@ ROUTES = {
     "CuPy": Route({"device": "cuda"}, cupy=True),
     "cuDF": Route({"device": "cuda"}, cupy=True, cudf=True),
     "torch alone": Route({"device": "cuda"}),
-    "pinned, copied by the loop": Route({"pin_memory": True}, by_hand=True),
-    "host, copied by the loop": Route({"device": "cpu"}, by_hand=True),
+    "pinned, copied by the loop": Route({"pin_memory": True}, loop_copies=True),
+    "host, copied by the loop": Route({"device": "cpu"}, loop_copies=True),
     "host, not copied": Route({"device": "cpu"}),
 }
 
 
-def _copied(features: dict[str, torch.Tensor], targets: None) -> Any:
+def _copy_to_gpu(features: dict[str, torch.Tensor], targets: None) -> Any:
     return {name: tensor.cuda(non_blocking=True) for name, tensor in features.items()}, targets
 
 
 class Benchmark:
-    def __init__(self, data: Path, rounds: int) -> None:
-        with ThreadPoolExecutor() as threads:
-            files = threads.map(lambda workload: workload.files(data), TABLES.values())
-        self._files, self._rounds = dict(zip(TABLES, files, strict=True)), rounds
-        self._long_clicks = _linked(self._files["clicks"], data / "clicks-repeated")
+    """The parts of the benchmark, with the files and the available routes that they share."""
+
+    def __init__(self, root: Path, rounds: int) -> None:
+        self._rounds = rounds
+        with ThreadPoolExecutor() as pool:
+            files = pool.map(lambda workload: workload.files(root), GPU_WORKLOADS.values())
+        self._files = dict(zip(GPU_WORKLOADS, files, strict=True))
+        self._long_clicks = _link_copies(self._files["clicks"], root / "clicks-repeated")
         self._routes = {}
         for name, route in ROUTES.items():
-            if reason := (route.cupy and why_no_cuda()) or (route.cudf and why_no_cudf()):
+            reason = route.why_unavailable()
+            if reason:
                 print(f"SKIPPED the route {name!r}: {reason}")
             else:
                 self._routes[name] = route
 
-    def routes(self) -> Figures:
-        """From Parquet, with default settings."""
-        return {
-            name: self._race(
-                table.rows,
-                {
-                    label: partial(route.epoch, self._files[name], table.batch_size)
-                    for label, route in self._routes.items()
-                },
-            )
-            for name, table in TABLES.items()
+    def routes(self) -> Table:
+        """Time each route on each workload's files."""
+        table = {}
+        for name, workload in GPU_WORKLOADS.items():
+            contenders = {
+                label: partial(route.epoch, self._files[name], workload.batch_size)
+                for label, route in self._routes.items()
+            }
+            table[name] = self._race(workload.rows, contenders)
+        return table
+
+    def threads(self) -> Table:
+        """Time a short and a long epoch of `clicks` with each number of threads."""
+        clicks = GPU_WORKLOADS["clicks"]
+        files_by_rows = {
+            clicks.rows: self._files["clicks"],
+            FILE_COPIES * clicks.rows: self._long_clicks,
         }
-
-    def threads(self) -> Figures:
-        """`clicks` from Parquet with `Stack`, by the number of threads."""
-        clicks, figures = TABLES["clicks"], {}
-        epochs = {clicks.rows: self._files["clicks"], COPIES * clicks.rows: self._long_clicks}
+        table = {}
         for label, route in self._routes.items():
-            for rows, files in () if route.by_hand else epochs.items():
+            if route.loop_copies:
+                continue
+            for rows, files in files_by_rows.items():
                 epoch = partial(route.epoch, files, clicks.batch_size, transforms=STACKS)
-                contenders = {str(count): partial(epoch, threads=count) for count in THREADS}
-                figures[f"{label}, {rows // 10**6}M rows"] = self._race(rows, contenders)
-        return figures
+                contenders = {str(count): partial(epoch, threads=count) for count in THREAD_COUNTS}
+                table[f"{label}, {rows // 10**6}M rows"] = self._race(rows, contenders)
+        return table
 
-    def resident(self) -> Figures:
-        """From a table on the GPU."""
+    def resident(self) -> Table:
+        """Time epochs of tables that are already on the GPU."""
         if "CuPy" not in self._routes:
             return {}
         import cupy
 
-        def measure(source: TensorTable, batch_size: int) -> dict[str, dict[str, float]]:
+        def measure(source: TensorTable, batch_size: int) -> Column:
             epoch = partial(ROUTES["CuPy"].epoch, source)
-            sizes = {"usual batch": batch_size, "batch of 65,536": 65_536}
-            return self._race(source.num_rows, {at: partial(epoch, sizes[at]) for at in sizes})
+            contenders = {
+                "usual batch": partial(epoch, batch_size),
+                "batch of 65,536": partial(epoch, 65_536),
+            }
+            return self._race(source.num_rows, contenders)
 
-        figures = {name: measure(self._on_gpu(name), TABLES[name].batch_size) for name in TABLES}
-        clicks, size = self._on_gpu("clicks"), TABLES["clicks"].batch_size
-        long = TensorTable({name: cupy.tile(clicks[name], RESIDENT_COPIES) for name in clicks})
-        label = f"clicks, {long.num_rows // 10**6}M rows"
-        figures[label] = measure(long, size)
-        figures[f"{label}, stacked"] = measure(STACKS[1](STACKS[0](long)), size)
-        return figures
+        table = {}
+        for name, workload in GPU_WORKLOADS.items():
+            table[name] = measure(self._read_to_gpu(name), workload.batch_size)
 
-    def dlrm(self) -> Figures:
-        """A small DLRM on the long `clicks`: the time of a step, and the share spent waiting."""
-        model, size = dlrm.Dlrm().cuda(), TABLES["clicks"].batch_size
-        epochs: dict[str, Callable[[], Any]] = {
-            label: partial(route.epoch, self._long_clicks, size, transforms=STACKS)
+        clicks = self._read_to_gpu("clicks")
+        batch_size = GPU_WORKLOADS["clicks"].batch_size
+        repeated = TensorTable({name: cupy.tile(clicks[name], RESIDENT_COPIES) for name in clicks})
+        label = f"clicks, {repeated.num_rows // 10**6}M rows"
+        table[label] = measure(repeated, batch_size)
+        table[f"{label}, stacked"] = measure(STACK_IDS(STACK_COUNTS(repeated)), batch_size)
+        return table
+
+    def dlrm(self) -> Table:
+        """Train a small DLRM through each route that ends on the GPU, and with no loading."""
+        model = dlrm.Dlrm().cuda()
+        batch_size = GPU_WORKLOADS["clicks"].batch_size
+        epochs: dict[str, Contender] = {
+            label: partial(route.epoch, self._long_clicks, batch_size, transforms=STACKS)
             for label, route in self._routes.items()
-            if route.by_hand or route.arguments["device"] == "cuda"
+            if route.loop_copies or route.loader_arguments["device"] == "cuda"
         }
-        ready = list(epochs["torch alone"]())
-        dlrm.train(model, ready[:50])
-        epochs["batches made beforehand"] = lambda: ready
+        ready_batches = list(epochs["torch alone"]())
+        dlrm.train(model, ready_batches[:WARM_UP_STEPS])
+        epochs["batches made beforehand"] = lambda: ready_batches
         return {"DLRM": {label: dlrm.train(model, epoch()) for label, epoch in epochs.items()}}
 
-    def _on_gpu(self, name: str) -> TensorTable:
+    def _read_to_gpu(self, name: str) -> TensorTable:
         return TensorTable.from_arrow(pq.read_table(self._files[name])).to("cuda")
 
-    def _race(self, rows: int, contenders: dict[str, Contender]) -> dict[str, dict[str, float]]:
+    def _race(self, rows: int, contenders: dict[str, Contender]) -> Column:
+        """Return the warm time and speed of contenders that each load `rows` rows."""
         return {
-            label: {"seconds": seconds.warm, "rows_per_second": rows / seconds.warm}
-            for label, seconds in race(contenders, self._rounds).items()
+            label: {"seconds": seconds, "rows_per_second": rows / seconds}
+            for label, seconds in warm_seconds(contenders, self._rounds).items()
         }
 
 
-def _linked(files: list[Path], folder: Path) -> list[Path]:
-    """The same files under `COPIES` names each."""
+def _link_copies(files: list[Path], folder: Path) -> list[Path]:
+    """Make `FILE_COPIES` hard links to each file, and return them."""
     folder.mkdir(exist_ok=True)
-    links = {folder / f"{copy}-{file.name}": file for copy in range(COPIES) for file in files}
-    for link, file in links.items():
-        link.unlink(missing_ok=True)
-        link.hardlink_to(file)
-    return list(links)
+    links = []
+    for copy in range(FILE_COPIES):
+        for file in files:
+            link = folder / f"{copy}-{file.name}"
+            link.unlink(missing_ok=True)
+            link.hardlink_to(file)
+            links.append(link)
+    return links
 
 
-def _cell(figure: dict[str, float]) -> str:
-    if "waiting_share" in figure:
-        return f"{figure['step_seconds'] * 1e3:.2f} ms, {figure['waiting_share']:.1%}"
-    return f"{figure['rows_per_second'] / 1e6:.1f}M/s ({figure['seconds']:.3f} s)"
+def _format_cell(figures: Measurement) -> str:
+    if "waiting_share" in figures:
+        return f"{figures['step_seconds'] * 1e3:.2f} ms, {figures['waiting_share']:.1%}"
+    return f"{figures['rows_per_second'] / 1e6:.1f}M/s ({figures['seconds']:.3f} s)"
 
 
 def main() -> None:
-    parser = parser_for(__doc__, ["routes", "threads", "resident", "dlrm"])
+    parser = make_parser(__doc__, PARTS)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--json", type=Path, help="by default, gpu.json beside the files")
     options = parser.parse_args()
+    json_path = options.json or options.data / "gpu.json"
     benchmark = Benchmark(options.data, options.rounds)
     load_all_kernels()
 
     results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "cores": cores_for_rank()}
-    for name in options.only:
-        part = getattr(benchmark, name)
-        results[name] = figures = part()
-        (options.json or options.data / "gpu.json").write_text(json.dumps(results, indent=1))
-        print_table(
-            f"{results['gpu']}, {results['cores']} cores. {part.__doc__}",
-            {
-                column: {label: _cell(figure) for label, figure in rows.items()}
-                for column, rows in figures.items()
-            },
-        )
+    for part in options.only:
+        table = getattr(benchmark, part)()
+        results[part] = table
+        json_path.write_text(json.dumps(results, indent=1))
+        cells = {}
+        for heading, column in table.items():
+            cells[heading] = {label: _format_cell(figures) for label, figures in column.items()}
+        print_table(f"{results['gpu']}, {results['cores']} cores. {PARTS[part]}", cells)
 
 
 if __name__ == "__main__":

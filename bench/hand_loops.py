@@ -13,15 +13,15 @@ import torch
 
 from bench.workloads import Workload
 
-BUCKETS = 1 << 20
+HASH_BUCKETS = 1 << 20
 _SMALL_FILES_AT_ONCE = 100  # so that a shuffle means something
 
 Batch = dict[str, torch.Tensor]
 
 
 def pyarrow_loop(workload: Workload, files: list[Path]) -> Iterator[Batch]:
-    """Not for text, since Arrow has no hash of it."""
-    for group in _read_together(files):
+    """Yield a shuffled epoch with pyarrow. It cannot load text, since Arrow has no hash of it."""
+    for group in _file_groups(files):
         table = pq.read_table(group)
         if workload.has_nulls:
             filled = [column.fill_null(pa.scalar(0).cast(column.type)) for column in table.columns]
@@ -30,27 +30,31 @@ def pyarrow_loop(workload: Workload, files: list[Path]) -> Iterator[Batch]:
 
 
 def polars_loop(workload: Workload, files: list[Path]) -> Iterator[Batch]:
+    """Yield a shuffled epoch with Polars."""
     for frame in polars_decode(files):
         if workload.has_nulls:
             frame = frame.fill_null(strategy="zero")
-        if workload.hashed:
-            frame = frame.with_columns((pl.col(workload.hashed).hash() % BUCKETS).cast(pl.Int64))
+        if workload.hashed_columns:
+            ids = pl.col(workload.hashed_columns).hash() % HASH_BUCKETS
+            frame = frame.with_columns(ids.cast(pl.Int64))
         yield from _batches(
             frame[np.random.permutation(len(frame))].to_arrow(), workload.batch_size
         )
 
 
 def polars_decode(files: list[Path]) -> Iterator[pl.DataFrame]:
-    """It makes no batches, and is the fastest decoder that we know."""
-    return map(pl.read_parquet, _read_together(files))
+    """Decode the files and make no batches. Polars is the fastest decoder that we know."""
+    return map(pl.read_parquet, _file_groups(files))
 
 
-def _read_together(files: list[Path]) -> list[list[Path]]:
+def _file_groups(files: list[Path]) -> list[list[Path]]:
+    """Return the groups of files that are read together. Unless there are many, each is alone."""
     step = _SMALL_FILES_AT_ONCE if len(files) > _SMALL_FILES_AT_ONCE else 1
     return [files[first : first + step] for first in range(0, len(files), step)]
 
 
 def _batches(table: pa.Table, batch_size: int) -> Iterator[Batch]:
+    """Cut a table into batches of tensors."""
     for rows in table.combine_chunks().to_batches(batch_size):
         batch: Batch = {}
         for name, column in zip(rows.schema.names, rows.columns, strict=True):
@@ -59,6 +63,7 @@ def _batches(table: pa.Table, batch_size: int) -> Iterator[Batch]:
 
 
 def _add_tensors(batch: Batch, name: str, array: pa.Array) -> None:
+    """Add the tensors of one column, which may be nested, to `batch`."""
     if isinstance(array, pa.StructArray):
         for field, member in zip(array.type, array.flatten(), strict=True):
             _add_tensors(batch, f"{name}.{field.name}", member)

@@ -12,36 +12,34 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from bench.hand_loops import BUCKETS
-from bench.measure import parser_for, print_table, race
-from bench.workloads import USER_WORKLOADS, WORKLOADS, WRITERS, Workload
+from bench.hand_loops import HASH_BUCKETS
+from bench.measure import Cells, make_parser, print_table, warm_seconds
+from bench.workloads import ALL_WORKLOADS, WRITERS, Workload
 from gpuloader import Dataset, Loader
 from gpuloader._kernels import load_all_kernels
 from gpuloader._loader import mixing
 from gpuloader.transforms import Hash
 
-ALL_WORKLOADS = WORKLOADS | USER_WORKLOADS
-
 
 def speed_with_lanes(workload: Workload, files: list[Path], rounds: int) -> float:
-    """As a share of the speed without them."""
+    """Return the speed with lanes, as a share of the speed without them."""
 
-    def by_default() -> Loader:
+    def default_loader() -> Loader:
         dataset = Dataset(files, fill_null=0 if workload.has_nulls else None)
-        if workload.hashed:
-            dataset = dataset.map(Hash(workload.hashed, BUCKETS))
+        if workload.hashed_columns:
+            dataset = dataset.map(Hash(workload.hashed_columns, HASH_BUCKETS))
         return Loader(dataset, workload.batch_size, shuffle=True, device="cpu")
 
     def without_lanes() -> Iterator[Any]:
         with patch.object(mixing, "is_worth_slicing", return_value=False):
-            yield from by_default()
+            yield from default_loader()
 
-    seconds = race({"default": by_default, "whole": without_lanes}, rounds)
-    return seconds["whole"].warm / seconds["default"].warm
+    seconds = warm_seconds({"default": default_loader, "whole": without_lanes}, rounds)
+    return seconds["whole"] / seconds["default"]
 
 
 def main() -> None:
-    parser = parser_for(__doc__, ALL_WORKLOADS)
+    parser = make_parser(__doc__, ALL_WORKLOADS)
     parser.add_argument("--times", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--writer", choices=WRITERS, default="pyarrow")
@@ -49,9 +47,10 @@ def main() -> None:
     options = parser.parse_args()
 
     load_all_kernels()
-    columns: dict[str, dict[str, str]] = {}
+    columns: Cells = {}
     for name in options.only:
-        workload, column = ALL_WORKLOADS[name], columns.setdefault(f"`{name}`", {})
+        workload = ALL_WORKLOADS[name]
+        column = columns.setdefault(f"`{name}`", {})
         for times in options.times:
             files = workload.files(options.data, options.writer) * times
             speed = speed_with_lanes(workload, files, options.rounds)

@@ -8,13 +8,12 @@ after imports and loading the kernels. Ten times the data is the same files list
 
 from __future__ import annotations
 
-import multiprocessing
 import time
 from pathlib import Path
 
 import psutil
 
-from bench.measure import parser_for, print_table
+from bench.measure import Cells, fresh_process_pool, make_parser, print_table
 from bench.workloads import WORKLOADS
 from gpuloader import Loader
 from gpuloader._cli.profile import peak_memory
@@ -23,32 +22,37 @@ from gpuloader._kernels import load_all_kernels
 SLOW_BYTES_PER_SECOND = 200e6  # several times slower than the loader on every workload
 
 
-def added_mib(name: str, files: list[Path], slow: bool, settings: dict[str, int]) -> int:
+def added_mib(name: str, files: list[Path], is_slow: bool, settings: dict[str, int]) -> int:
+    """Return the MiB that a shuffled epoch adds to this process at its peak."""
     workload = WORKLOADS[name]
+    # A tiny load comes first, so that late imports are not counted.
     Loader(workload.table(100), 10, shuffle=True, device="cpu").peek()
     load_all_kernels()
     before = psutil.Process().memory_info().rss
     for batch in Loader(files, workload.batch_size, shuffle=True, device="cpu", **settings):
-        if slow:
+        if is_slow:
             time.sleep(batch.nbytes / SLOW_BYTES_PER_SECOND)
     return (peak_memory() - before) >> 20
 
 
 def main() -> None:
-    parser = parser_for(__doc__, WORKLOADS)
+    parser = make_parser(__doc__, WORKLOADS)
     parser.add_argument("--buffer-mib", type=int, default=256)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     settings = {"buffer_bytes": options.buffer_mib << 20, "threads": options.threads}
 
-    columns: dict[str, dict[str, str]] = {}
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    columns: Cells = {}
+    with fresh_process_pool() as pool:
         for name in options.only:
-            column = columns[f"`{name}`"] = {}
             files = WORKLOADS[name].files(options.data)
-            for times, slow in [(1, False), (10, False), (1, True), (10, True)]:
-                label = f"{times}x, {'slow' if slow else 'fast'} consumer"
-                column[label] = str(pool.apply(added_mib, (name, files * times, slow, settings)))
+            column = {}
+            for consumer in ("fast", "slow"):
+                is_slow = consumer == "slow"
+                for copies in (1, 10):
+                    mebibytes = pool.apply(added_mib, (name, files * copies, is_slow, settings))
+                    column[f"{copies}x, {consumer} consumer"] = str(mebibytes)
+            columns[f"`{name}`"] = column
     print_table(
         f"MiB added, buffer of {options.buffer_mib} MiB, {options.threads} threads", columns
     )

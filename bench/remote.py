@@ -13,27 +13,30 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from bench.measure import parser_for, print_table, race
-from bench.workloads import USER_WORKLOADS, WORKLOADS, Workload
+from bench.measure import RUNS_PER_ROUND, make_parser, print_table, warm_seconds
+from bench.workloads import ALL_WORKLOADS, Workload
 from gpuloader import Dataset, Loader
 from gpuloader._kernels import load_all_kernels
 
-ALL_WORKLOADS = WORKLOADS | USER_WORKLOADS
-
 
 class SlowServer(ThreadingHTTPServer):
+    """A file server on loopback that counts requests, and waits before it answers each."""
+
     request_queue_size = 128
 
-    def __init__(self, root: Path, latency: float) -> None:
+    def __init__(self, root: Path, latency_seconds: float) -> None:
         super().__init__(("127.0.0.1", 0), RangeHandler)
-        self.root, self.latency = root, latency
-        self.requests = multiprocessing.Value("q")
+        self.root = root
+        self.latency_seconds = latency_seconds
+        self.requests = multiprocessing.Value("q")  # an int64 shared with the server's process
 
     def url_of(self, file: Path) -> str:
         return f"http://127.0.0.1:{self.server_port}/{file.relative_to(self.root)}"
 
 
 class RangeHandler(BaseHTTPRequestHandler):
+    """A handler that answers GET and HEAD for a whole file, or for one range of its bytes."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: SlowServer
@@ -41,11 +44,11 @@ class RangeHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         with self.server.requests.get_lock():
             self.server.requests.value += 1
-        time.sleep(self.server.latency)
+        time.sleep(self.server.latency_seconds)
         path = self.server.root / self.path.lstrip("/")
         size = path.stat().st_size
-        wanted = self.headers.get("Range", f"bytes=0-{size - 1}")
-        first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+        byte_range = self.headers.get("Range", f"bytes=0-{size - 1}")
+        first, last = map(int, byte_range.removeprefix("bytes=").split("-"))
         length = min(last + 1, size) - first
         self.send_response(206 if "Range" in self.headers else 200)
         self.send_header("Content-Length", str(length))
@@ -65,24 +68,27 @@ class RangeHandler(BaseHTTPRequestHandler):
 def compare(
     workload: Workload, files: list[Path], server: SlowServer, rounds: int
 ) -> dict[str, str]:
-    local, remote = Dataset(files), Dataset(list(map(server.url_of, files)))
+    """Return a workload's column: the local time, the slowdown over HTTP, and the requests."""
+    local = Dataset(files)
+    remote = Dataset([server.url_of(file) for file in files])
 
-    def epoch(dataset: Dataset) -> Loader:
+    def make_loader(dataset: Dataset) -> Loader:
         return Loader(dataset, workload.batch_size, shuffle=True, device="cpu")
 
     server.requests.value = 0
-    seconds = race({"local": lambda: epoch(local), "remote": lambda: epoch(remote)}, rounds)
-    requests = server.requests.value / (3 * rounds)
+    contenders = {"local": lambda: make_loader(local), "remote": lambda: make_loader(remote)}
+    seconds = warm_seconds(contenders, rounds)
+    requests_per_epoch = server.requests.value / (RUNS_PER_ROUND * rounds)
     row_groups = len(remote._reader.partition_rows)
     return {
-        "local, s": f"{seconds['local'].warm:.2f}",
-        "remote ÷ local": f"{seconds['remote'].warm / seconds['local'].warm:.2f}",
-        "requests for a row group": f"{requests / row_groups:.1f}",
+        "local, s": f"{seconds['local']:.2f}",
+        "remote ÷ local": f"{seconds['remote'] / seconds['local']:.2f}",
+        "requests for a row group": f"{requests_per_epoch / row_groups:.1f}",
     }
 
 
 def main() -> None:
-    parser = parser_for(__doc__, ALL_WORKLOADS)
+    parser = make_parser(__doc__, ALL_WORKLOADS)
     parser.add_argument("--latency-ms", type=float, default=50)
     parser.add_argument("--times", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)

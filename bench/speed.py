@@ -11,7 +11,6 @@ memory back from the system.
 from __future__ import annotations
 
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -23,96 +22,118 @@ import torch
 import gpuloader.tensorflow
 import gpuloader.torch
 from bench.baselines import decode, hand_loop
-from bench.measure import Contender, parser_for, print_table, race
+from bench.measure import (
+    Contender,
+    ignore_read_only_warning,
+    make_parser,
+    print_table,
+    race,
+    warm_seconds,
+)
 from bench.workloads import WORKLOADS, Workload
 from gpuloader._kernels import load_all_kernels
 
 LOADERS = {"torch": gpuloader.torch.Loader, "TensorFlow": gpuloader.tensorflow.Loader}
+# The pairs of contenders whose speeds are compared: ours, then the baseline.
+RATIOS = [
+    ("torch, shuffled", "hand loop, shuffled"),
+    ("torch, in order", "decode"),
+    ("TensorFlow, shuffled", "torch, shuffled"),
+    ("TensorFlow, in order", "torch, in order"),
+]
+IN_MEMORY_WORKLOADS = "scalar", "list", "mixed"
+TINY_BATCH_SIZE = 10
+TINY_BATCH_CASES = [("scalar", 100_000), ("list", 100_000), ("list", 4_000)]  # workload and rows
 
 
-def loaders(source: list[Path] | pa.Table, batch_size: int, shuffle: bool) -> dict[str, Contender]:
+def loading_contenders(
+    source: list[Path] | pa.Table, batch_size: int, shuffle: bool
+) -> dict[str, Contender]:
+    """Return the hand loop, and our loader for each framework."""
     order = "shuffled" if shuffle else "in order"
     contenders: dict[str, Contender] = {
         f"hand loop, {order}": partial(hand_loop, source, batch_size, shuffle)
     }
-    for name, loader in LOADERS.items():
-        contenders[f"{name}, {order}"] = partial(
-            loader, source, batch_size, shuffle=shuffle, device="cpu"
+    for framework, loader_class in LOADERS.items():
+        contenders[f"{framework}, {order}"] = partial(
+            loader_class, source, batch_size, shuffle=shuffle, device="cpu"
         )
     return contenders
 
 
 def throughput(workload: Workload, source: list[Path] | pa.Table, rounds: int) -> dict[str, str]:
-    contenders = {"decode": partial(decode, source)} if isinstance(source, list) else {}
+    """Return each contender's millions of rows a second, and the ratios between them."""
+    contenders: dict[str, Contender] = {}
+    if isinstance(source, list):
+        contenders["decode"] = partial(decode, source)
     for shuffle in (False, True):
-        contenders |= loaders(source, workload.batch_size, shuffle)
+        contenders |= loading_contenders(source, workload.batch_size, shuffle)
     seconds = race(contenders, rounds)
-    column = {name: f"{workload.rows / each.warm / 1e6:.1f}" for name, each in seconds.items()}
-    for ours, theirs in [
-        ("torch, shuffled", "hand loop, shuffled"),
-        ("torch, in order", "decode"),
-        ("TensorFlow, shuffled", "torch, shuffled"),
-        ("TensorFlow, in order", "torch, in order"),
-    ]:
+    column = {name: f"{workload.rows / seconds[name].warm / 1e6:.1f}" for name in contenders}
+    for ours, theirs in RATIOS:
         if theirs in seconds:
-            warm, cold = np.divide(seconds[theirs], seconds[ours])
-            column[f"{ours} ÷ {theirs.split(',')[0]}"] = f"**{warm:.2f}** ({cold:.2f})"
+            warm_ratio = seconds[theirs].warm / seconds[ours].warm
+            cold_ratio = seconds[theirs].cold / seconds[ours].cold
+            baseline = theirs.partition(",")[0]
+            column[f"{ours} ÷ {baseline}"] = f"**{warm_ratio:.2f}** ({cold_ratio:.2f})"
     return column
 
 
-def tiny_batches(workload: Workload, rows: int, rounds: int) -> dict[str, str]:
-    """Microseconds for each tensor of a batch of 10 rows from memory, all costs included."""
+def tiny_batch_costs(workload: Workload, rows: int, rounds: int) -> dict[str, str]:
+    """Return the microseconds for each tensor of a tiny batch from memory, all costs included."""
     table = workload.table(rows)
-    tensors = rows // 10 * len(LOADERS["torch"](table, 10).peek()[0])
-    arrays = [np.zeros(16, np.int64)] * tensors
+    features, _ = gpuloader.torch.Loader(table, TINY_BATCH_SIZE).peek()
+    num_batches = rows // TINY_BATCH_SIZE
+    num_tensors = num_batches * len(features)
+    # The baseline only wraps as many arrays as an epoch has tensors.
+    arrays = [np.zeros(16, np.int64)] * num_tensors
     tf_from_dlpack = tf.experimental.dlpack.from_dlpack
     contenders: dict[str, Contender] = {
         "torch `from_dlpack`": lambda: map(torch.from_dlpack, arrays),
-        "TensorFlow `from_dlpack`": lambda: (tf_from_dlpack(a.__dlpack__()) for a in arrays),
-        **loaders(table, 10, shuffle=True),
+        "TensorFlow `from_dlpack`": lambda: (
+            tf_from_dlpack(array.__dlpack__()) for array in arrays
+        ),
+        **loading_contenders(table, TINY_BATCH_SIZE, shuffle=True),
     }
-    seconds = {name: each.warm for name, each in race(contenders, rounds).items()}
-    column = {name: f"{each / tensors * 1e6:.2f}" for name, each in seconds.items()}
-    for name in LOADERS:
-        ratio = seconds[f"{name}, shuffled"] / seconds[f"{name} `from_dlpack`"]
-        column[f"{name} ÷ `from_dlpack`"] = f"**{ratio:.2f}**"
+    seconds = warm_seconds(contenders, rounds)
+    column = {name: f"{seconds[name] / num_tensors * 1e6:.2f}" for name in contenders}
+    for framework in LOADERS:
+        ratio = seconds[f"{framework}, shuffled"] / seconds[f"{framework} `from_dlpack`"]
+        column[f"{framework} ÷ `from_dlpack`"] = f"**{ratio:.2f}**"
     return column
 
 
 def main() -> None:
-    parser = parser_for(__doc__, WORKLOADS)
+    parser = make_parser(__doc__, WORKLOADS)
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    workloads, rounds = {f"`{name}`": WORKLOADS[name] for name in options.only}, options.rounds
-    # The hand loop wraps Arrow's read-only buffers, as users do.
-    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    workloads = {name: WORKLOADS[name] for name in options.only}
+    ignore_read_only_warning()
 
-    began = time.perf_counter()
+    start = time.perf_counter()
     for workload in workloads.values():
         gpuloader.Loader(workload.table(100), 10, shuffle=True, device="cpu").peek()
     load_all_kernels()
-    print(f"Off the clock: {time.perf_counter() - began:.1f} s to import numba and load kernels.")
+    print(f"Off the clock: {time.perf_counter() - start:.1f} s to import numba and load kernels.")
 
-    print_table(
-        "From Parquet, millions of rows a second; ratios are warm (cold)",
-        {name: throughput(w, w.files(options.data), rounds) for name, w in workloads.items()},
-    )
-    print_table(
-        "From memory, millions of rows a second; ratios are warm (cold)",
-        {
-            name: throughput(w, w.table(w.rows), rounds)
-            for name, w in workloads.items()
-            if w.name in ("scalar", "list", "mixed")
-        },
-    )
-    print_table(
-        "Batches of 10 from memory, microseconds for each tensor",
-        {
-            f"`{name}`, {rows:,} rows": tiny_batches(WORKLOADS[name], rows, 2 * rounds)
-            for name, rows in (("scalar", 100_000), ("list", 100_000), ("list", 4_000))
-            if name in options.only
-        },
-    )
+    columns = {}
+    for name, workload in workloads.items():
+        columns[f"`{name}`"] = throughput(workload, workload.files(options.data), options.rounds)
+    print_table("From Parquet, millions of rows a second; ratios are warm (cold)", columns)
+
+    columns = {
+        f"`{name}`": throughput(workload, workload.table(workload.rows), options.rounds)
+        for name, workload in workloads.items()
+        if name in IN_MEMORY_WORKLOADS
+    }
+    print_table("From memory, millions of rows a second; ratios are warm (cold)", columns)
+
+    columns = {
+        f"`{name}`, {rows:,} rows": tiny_batch_costs(workloads[name], rows, 2 * options.rounds)
+        for name, rows in TINY_BATCH_CASES
+        if name in workloads
+    }
+    print_table("Batches of 10 from memory, microseconds for each tensor", columns)
 
 
 if __name__ == "__main__":

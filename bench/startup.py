@@ -17,28 +17,39 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.measure import clock, print_table
+from bench.measure import print_table, time_once
 from gpuloader.torch import Loader
 
+# The programs that are timed, by their rows' labels.
 SCRIPTS = {
     "the first shuffled batch": (
-        "import gpuloader\nnext(iter(gpuloader.Loader({0!r}, 1024, shuffle=True)))"
+        "import gpuloader\nnext(iter(gpuloader.Loader({folder!r}, 1024, shuffle=True)))"
     ),
-    "`pq.read_table` of the folder": "import pyarrow.parquet as pq; pq.read_table({0!r})",
+    "`pq.read_table` of the folder": "import pyarrow.parquet as pq; pq.read_table({folder!r})",
     "`pq.ParquetFile(...).read()` of each file": (
         "import glob, pyarrow.parquet as pq\n"
-        "for path in glob.glob({0!r} + '/*.parquet'): pq.ParquetFile(path).read()"
+        "for path in glob.glob({folder!r} + '/*.parquet'): pq.ParquetFile(path).read()"
     ),
 }
+TINY_EPOCHS = 200
 
 
-def seconds_with_no_kernels(*arguments: str) -> float:
-    with tempfile.TemporaryDirectory() as empty:
-        environment, began = {**os.environ, "NUMBA_CACHE_DIR": empty}, time.perf_counter()
+def time_fresh_python(*arguments: str) -> float:
+    """Return the seconds that a new Python process takes, with no kernel compiled yet."""
+    with tempfile.TemporaryDirectory() as empty_cache:
+        environment = {**os.environ, "NUMBA_CACHE_DIR": empty_cache}
+        start = time.perf_counter()
         subprocess.run(
             [sys.executable, *arguments], env=environment, check=True, capture_output=True
         )
-        return time.perf_counter() - began
+        return time.perf_counter() - start
+
+
+def time_tiny_epoch() -> float:
+    """Return the median seconds of a shuffled epoch of a tiny table in memory."""
+    table = {f"x{i}": np.arange(1000) for i in range(10)}
+    loader = Loader(table, 100, shuffle=True)
+    return statistics.median(time_once(partial(iter, loader)) for _ in range(TINY_EPOCHS))
 
 
 def main() -> None:
@@ -46,24 +57,21 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="of small Parquet files")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    commands = {name: ("-c", code.format(str(options.folder))) for name, code in SCRIPTS.items()}
-    commands["`gpuloader inspect`"] = "-m", "gpuloader", "inspect", str(options.folder)
-    runs = [
-        [seconds_with_no_kernels(*command) for command in commands.values()]
-        for _ in range(options.rounds)
-    ]
-    rows = {
-        name: f"{seconds:.2f} s"
-        for name, seconds in zip(commands, np.median(runs, axis=0), strict=True)
-    }
-    rows["`gpuloader compile`"] = f"{seconds_with_no_kernels('-m', 'gpuloader', 'compile'):.0f} s"
+    folder = str(options.folder)
+    commands = {label: ["-c", code.format(folder=folder)] for label, code in SCRIPTS.items()}
+    commands["`gpuloader inspect`"] = ["-m", "gpuloader", "inspect", folder]
 
-    loader = Loader({f"x{index}": np.arange(1000) for index in range(10)}, 100, shuffle=True)
-    seconds = statistics.median(clock(partial(iter, loader)) for _ in range(200))
-    rows["a later shuffled epoch of 1,000 rows and 10 columns in memory"] = (
-        f"{seconds * 1e3:.2f} ms"
-    )
-    print_table("Medians", {"": rows})
+    runs: dict[str, list[float]] = {label: [] for label in commands}
+    for _ in range(options.rounds):
+        for label, arguments in commands.items():
+            runs[label].append(time_fresh_python(*arguments))
+    column = {label: f"{statistics.median(seconds):.2f} s" for label, seconds in runs.items()}
+
+    compile_seconds = time_fresh_python("-m", "gpuloader", "compile")
+    column["`gpuloader compile`"] = f"{compile_seconds:.0f} s"
+    epoch_ms = time_tiny_epoch() * 1e3
+    column["a later shuffled epoch of 1,000 rows and 10 columns in memory"] = f"{epoch_ms:.2f} ms"
+    print_table("Medians", {"": column})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ fresh process, and covers making the view and taking a shuffled first batch on r
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import time
 from collections.abc import Callable, Sequence
 
@@ -17,7 +16,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
-from bench.measure import print_table
+from bench.measure import fresh_process_pool, print_table
 from gpuloader import Dataset, Loader, Source, mix
 from gpuloader._cli.profile import peak_memory
 from gpuloader._kernels import load_all_kernels
@@ -33,6 +32,8 @@ VIEWS: dict[str, Callable[[Dataset], Dataset]] = {
 
 
 class Numbers(Source):
+    """A source whose one column holds each row's number."""
+
     schema = pa.schema({"id": pa.int64()})
 
     def __init__(self, rows: int) -> None:
@@ -42,16 +43,20 @@ class Numbers(Source):
         return pa.table({"id": np.arange(PARTITION_ROWS) + partition * PARTITION_ROWS})
 
 
-def cost(view: str, rows: int) -> dict[str, str]:
+def measure(view: str, rows: int) -> dict[str, str]:
+    """Return the time and memory to make a view, and the time to its first batch."""
     load_all_kernels()
-    before, began = psutil.Process().memory_info().rss, time.perf_counter()
+    memory_before = psutil.Process().memory_info().rss
+    start = time.perf_counter()
     dataset = VIEWS[view](Dataset(Numbers(rows)))
-    made, made_mib = time.perf_counter(), (peak_memory() - before) >> 20
+    made_at = time.perf_counter()
+    added_mib = (peak_memory() - memory_before) >> 20
     Loader(dataset, 8192, shuffle=True, rank=1, world_size=8, device="cpu").peek()
+    end = time.perf_counter()
     return {
-        "making it, s": f"{made - began:.2f}",
-        "making it, MiB": str(made_mib),
-        "first batch, s": f"{time.perf_counter() - made:.2f}",
+        "making it, s": f"{made_at - start:.2f}",
+        "making it, MiB": str(added_mib),
+        "first batch, s": f"{end - made_at:.2f}",
     }
 
 
@@ -59,8 +64,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=10**10)
     rows = parser.parse_args().rows
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        print_table(f"{rows:,} rows", {view: pool.apply(cost, (view, rows)) for view in VIEWS})
+    with fresh_process_pool() as pool:
+        columns = {view: pool.apply(measure, (view, rows)) for view in VIEWS}
+    print_table(f"{rows:,} rows", columns)
 
 
 if __name__ == "__main__":

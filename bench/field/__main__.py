@@ -11,7 +11,6 @@ import json
 import os
 import random
 import subprocess
-import warnings
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
@@ -23,103 +22,170 @@ import pyarrow.parquet as pq
 from bench.baselines import hand_loop
 from bench.field.checksum import checksum
 from bench.field.contenders import CONTENDERS
-from bench.field.environments import QUIET, python_of
-from bench.field.report import draw, print_report, summary
-from bench.measure import parser_for
+from bench.field.environments import QUIET_VARIABLES, python_of
+from bench.field.report import Runs, Summaries, draw_chart, print_report, summarize
+from bench.field.worker import RESULT_PREFIX
+from bench.measure import ignore_read_only_warning, make_parser
 from bench.workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[2]
-PUBLIC = ROOT.parent / "shared" / "data"
-# Small files, as their makers wrote them: the folder, how often it is listed, and the batch size.
-REAL = {"criteo": ("criteo-spark", 64, 8192), "rees46": ("rees46-sessions", 8, 1024)}
-WITH_LISTS = {"list", "mixed", "sessions", "rees46"}
+PUBLIC_DATA = ROOT.parent / "shared" / "data"
+WORKLOADS_WITH_LISTS = {"list", "mixed", "sessions", "rees46"}
+WARM_UP_FRACTION = 1 / 500
+
+
+class PublicWorkload(NamedTuple):
+    """A folder of small public files, as their makers wrote them, that is listed many times."""
+
+    folder: str
+    copies: int
+    batch_size: int
+
+
+PUBLIC_WORKLOADS = {
+    "criteo": PublicWorkload("criteo-spark", copies=64, batch_size=8192),
+    "rees46": PublicWorkload("rees46-sessions", copies=8, batch_size=1024),
+}
 
 
 class Data(NamedTuple):
+    """What a contender is given to load."""
+
     files: tuple[Path, ...]
     batch_size: int
 
 
-def data_of(name: str, part: float, root: Path) -> Data:
+def prepare_data(name: str, fraction: float, root: Path) -> Data:
+    """Return a fraction of a workload. Its files are written, or linked, on first use."""
     if name in WORKLOADS:
-        workload = replace(WORKLOADS[name], rows=int(WORKLOADS[name].rows * part))
+        workload = replace(WORKLOADS[name], rows=int(WORKLOADS[name].rows * fraction))
         return Data(tuple(workload.files(root)), workload.batch_size)
-    folder, times, batch_size = REAL[name]
-    originals = sorted((PUBLIC / folder).rglob("*.parquet")) * times
-    originals = originals[: max(int(len(originals) * part), 1)]
-    links = [root / f"{name}-{len(originals)}" / f"{n}.parquet" for n in range(len(originals))]
-    links[0].parent.mkdir(parents=True, exist_ok=True)
-    for link, original in zip(links, originals, strict=True):
+
+    public = PUBLIC_WORKLOADS[name]
+    originals = sorted((PUBLIC_DATA / public.folder).rglob("*.parquet")) * public.copies
+    num_files = max(int(len(originals) * fraction), 1)
+    folder = root / f"{name}-{num_files}"
+    folder.mkdir(parents=True, exist_ok=True)
+    links = [folder / f"{i}.parquet" for i in range(num_files)]
+    for link, original in zip(links, originals[:num_files], strict=True):
         if not link.exists():
             link.symlink_to(original)
-    return Data(tuple(links), batch_size)
+    return Data(tuple(links), public.batch_size)
 
 
 @cache
-def expected(data: Data) -> list[int]:
-    return checksum(hand_loop(list(data.files), 65_536, False))
+def expected_checksum(data: Data) -> list[int]:
+    return checksum(hand_loop(list(data.files), batch_size=65_536, shuffle=False))
 
 
-def run(contender: str, tasks: list[tuple[str, str]], root: Path) -> list[dict[str, Any]]:
-    """Each task is a kind and a workload."""
-    settings, jobs, given = CONTENDERS[contender], [], []
-    for task, name in tasks:
-        part = settings.slow_on_lists if name in WITH_LISTS else settings.slow
-        given.append(data := data_of(name, part, root))
-        sample = data_of(name, 1 / 500, root).files
-        jobs.append({"task": task, "sample": sample, **data._asdict()})
-    done = subprocess.run(
-        [python_of(settings.environment, root), "-m", "bench.field.worker", contender],
+def run_worker(contender: str, jobs: list[dict[str, Any]], root: Path) -> list[dict[str, Any]]:
+    """Run jobs in a contender's environment, and return the result of each."""
+    python = python_of(CONTENDERS[contender].environment, root)
+    process = subprocess.run(
+        [python, "-m", "bench.field.worker", contender],
         input=json.dumps(jobs, default=str),
-        env={**os.environ, **QUIET, "HF_HOME": str(root / "huggingface")},
+        env={**os.environ, **QUIET_VARIABLES, "HF_HOME": str(root / "huggingface")},
         capture_output=True,
         text=True,
         cwd=ROOT,
     )
-    results = [json.loads(s[7:]) for s in done.stdout.splitlines() if s.startswith("RESULT ")]
+    results = [
+        json.loads(line.removeprefix(RESULT_PREFIX))
+        for line in process.stdout.splitlines()
+        if line.startswith(RESULT_PREFIX)
+    ]
     if len(results) != len(jobs):
-        raise RuntimeError(f"{contender} crashed:\n{done.stderr}")
-    for result, data in zip(results, given, strict=True):
-        result["rows"] = sum(pq.read_metadata(path).num_rows for path in data.files)
-        if "checksum" in result and (found := result.pop("checksum")) != expected(data):
-            result["error"] = f"wrong checksum, of {found[0]:,} rows"
+        raise RuntimeError(f"{contender} crashed:\n{process.stderr}")
     return results
 
 
+def run_task(contender: str, task: str, workloads: list[str], root: Path) -> list[dict[str, Any]]:
+    """Run one of the worker's tasks on each workload. A wrong checksum becomes an error."""
+    settings = CONTENDERS[contender]
+    inputs = []
+    jobs = []
+    for name in workloads:
+        fraction = settings.list_fraction if name in WORKLOADS_WITH_LISTS else settings.fraction
+        data = prepare_data(name, fraction, root)
+        sample = prepare_data(name, WARM_UP_FRACTION, root)
+        inputs.append(data)
+        jobs.append({"task": task, "sample": sample.files, **data._asdict()})
+
+    results = run_worker(contender, jobs, root)
+    for result, data in zip(results, inputs, strict=True):
+        result["rows"] = sum(pq.read_metadata(path).num_rows for path in data.files)
+        found = result.pop("checksum", None)
+        if found is not None and found != expected_checksum(data):
+            rows_found, _ = found
+            result["error"] = f"wrong checksum, of {rows_found:,} rows"
+    return results
+
+
+def measure_loading(contenders: list[str], workloads: list[str], rounds: int, root: Path) -> Runs:
+    """Time the contenders in a new order in each round. The first round also checks their rows."""
+    runs: Runs = defaultdict(lambda: defaultdict(list))
+    rng = random.Random(0)
+    round_tasks = ["check"] + ["time"] * (rounds - 1)
+    for round_task in round_tasks:
+        for contender in rng.sample(contenders, len(contenders)):
+            # A limit makes no batches, so it has nothing to check.
+            task = "time" if CONTENDERS[contender].role == "limit" else round_task
+            remaining = [name for name in workloads if not has_failed(runs[name][contender])]
+            results = run_task(contender, task, remaining, root)
+            for name, result in zip(remaining, results, strict=True):
+                runs[name][contender].append(result)
+                print(f"{contender}, {name}: {result}", flush=True)
+    return runs
+
+
+def has_failed(results: list[dict[str, Any]]) -> bool:
+    return any("error" in result for result in results)
+
+
+def measure_training(clicks: Summaries, rounds: int, root: Path) -> dict[str, list[float]]:
+    """Return a small model's steps a second in each round, by where its batches come from.
+
+    Of the peers, only the one that streamed `clicks` fastest takes part. With none, nothing is run.
+    """
+    peers = [name for name in clicks if CONTENDERS[name].role == "peer"]
+    streaming_peers = [name for name in peers if not CONTENDERS[name].is_cached]
+    if not streaming_peers:
+        return {}
+    fastest_peer = max(streaming_peers, key=lambda name: clicks[name].get("median", 0))
+
+    # Each row's label, with its contender and the worker's task.
+    contenders = ["gpuloader", "gpuloader, cached", "hand loop", fastest_peer]
+    cases = {name: (name, "train") for name in contenders}
+    cases["batches made in advance"] = ("gpuloader", "train on ready batches")
+    speeds = defaultdict(list)
+    for _ in range(rounds):
+        for label, (contender, task) in cases.items():
+            (result,) = run_task(contender, task, ["clicks"], root)
+            speeds[label].append(round(result["steps"], 1))
+    return speeds
+
+
 def main() -> None:
-    parser = parser_for(__doc__, [*WORKLOADS, *(REAL if PUBLIC.exists() else ())])
+    workloads = list(WORKLOADS)
+    if PUBLIC_DATA.exists():
+        workloads.extend(PUBLIC_WORKLOADS)
+    parser = make_parser(__doc__, workloads)
     parser.add_argument("--rounds", type=int, default=3, help="at least 2")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
-    options, turns = parser.parse_args(), random.Random(0)
-    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-    root, runs = options.data.absolute(), defaultdict(lambda: defaultdict(list))
+    options = parser.parse_args()
+    ignore_read_only_warning()
+    root = options.data.absolute()
 
-    for first in ["check", *["time"] * (options.rounds - 1)]:
-        for contender in turns.sample(options.contenders, len(options.contenders)):
-            task = "time" if CONTENDERS[contender].role == "limit" else first
-            names = [n for n in options.only if not any("error" in r for r in runs[n][contender])]
-            results = run(contender, [(task, name) for name in names], root)
-            for name, result in zip(names, results, strict=True):
-                runs[name][contender].append(result)
-                print(f"{contender}, {name}: {result}", flush=True)
-    report = {"workloads": summary(runs), "training": defaultdict(list)}
-
-    speeds = {n: each.get("median", 0) for n, each in report["workloads"].get("clicks", {}).items()}
-    peers = [n for n in speeds if CONTENDERS[n].role == "peer" and not CONTENDERS[n].is_cached]
-    if peers:
-        cases = {name: (name, "train") for name in ("gpuloader", "gpuloader, cached", "hand loop")}
-        best = max(peers, key=speeds.get)
-        cases[best] = best, "train"
-        cases["batches made in advance"] = "gpuloader", "ahead"
-        for case in list(cases) * options.rounds:
-            (result,) = run(cases[case][0], [(cases[case][1], "clicks")], root)
-            report["training"][case].append(round(result["steps"], 1))
+    runs = measure_loading(options.contenders, options.only, options.rounds, root)
+    summaries = summarize(runs)
+    training = measure_training(summaries.get("clicks", {}), options.rounds, root)
+    report = {"workloads": summaries, "training": training}
     if options.json:
         options.json.write_text(json.dumps(report, indent=1) + "\n")
     if options.chart:
-        draw(report, options.chart)
+        draw_chart(report, options.chart)
     print_report(report)
 
 

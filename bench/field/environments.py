@@ -26,9 +26,10 @@ PACKAGES = {
         "pynvml<11.5",
     ],
 }
-# Without their requirements, since the GPU's are among them.
-BARE = {"merlin": ["merlin-core==23.8.0", "merlin-dataloader==23.8.0"]}
-QUIET = {
+# These are installed without their dependencies, which include packages for the GPU.
+PACKAGES_WITHOUT_DEPENDENCIES = {"merlin": ["merlin-core==23.8.0", "merlin-dataloader==23.8.0"]}
+# These ask the peers to stay offline, send no usage reports and show no progress bars.
+QUIET_VARIABLES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
@@ -41,18 +42,24 @@ QUIET = {
 
 
 def python_of(peer: str | None, root: Path) -> str:
-    """Installed on first use. What a peer does not pin, torch above all, is this environment's."""
+    """Return the interpreter of a peer's environment, which is installed on first use."""
     if peer is None:
         return sys.executable
     folder = root / "environments" / peer
-    python, stamp = folder / "bin" / "python", folder / "installed"
-    if not (stamp.exists() and stamp.read_text() == repr(PACKAGES[peer])):
+    python = folder / "bin" / "python"
+    stamp = folder / "installed"
+    wanted = repr(PACKAGES[peer])
+    is_current = stamp.exists() and stamp.read_text() == wanted
+    if not is_current:
         venv.create(folder, clear=True, symlinks=True)
-        (packages,) = folder.glob("lib/*/site-packages")
-        (packages / "base.pth").write_text(sysconfig.get_path("purelib"))
+        # What a peer does not pin, torch above all, comes from the environment that runs this.
+        (site_packages,) = folder.glob("lib/*/site-packages")
+        (site_packages / "base.pth").write_text(sysconfig.get_path("purelib"))
         install = [python, "-m", "pip", "install", "-qq", "--no-warn-conflicts"]
         subprocess.run([*install, *PACKAGES[peer]], check=True)
-        if peer in BARE:
-            subprocess.run([*install, "--no-deps", *BARE[peer]], check=True)
-        stamp.write_text(repr(PACKAGES[peer]))
+        if peer in PACKAGES_WITHOUT_DEPENDENCIES:
+            subprocess.run(
+                [*install, "--no-deps", *PACKAGES_WITHOUT_DEPENDENCIES[peer]], check=True
+            )
+        stamp.write_text(wanted)
     return str(python)

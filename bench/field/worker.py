@@ -1,4 +1,13 @@
-"""One contender, in its own environment. Each job runs in a fresh fork, and prints a JSON line."""
+"""One contender, in its own environment. Each job runs in a fresh fork, and prints a JSON line.
+
+The argument is the contender's name, and standard input is a JSON list of jobs. A job has `files`,
+a `batch_size`, a small `sample` of files to warm up on, and one of these as its `task`:
+
+- "time" times an epoch.
+- "check" also takes an epoch's checksum and peak memory.
+- "train" counts a small model's steps a second.
+- "train on ready batches" does the same with batches that were made in advance.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +22,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -21,102 +30,152 @@ import torch
 from bench.field.checksum import checksum
 from bench.field.contenders import CONTENDERS, Epoch
 
+RESULT_PREFIX = "RESULT "  # tells a result from whatever a peer prints
+MAX_EPOCHS = 3
 ENOUGH_SECONDS = 1.5  # after which an epoch is not repeated
+MEMORY_POLL_SECONDS = 0.03
+ID_BUCKETS = 4096  # a power of two, so that a mask can hash the ids
 
 
-def timed(epoch: Epoch) -> dict[str, float]:
-    runs: list[tuple[float, float]] = []
-    while len(runs) < 3 and sum(seconds for seconds, _ in runs) < ENOUGH_SECONDS:
-        began, first = time.perf_counter(), 0.0
+class EpochTime(NamedTuple):
+    """The seconds to the end of an epoch, and to its first batch."""
+
+    seconds: float
+    first_batch: float
+
+
+def time_epochs(epoch: Epoch) -> dict[str, float]:
+    """Run a few epochs, and return the times of the fastest, and the cold time of the first."""
+    runs: list[EpochTime] = []
+    while len(runs) < MAX_EPOCHS and sum(run.seconds for run in runs) < ENOUGH_SECONDS:
+        first_batch = 0.0
+        start = time.perf_counter()
         for _ in epoch():
-            first = first or time.perf_counter() - began
-        runs.append((time.perf_counter() - began, first))
-    return {"seconds": min(runs)[0], "first_batch": min(runs)[1], "cold_seconds": runs[0][0]}
+            if not first_batch:
+                first_batch = time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        runs.append(EpochTime(seconds, first_batch))
+    fastest = min(runs)
+    return {
+        "seconds": fastest.seconds,
+        "first_batch": fastest.first_batch,
+        "cold_seconds": runs[0].seconds,
+    }
 
 
-def memory() -> int:
-    """Of this process and its children, with each shared page counted once."""
+def memory_bytes() -> int:
+    """Return the memory of this process and its children, with each shared page counted once."""
+    this_process = psutil.Process()
     total = 0
-    for process in (own := psutil.Process(), *own.children(recursive=True)):
+    for process in [this_process, *this_process.children(recursive=True)]:
         with suppress(psutil.Error):
             total += process.memory_full_info().pss
     return total
 
 
-def checked(epoch: Epoch, before: int) -> dict[str, Any]:
-    """Off the clock, since looking at memory takes time."""
-    peak, done = [memory()], threading.Event()
+def check_epoch(epoch: Epoch, memory_before: int) -> dict[str, Any]:
+    """Return an epoch's checksum and peak memory. It is not timed, as watching memory is slow."""
+    readings = [memory_bytes()]
+    done = threading.Event()
 
-    def watch() -> None:
-        while not done.wait(0.03):
-            peak.append(memory())
+    def watch_memory() -> None:
+        while not done.wait(MEMORY_POLL_SECONDS):
+            readings.append(memory_bytes())
 
-    (watcher := threading.Thread(target=watch)).start()
+    watcher = threading.Thread(target=watch_memory)
+    watcher.start()
     try:
-        return {"checksum": checksum(epoch()), "peak_mib": (max(peak) - before) >> 20}
+        epoch_checksum = checksum(epoch())
+        return {"checksum": epoch_checksum, "peak_mib": (max(readings) - memory_before) >> 20}
     finally:
         done.set()
         watcher.join()
 
 
 def steps_per_second(batches: Iterable[dict[str, torch.Tensor]]) -> float:
-    """Of a small click model: a weight for each hashed id, and two layers over the counts."""
+    """Train a small click model: a weight for each hashed id, and two layers over the counts."""
     torch.manual_seed(0)
-    weights, linear = torch.zeros(4096, requires_grad=True), torch.nn.Linear
-    layers = torch.nn.Sequential(linear(13, 32), torch.nn.ReLU(), linear(32, 1))
-    optimizer = torch.optim.SGD([weights, *layers.parameters()], 0.01)
-    began, steps = time.perf_counter(), 0
+    weights = torch.zeros(ID_BUCKETS, requires_grad=True)
+    layers = torch.nn.Sequential(torch.nn.Linear(13, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1))
+    optimizer = torch.optim.SGD([weights, *layers.parameters()], lr=0.01)
+    id_mask = ID_BUCKETS - 1
+    steps = 0
+    start = time.perf_counter()
     for batch in batches:
         counts = torch.stack([batch[f"count{i}"] for i in range(13)], 1)
-        ids = torch.stack([batch[f"id{i}"] for i in range(26)]).long() & 4095
-        logits = layers(counts)[:, 0] + weights.gather(0, ids.view(-1)).view(ids.shape).sum(0)
+        ids = torch.stack([batch[f"id{i}"] for i in range(26)]).long() & id_mask
+        count_logits = layers(counts)[:, 0]
+        id_logits = weights.gather(0, ids.view(-1)).view(ids.shape).sum(0)
+        logits = count_logits + id_logits
         optimizer.zero_grad()
         torch.nn.functional.binary_cross_entropy_with_logits(logits, batch["label"]).backward()
         optimizer.step()
         steps += 1
-    return steps / (time.perf_counter() - began)
+    return steps / (time.perf_counter() - start)
 
 
-def outcome(name: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
-    def prepared(key: str) -> Epoch:
-        files = list(map(Path, job[key]))
-        return CONTENDERS[name].prepare(files, job["batch_size"], scratch / key)
+def start_lazily(epoch: Epoch) -> Iterable[Any]:
+    """Start an epoch only when its first batch is asked for, so that its set-up is timed."""
+    yield from epoch()
 
-    def lazily() -> Iterable[Any]:
-        yield from epoch()
 
-    sample = list(prepared("sample")())  # imports, kernels and clusters
-    if CONTENDERS[name].role == "ours":  # the sample is too small for our own decoder
+def run_job(name: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    """Warm a contender up, and return the result of the job's task."""
+    contender = CONTENDERS[name]
+
+    def prepare(files_key: str) -> Epoch:
+        files = [Path(path) for path in job[files_key]]
+        return contender.prepare(files, job["batch_size"], scratch / files_key)
+
+    # Loading the sample gets imports, kernels and clusters ready.
+    sample_batches = list(prepare("sample")())
+    if contender.role == "ours":  # the sample is too small for our own decoder
         importlib.import_module("gpuloader._kernels").load_all_kernels()
-    before, epoch = memory(), prepared("files")
+    memory_before = memory_bytes()
+    epoch = prepare("files")
+
     if job["task"] == "check":
-        return checked(epoch, before) | timed(epoch) | {"cold_seconds": None}
+        result = check_epoch(epoch, memory_before) | time_epochs(epoch)
+        result["cold_seconds"] = None  # the check has already run an epoch
+        return result
     if job["task"] == "time":
-        return timed(epoch)
+        return time_epochs(epoch)
+
     torch.set_num_threads(1)  # as if the model were on a GPU, which leaves the loader a core
-    steps_per_second(sample)
-    return {"steps": steps_per_second(list(epoch()) if job["task"] == "ahead" else lazily())}
+    steps_per_second(sample_batches)  # warms torch up
+    if job["task"] == "train on ready batches":
+        return {"steps": steps_per_second(list(epoch()))}
+    return {"steps": steps_per_second(start_lazily(epoch))}
 
 
-def run(name: str, job: dict[str, Any]) -> None:
+def print_result(name: str, job: dict[str, Any]) -> None:
+    """Run a job, and print its result or the last line of its error."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            result = outcome(name, job, Path(scratch))
+            result = run_job(name, job, Path(scratch))
         except Exception as error:
-            result = {
-                "error": f"{type(error).__name__}: {str(error).strip().splitlines()[-1]:.110}"
-            }
-        if ray := sys.modules.get("ray"):
-            ray.shutdown()
-    print("RESULT", json.dumps(result), flush=True)
+            last_line = str(error).strip().splitlines()[-1]
+            result = {"error": f"{type(error).__name__}: {last_line[:110]}"}
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown()
+    print(RESULT_PREFIX + json.dumps(result), flush=True)
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    name = sys.argv[1]
+    peer = CONTENDERS[name].environment
+    if peer:
+        # Peers would import the base environment's TensorFlow, which needs a newer NumPy.
+        sys.modules["tensorflow"] = None
+        # The peer is imported once, before the forks.
+        importlib.import_module("merlin.dataloader.torch" if peer == "merlin" else peer)
+    context = multiprocessing.get_context("fork")
+    for job in json.load(sys.stdin):
+        process = context.Process(target=print_result, args=(name, job))
+        process.start()
+        process.join()
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    if imported := CONTENDERS[sys.argv[1]].environment:
-        sys.modules["tensorflow"] = None  # peers would load ours, which needs a newer NumPy
-        importlib.import_module({"merlin": "merlin.dataloader.torch"}.get(imported, imported))
-    for each in json.load(sys.stdin):
-        process = multiprocessing.get_context("fork").Process(target=run, args=[sys.argv[1], each])
-        process.start()
-        process.join()
+    main()
