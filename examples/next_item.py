@@ -27,9 +27,11 @@ from gpuloader.transforms import Hash, HoldOut, Pad
 
 REES46 = Path(__file__).resolve().parents[2] / "shared" / "data" / "rees46-sessions"
 BUCKETS = 4096  # item ids are hashed into this many, to keep the model small
+SHELF_ITEMS = 16  # in the generated sessions
 
 
 def train(path: Path, column: str, epochs: int) -> None:
+    """Train on the sessions in one list column, and print each epoch's loss."""
     data = gpuloader.Dataset(
         path, columns=[column], rename={column: "items"}, targets="items__held"
     )
@@ -58,11 +60,11 @@ def train(path: Path, column: str, epochs: int) -> None:
 
 
 def write_sessions(path: Path, column: str, sessions: int = 20_000) -> None:
-    """Shoppers who each browse one shelf of 16 items."""
+    """Write the sessions of shoppers who each browse one shelf of items."""
     rng = np.random.default_rng(0)
     lengths = rng.integers(2, 20, sessions)
-    shelves = np.repeat(rng.integers(0, BUCKETS // 16, sessions), lengths)
-    items = shelves * 16 + rng.integers(0, 16, len(shelves))
+    shelves = np.repeat(rng.integers(0, BUCKETS // SHELF_ITEMS, sessions), lengths)
+    items = shelves * SHELF_ITEMS + rng.integers(0, SHELF_ITEMS, len(shelves))
     lists = pa.LargeListArray.from_arrays(np.cumsum([0, *lengths]), items)
     pq.write_table(pa.table({column: lists}), path, row_group_size=5000)
 

@@ -25,11 +25,14 @@ BANKING77 = Path(__file__).resolve().parents[2] / "shared" / "data" / "banking77
 
 
 def split_words(table: TensorTable) -> TensorTable:
+    """Replace each text with the list of its words, in lower case."""
     words = pc.split_pattern_regex(pc.utf8_lower(pa.array(table["text"])), r"\W+")
     return TensorTable.from_arrow(pa.table({"words": words, "category": table["category"]}))
 
 
 class Classifier(nn.Module):
+    """A convolution over the words' embeddings, pooled by its maximum over each text."""
+
     def __init__(self, words: int, classes: int) -> None:
         super().__init__()
         self.embed = nn.Sequential(nn.Embedding(words, 128, padding_idx=0), nn.Dropout(0.3))
@@ -38,11 +41,12 @@ class Classifier(nn.Module):
         self.predict = nn.Sequential(nn.Dropout(0.3), nn.Linear(256, classes))
 
     def forward(self, features: dict[str, Tensor]) -> Tensor:
-        found = self.convolve(self.embed(features["words"]).mT).relu()
-        return self.predict((found * features["words__mask"][:, None]).amax(2))
+        activations = self.convolve(self.embed(features["words"]).mT).relu()
+        return self.predict((activations * features["words__mask"][:, None]).amax(2))
 
 
 def run(folder: Path, cache: str, epochs: int) -> None:
+    """Train a classifier, and print its test accuracy after each epoch."""
     train, test = (
         Dataset(folder / f"{part}.csv.gz", targets="category").map(split_words)
         for part in ("train", "test")
@@ -65,8 +69,10 @@ def run(folder: Path, cache: str, epochs: int) -> None:
             nn.functional.cross_entropy(model(features), label).backward()
             optimizer.step()
         model.eval()
-        right = sum(int((model(features).argmax(1) == label).sum()) for features, label in held_out)
-        print(f"epoch {epoch}  test accuracy {right / len(test):.3f}")
+        correct = 0
+        for features, label in held_out:
+            correct += int((model(features).argmax(1) == label).sum())
+        print(f"epoch {epoch}  test accuracy {correct / len(test):.3f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""For code that insists on a `DataLoader`. The loader alone is faster, and knows its state."""
+"""Train through a `DataLoader`, for code that insists on one.
+
+The loader alone is faster, and knows its state.
+"""
 
 import clicks
 import torch
@@ -14,6 +17,7 @@ if __name__ == "__main__":
     for _ in range(3):
         for batch in batches:
             optimizer.zero_grad()
-            (loss := model(*batch)).backward()
+            loss = model(*batch)
+            loss.backward()
             optimizer.step()
         print(f"loss {loss.item():.3f}")

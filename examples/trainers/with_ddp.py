@@ -1,4 +1,4 @@
-"""Stop it at any time, and start it again on any number of processes.
+"""Train with DDP. Stop it at any time, and start it again on any number of processes.
 
 torchrun --nproc-per-node 2 examples/trainers/with_ddp.py checkpoint.pt
 """
@@ -26,10 +26,13 @@ for epoch in range(loader.state_dict()["epoch"], 3):
     loader.set_epoch(epoch)
     for step, batch in enumerate(loader, 1):
         optimizer.zero_grad()
-        (loss := model(*batch)).backward()
+        loss = model(*batch)
+        loss.backward()
         optimizer.step()
         if step % 16 == 0 and torch.distributed.get_rank() == 0:
-            torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint + "~")
+            states = {name: part.state_dict() for name, part in parts.items()}
+            # Writing and then renaming means that a stop never leaves half a checkpoint.
+            torch.save(states, checkpoint + "~")
             os.replace(checkpoint + "~", checkpoint)
             print(f"loss {loss.item():.3f}")
 torch.distributed.destroy_process_group()

@@ -1,4 +1,4 @@
-"""A sharded DLRM in TorchRec's pipeline. Stop it at any time, and start it again.
+"""Train a sharded DLRM in TorchRec's pipeline. Stop it at any time, and start it again.
 
 torchrun --nproc-per-node 2 examples/trainers/with_dlrm.py checkpoints/
 """
@@ -19,32 +19,51 @@ from torchrec.models.dlrm import DLRM, DLRMTrain
 
 from gpuloader.torch import Loader
 
-KEYS, PASSES, STEPS, SAVE_EVERY = ["user", "items"], 3, 40, 25
+KEYS = ["user", "items"]
+PASSES = 3
+STEPS = 40  # in each pass
+SAVE_EVERY = 25
 
 
 def as_batch(features: dict, label: torch.Tensor) -> Batch:
+    """Return TorchRec's form of a batch: dense features, sparse features and labels."""
     return Batch(features["weight"][:, None], features["keyed"], label)
 
 
-folder, device = Path(sys.argv[1]), torch.device("cpu")
+folder = Path(sys.argv[1])
+device = torch.device("cpu")
 torch.distributed.init_process_group("gloo")
 lists = dict.fromkeys(KEYS, "keyed")
 loader = Loader(clicks.dataset(), 64, shuffle=True, steps=STEPS, lists=lists, device=device)
 
 torch.manual_seed(0)
-tables = [torchrec.EmbeddingBagConfig(clicks.IDS, 8, f"{k}_table", feature_names=[k]) for k in KEYS]
+tables = [
+    torchrec.EmbeddingBagConfig(clicks.IDS, 8, f"{key}_table", feature_names=[key]) for key in KEYS
+]
 bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
-model = DistributedModelParallel(DLRMTrain(DLRM(bags, 1, [8], [16, 1], device)), device=device)
+dlrm = DLRM(
+    bags,
+    dense_in_features=1,
+    dense_arch_layer_sizes=[8],
+    over_arch_layer_sizes=[16, 1],
+    dense_device=device,
+)
+model = DistributedModelParallel(DLRMTrain(dlrm), device=device)
 optimizer = torch.optim.SGD(model.parameters(), 1.0)
 
 
 def state_after(consumed: int) -> dict:
-    """The pipeline takes batches ahead, so the loader is told how many have been trained on."""
+    """Return the state to save after training on `consumed` batches of this pass.
+
+    The pipeline takes batches ahead, so the loader has to be told that number.
+    """
     return {"model": model.state_dict(), "loader": json.dumps(loader.state_dict(consumed))}
 
 
-if saved := sorted(folder.glob("*/.metadata")):  # which is written last
-    checkpoints.load(state := state_after(0), checkpoint_id=saved[-1].parent)
+saved = sorted(folder.glob("*/.metadata"))  # a checkpoint writes this file last
+if saved:
+    state = state_after(0)
+    checkpoints.load(state, checkpoint_id=saved[-1].parent)
     model.load_state_dict(state["model"])
     loader.load_state_dict(json.loads(state["loader"]))
 

@@ -16,7 +16,8 @@ class Clicks(lightning.LightningModule):
         self.model = Model()
 
     def training_step(self, batch: Any) -> torch.Tensor:
-        self.log("loss", loss := self.model(*batch))
+        loss = self.model(*batch)
+        self.log("loss", loss)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
