@@ -10,16 +10,37 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-MODULES = ["gpuloader"]
-MODULES += [f"gpuloader.{name}" for name in ("torch", "tensorflow", "jax", "keras")]
-MODULES += ["gpuloader.transforms", "gpuloader.formats", "gpuloader.transformers"]
-MODULES += ["gpuloader.merlin", "gpuloader.merlin.torch", "gpuloader.merlin.tensorflow"]
-# Trainers ask for these, so they will change as those do.
-FOR_TRAINERS = {"sampler", "batch_sampler", "num_batches", "on_epoch_end"}
-FOR_TRAINERS |= {"get_jax_iterator", "get_tf_dataset", "get_torch_dataloader"}
-FOR_TRAINERS |= {"collate_fn", "prefetch_factor", "evaluation_loop"}
-FOR_TRAINERS |= {"get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"}
-FIRST = "Dataset", "Loader", "mix"
+# The public modules, in the page's order.
+MODULES = [
+    "gpuloader",
+    "gpuloader.torch",
+    "gpuloader.tensorflow",
+    "gpuloader.jax",
+    "gpuloader.keras",
+    "gpuloader.transforms",
+    "gpuloader.formats",
+    "gpuloader.transformers",
+    "gpuloader.merlin",
+    "gpuloader.merlin.torch",
+    "gpuloader.merlin.tensorflow",
+]
+# These members are not public. Trainers ask for them, so they will change as the trainers do.
+FOR_TRAINERS = {
+    "batch_sampler",
+    "collate_fn",
+    "evaluation_loop",
+    "get_eval_dataloader",
+    "get_jax_iterator",
+    "get_test_dataloader",
+    "get_tf_dataset",
+    "get_torch_dataloader",
+    "get_train_dataloader",
+    "num_batches",
+    "on_epoch_end",
+    "prefetch_factor",
+    "sampler",
+}
+LISTED_FIRST = "Dataset", "Loader", "mix"  # within their module's section
 PAGE = Path(__file__).parent / "reference" / "api.md"
 OPENING = """# API
 
@@ -42,71 +63,100 @@ CLOSING = """## Environment variables
 
 
 def public_names() -> Iterator[tuple[str, str, Any]]:
-    for module in map(importlib.import_module, MODULES):
-        yield from ((module.__name__, name, getattr(module, name)) for name in module.__all__)
+    """Yield each public name as its module's name, its own name and its value."""
+    for module_name in MODULES:
+        module = importlib.import_module(module_name)
+        for name in module.__all__:
+            yield module_name, name, getattr(module, name)
 
 
 def members_of(value: Any) -> dict[str, Any]:
-    """Those that we define, each from the first of our classes to do so."""
-    ours = [each for each in getattr(value, "__mro__", ()) if is_ours(each)]
-    return {
-        name: member
-        for owner in reversed(ours)
-        for name, member in vars(owner).items()
-        if not name.startswith("_") and name not in FOR_TRAINERS
-        if isinstance(member, property | classmethod) or inspect.isfunction(member)
-    }
+    """Return the public methods and properties that our classes give a class, by name."""
+    our_classes = [base for base in getattr(value, "__mro__", ()) if is_ours(base)]
+    members = {}
+    for owner in reversed(our_classes):  # so that an override replaces what it overrides
+        for name, member in vars(owner).items():
+            is_public = not name.startswith("_") and name not in FOR_TRAINERS
+            is_code = isinstance(member, property | classmethod) or inspect.isfunction(member)
+            if is_public and is_code:
+                members[name] = member
+    return members
 
 
 def is_ours(value: Any) -> bool:
+    """Return whether a class or function is defined in gpuloader."""
     return value.__module__.partition(".")[0] == "gpuloader"
 
 
 def signature_of(value: Any) -> str:
-    """Without annotations, `self` or `cls`."""
+    """Return a signature without annotations, `self` or `cls`, or "" if none is to be shown."""
     if isinstance(value, property):
         return ""
-    if isinstance(value, type) and not _has_own_arguments(value):
-        return ""
-    function = value.__init__ if isinstance(value, type) else getattr(value, "__func__", value)
+    if isinstance(value, type):
+        if not _has_own_arguments(value):
+            return ""
+        function = value.__init__
+    else:
+        function = getattr(value, "__func__", value)  # unwraps a class method
+    if function is object.__init__:
+        return "()"
     parameters = [
-        each.replace(annotation=each.empty)
-        for each in inspect.signature(function).parameters.values()
-        if each.name not in ("self", "cls") and function is not object.__init__
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name not in ("self", "cls")
     ]
     return str(inspect.Signature(parameters))
 
 
-def _has_own_arguments(kind: type) -> bool:
-    return not issubclass(kind, Exception | Enum) and kind.__name__ != "Trainer"
+def _has_own_arguments(cls: type) -> bool:
+    """Return whether a class's arguments are ours to document, and not another library's."""
+    return not issubclass(cls, Exception | Enum) and cls.__name__ != "Trainer"
 
 
 def prose_of(docstring: str) -> str:
-    """As Markdown, less the example."""
+    """Return a docstring as Markdown, without its example."""
     text = docstring.partition("\n>>> ")[0].strip()
+    # Join the indented continuation lines of an argument or a bullet.
     text = re.sub(r"\n(?: {8}| {2}(?=\S))", " ", text)
+    # Turn the arguments and attributes into bullets, with no heading.
     text = re.sub(r"^(Args|Attributes):\n", "", text, flags=re.MULTILINE)
     text = re.sub(r"^ {4}([\w, ]+):", r"- `\1`:", text, flags=re.MULTILINE)
+    # Put each paragraph on one line.
     return re.sub(r"(?<=[^\n])\n(?=[^\n-])", " ", text)
 
 
+def _page_order(entry: tuple[str, str, Any]) -> tuple[int, int]:
+    """Return the sort key of one of `public_names`."""
+    module, name, _ = entry
+    return MODULES.index(module), 0 if name in LISTED_FIRST else 1
+
+
 def page() -> str:
-    sections, modules, described = [OPENING], set(), set()
-    names = sorted(public_names(), key=lambda each: (MODULES.index(each[0]), each[1] not in FIRST))
-    for module, name, value in names:
-        if module not in modules:
-            modules.add(module)
+    """Return the text of the API page."""
+    sections = [OPENING]
+    current_module = None
+    # The loaders share a signature and many members, and each of those is shown only once.
+    seen_calls = set()
+    seen_members = set()
+    for module, name, value in sorted(public_names(), key=_page_order):
+        if module != current_module:
+            current_module = module
             sections.append(f"## {module}\n")
-        call = name + signature_of(value)
-        shown = "" if call in described or call == name else f"`{call}`\n\n"
-        described.add(call)
-        sections.append(f"### {name}\n\n{shown}{prose_of(inspect.getdoc(value))}\n")
-        for own, member in members_of(value).items():
-            # What loaders share is said once.
-            docstring, call = inspect.getdoc(getattr(value, own)), own + signature_of(member)
-            if (call, docstring) not in described:
-                described.add((call, docstring))
-                sections.append(f"**`.{call}`** {prose_of(docstring)}\n")
+
+        sections.append(f"### {name}\n")
+        signature = signature_of(value)
+        call = name + signature
+        if signature and call not in seen_calls:
+            seen_calls.add(call)
+            sections.append(f"`{call}`\n")
+        sections.append(f"{prose_of(inspect.getdoc(value))}\n")
+
+        for member_name, member in members_of(value).items():
+            member_call = member_name + signature_of(member)
+            docstring = inspect.getdoc(getattr(value, member_name))
+            if (member_call, docstring) not in seen_members:
+                seen_members.add((member_call, docstring))
+                sections.append(f"**`.{member_call}`** {prose_of(docstring)}\n")
     return "\n".join([*sections, CLOSING])
 
 
