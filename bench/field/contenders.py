@@ -6,10 +6,12 @@ It returns a function, which is timed, that yields one epoch of dicts of tensors
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -95,14 +97,28 @@ def prepare_datasets(
     return epoch
 
 
-def prepare_ray_data(files: list[Path], batch_size: int, _: Path, cached: bool = False) -> Epoch:
+def _start_ray(scratch: Path) -> None:
+    """Start a local Ray cluster that contacts no other host."""
+    import ray
+
+    # Even with usage reports off, Ray asks the clouds' metadata services where it is running,
+    # unless it finds this file in the home folder.
+    scratch.mkdir(exist_ok=True)
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    local = {"_node_ip_address": "127.0.0.1", "include_dashboard": False}
+    with patch.dict(os.environ, HOME=str(scratch)):
+        ray.init("local", num_cpus=CORES, num_gpus=0, logging_level="ERROR", **local)
+    ray.data.DataContext.get_current().enable_progress_bars = False
+
+
+def prepare_ray_data(
+    files: list[Path], batch_size: int, scratch: Path, cached: bool = False
+) -> Epoch:
     """Set up Ray Data on a local cluster, on the files or on blocks in memory."""
     import ray
 
     if not ray.is_initialized():
-        local = {"_node_ip_address": "127.0.0.1", "include_dashboard": False}
-        ray.init("local", num_cpus=CORES, num_gpus=0, logging_level="ERROR", **local)
-        ray.data.DataContext.get_current().enable_progress_bars = False
+        _start_ray(scratch)
     read = partial(ray.data.read_parquet, list(map(str, files)), shuffle="files")
     in_memory = read().materialize() if cached else None
 
