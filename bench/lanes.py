@@ -54,7 +54,7 @@ def main() -> None:
         for times in options.times:
             files = workload.files(options.data, options.writer) * times
             speed = speed_with_lanes(workload, files, options.rounds)
-            column[f"{len(files)} files"] = f"{speed:.2f}"
+            column[f"files listed {times} times"] = f"{speed:.2f}"
     print_table("Speed by default ÷ with whole row groups", columns)
 
 

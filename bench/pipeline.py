@@ -94,7 +94,7 @@ def gil_share(files: list[Path], batch_size: int) -> str:
         samples_with_gil = count_worker_samples(py_spy, child.pid, "--gil")
         all_samples = count_worker_samples(py_spy, child.pid)
         child.kill()
-    return f"{samples_with_gil / all_samples:.0%}"
+    return f"{samples_with_gil / all_samples:.0%}" if all_samples else "no samples"
 
 
 def measure(workload: Workload, files: list[Path], rounds: int) -> dict[str, str]:

@@ -98,6 +98,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.set_defaults(only=["scalar", "clicks", "sessions"])
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("quartiles need at least 2 rounds")
     load_all_kernels()
     columns = {
         f"`{name}`": measure(ALL_WORKLOADS[name], options.data, options.rounds, options.steps)

@@ -238,5 +238,5 @@ def local_cluster():
     """Return the client of a new Dask cluster on loopback."""
     from distributed import Client
 
-    options = {"host": "127.0.0.1", "dashboard_address": None}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     return Client(n_workers=2, threads_per_worker=1, **options)

@@ -154,7 +154,7 @@ def print_result(name: str, job: dict[str, Any]) -> None:
         try:
             result = run_job(name, job, Path(scratch))
         except Exception as error:
-            last_line = str(error).strip().splitlines()[-1]
+            _, _, last_line = str(error).strip().rpartition("\n")
             result = {"error": f"{type(error).__name__}: {last_line[:110]}"}
         if "ray" in sys.modules:
             sys.modules["ray"].shutdown()
