@@ -1,4 +1,4 @@
-"""The default number of threads."""
+"""A process uses its share of the machine's cores as its default number of threads."""
 
 import os
 import sys
@@ -8,11 +8,12 @@ import pytest
 
 from gpuloader._base import cores
 
+# Lightning starts a rank for each GPU, and the machine in these tests has four.
 LIGHTNING = {"WORLD_SIZE": "8", "LOCAL_RANK": "1", "NODE_RANK": "0"}
 
 
 @pytest.mark.parametrize(
-    ("environment", "allowed", "quota", "expected"),
+    ("environment", "allowed_cores", "quota", "expected"),
     [
         ({}, 32, None, 16),
         ({}, 6, None, 6),
@@ -24,7 +25,7 @@ LIGHTNING = {"WORLD_SIZE": "8", "LOCAL_RANK": "1", "NODE_RANK": "0"}
         ({"LOCAL_WORLD_SIZE": "4", "SLURM_STEP_TASKS_PER_NODE": "1"}, 16, None, 4),
         (LIGHTNING, 32, None, 8),
         ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 32, None, 4),
-        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 4, None, 4),  # each is bound to its own
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 4, None, 4),  # each rank has its own 4 cores
         ({"MPI_LOCALNRANKS": "4"}, 32, None, 8),
         ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),8", "SLURM_NODEID": "1"}, 32, None, 8),
         ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),8", "SLURM_NODEID": "2"}, 32, None, 4),
@@ -33,21 +34,22 @@ LIGHTNING = {"WORLD_SIZE": "8", "LOCAL_RANK": "1", "NODE_RANK": "0"}
         ({"SLURM_TASKS_PER_NODE": "4"}, 8, None, 8),  # a batch script runs alone
     ],
 )
-def test_a_rank_s_share_of_32_cores(monkeypatch, environment, allowed, quota, expected):
+def test_a_rank_gets_its_share_of_32_cores(
+    monkeypatch, environment, allowed_cores, quota, expected
+):
+    torch_with_four_gpus = SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 4))
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(os, "cpu_count", lambda: 32)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed_cores), raising=False)
     monkeypatch.setattr(cores, "cpu_quota", lambda: quota)
-    monkeypatch.setitem(
-        sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 4))
-    )
+    monkeypatch.setitem(sys.modules, "torch", torch_with_four_gpus)
     found = cores.cores_for_rank()
-    monkeypatch.undo()
+    monkeypatch.undo()  # pytest needs the real environment
     assert found == expected
 
 
 @pytest.mark.parametrize(
-    ("groups", "files", "expected"),
+    ("cgroups", "files", "expected"),
     [
         ("0::/", {"cpu.max": "250000 100000"}, 2.5),
         ("0::/", {"cpu.max": "max 100000"}, None),
@@ -61,9 +63,11 @@ def test_a_rank_s_share_of_32_cores(monkeypatch, environment, allowed, quota, ex
         (None, {}, None),
     ],
 )
-def test_the_quota_of_a_cgroup(tmp_path, groups, files, expected):
+def test_the_cpu_quota_is_read_from_cgroups_of_either_version(tmp_path, cgroups, files, expected):
     contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (contents | ({"proc/self/cgroup": groups} if groups else {})).items():
+    if cgroups is not None:
+        contents["proc/self/cgroup"] = cgroups
+    for name, text in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cores.cpu_quota(tmp_path) == expected
