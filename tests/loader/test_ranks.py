@@ -1,4 +1,4 @@
-"""Finding the ranks, and real processes that share an epoch over loopback."""
+"""A loader finds its rank, and real processes share an epoch over loopback."""
 
 import json
 
@@ -12,17 +12,22 @@ IDS = {"id": np.arange(12)}
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize(("files", "steps"), [((225, 150, 7), 6), ((1000,), 16)])
-def test_uneven_files_give_equal_steps(tmp_path, files, steps, shuffle):
-    for index, rows in enumerate(files):
-        write(tmp_path / f"{index}.parquet", {"id": np.arange(rows) + sum(files[:index])})
+@pytest.mark.parametrize(("rows_by_file", "steps"), [((225, 150, 7), 6), ((1000,), 16)])
+def test_uneven_files_give_equal_steps(tmp_path, rows_by_file, steps, shuffle):
+    for index, rows in enumerate(rows_by_file):
+        first_id = sum(rows_by_file[:index])
+        write(tmp_path / f"{index}.parquet", {"id": first_id + np.arange(rows)})
     loaders = [Loader(tmp_path, 16, shuffle=shuffle, rank=rank, world_size=4) for rank in range(4)]
-    ranks = [list(loader) for loader in loaders]
-    assert {len(each) for each in (*ranks, *loaders)} == {steps}
-    assert sorted(column_of(batch for each in ranks for batch in each)) == list(range(sum(files)))
+    ids = []
+    for loader in loaders:
+        batches = list(loader)
+        assert len(batches) == len(loader) == steps
+        ids += column_of(batches)
+    assert sorted(ids) == list(range(sum(rows_by_file)))
 
 
 def tf_config(job, index):
+    """Return the environment of one task in a TensorFlow cluster of a chief and two workers."""
     cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2", "127.0.0.1:3"]}
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})}
 
@@ -42,27 +47,31 @@ def test_ranks_are_found_when_a_pass_starts(monkeypatch, environment, expected):
     batches = iter(loader)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert (column_of(batches), len(loader)) == (list(expected), len(expected) // 2)
+    assert column_of(batches) == list(expected)
+    assert len(loader) == len(expected) // 2
     assert column_of(Loader(IDS, 2, world_size=1)) == list(range(12))
 
 
-def test_ranks_that_make_no_sense(monkeypatch):
+def test_a_rank_beyond_the_world_size_is_refused(monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setenv("WORLD_SIZE", "3")
     with pytest.raises(ValueError, match="RANK and WORLD_SIZE"):
         Loader(IDS, 2)
 
 
-def test_ddp_killed_on_two_processes_and_resumed_on_three(tmp_path):
-    data = write(
-        tmp_path / "x.parquet", {"id": range(1003), "x": np.ones(1003, "f4")}, row_group_size=90
-    )
+def test_ddp_killed_on_two_processes_resumes_on_three(tmp_path):
+    columns = {"id": range(1003), "x": np.ones(1003, "f4")}
+    path = write(tmp_path / "x.parquet", columns, row_group_size=90)
     script = """
-        import json, os, signal, sys, pathlib, torch, torch.distributed as dist
+        import json, os, pathlib, signal, sys
+        import torch, torch.distributed as dist
         from gpuloader.torch import Loader
 
-        data, folder, die_at = sys.argv[1], pathlib.Path(sys.argv[2]), int(sys.argv[3])
-        loader = Loader(data, 16, shuffle=True, buffer_bytes=20_000)
+        path = sys.argv[1]
+        folder = pathlib.Path(sys.argv[2])
+        die_at = int(sys.argv[3])
+
+        loader = Loader(path, 16, shuffle=True, buffer_bytes=20_000)
         dist.init_process_group("gloo")
         del os.environ["RANK"]  # so that only the process group can tell
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
@@ -79,15 +88,21 @@ def test_ddp_killed_on_two_processes_and_resumed_on_three(tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
         dist.destroy_process_group()
     """
-    assert "SIGKILL" in torchrun(2, tmp_path, script, data, tmp_path, 11).stderr
-    result = torchrun(3, tmp_path, script, data, tmp_path, 0)
-    assert result.returncode == 0, result.stderr
-    logs = [path.read_text() for path in sorted(tmp_path.glob("*.ids"))]
-    assert [log.count("\n") for log in logs] == [14, 14, 14, 11, 11]
-    assert sorted(map(int, " ".join(logs).split())) == list(range(1003))
+    die_at = 11
+    killed_run = torchrun(2, tmp_path, script, path, tmp_path, die_at)
+    assert "SIGKILL" in killed_run.stderr
+    never = 0  # steps count from 1
+    resumed_run = torchrun(3, tmp_path, script, path, tmp_path, never)
+    assert resumed_run.returncode == 0, resumed_run.stderr
+
+    # A log has a line for each step. Those of the resumed run sort first.
+    logs = [log_path.read_text() for log_path in sorted(tmp_path.glob("*.ids"))]
+    assert [log.count("\n") for log in logs] == [14, 14, 14, die_at, die_at]
+    ids = [int(word) for log in logs for word in log.split()]
+    assert sorted(ids) == list(range(1003))
 
 
-def test_jax_processes():
+def test_jax_processes_each_get_their_share():
     pytest.importorskip("jax")
     script = """
         import sys, jax, gpuloader
@@ -95,8 +110,9 @@ def test_jax_processes():
 
         loader = gpuloader.Loader({"id": range(6)}, 2)
         address = f"127.0.0.1:{sys.argv[1]}"
+        rank = int(sys.argv[2])
         jax.config.update("jax_cpu_collectives_implementation", None)
-        jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+        jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
         features, _ = Loader({"id": range(6)}, 3).peek()
         print([batch["id"].tolist() for batch in loader], features["id"])
     """
