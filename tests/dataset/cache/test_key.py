@@ -13,6 +13,8 @@ from gpuloader import Dataset
 
 
 class Scaler(NamedTuple):
+    """A named tuple with a method."""
+
     factor: float
 
     def apply(self, values):
@@ -20,32 +22,46 @@ class Scaler(NamedTuple):
 
 
 class Mode(enum.Enum):
+    """An enum with a method."""
+
     DOUBLE = 2
 
     def apply(self, values):
         return values * self.value
 
 
-def subclass_of(base, *arguments):
-    return type("Custom", (base,), {"apply": lambda self, values: values * 2})(*arguments)
+def subclass_of(base):
+    """Return a subclass with a method `apply` that doubles its argument."""
+    return type("Custom", (base,), {"apply": lambda self, values: values * 2})
 
 
-HIDING = [Scaler(2.0), Mode.DOUBLE, np.ones(1).view(type(subclass_of(np.ndarray, 1)))]
-HIDING += [subclass_of(base) for base in (int, float, str, bytes, tuple, frozenset, dict, list)]
+# A key hashes each of these as a plain value, and so would miss a change to its method.
+OBJECTS_WITH_METHODS = [
+    Scaler(2.0),
+    Mode.DOUBLE,
+    np.ones(1).view(subclass_of(np.ndarray)),
+    *(subclass_of(base)() for base in (int, float, str, bytes, tuple, frozenset, dict, list)),
+]
 
 
-def cached(function, folder, **options):
-    return Dataset({"x": [1.0, 2.0]}).map(function).cache(folder, **options).column("x").tolist()
+def name_of_base_class(instance):
+    return type(instance).__mro__[1].__name__
 
 
-@pytest.mark.parametrize("helper", HIDING, ids=lambda helper: type(helper).__mro__[1].__name__)
+def map_and_cache(function, folder, **options):
+    """Cache what `function` makes of the column `x`, which is [1, 2], and return the result."""
+    dataset = Dataset({"x": [1.0, 2.0]}).map(function).cache(folder, **options)
+    return dataset.column("x").tolist()
+
+
+@pytest.mark.parametrize("helper", OBJECTS_WITH_METHODS, ids=name_of_base_class)
 def test_a_subclass_of_a_plain_type_needs_a_version(tmp_path, helper):
     def scale(table):
         return {"x": helper.apply(table["x"])}
 
     with pytest.raises(ValueError, match=rf"{type(helper).__name__}, which scale uses.*version"):
-        cached(scale, tmp_path)
-    assert cached(scale, tmp_path, version="1") == [2, 4]
+        map_and_cache(scale, tmp_path)
+    assert map_and_cache(scale, tmp_path, version="1") == [2, 4]
 
 
 @pytest.mark.parametrize(
@@ -58,28 +74,33 @@ def test_a_subclass_of_a_plain_type_needs_a_version(tmp_path, helper):
         lambda table: {"x": table["x"] + np.array("NOW", "M8[s]").astype(int)},
     ],
 )
-def test_a_call_for_the_time_needs_a_version(tmp_path, function):
+def test_a_function_that_reads_the_clock_needs_a_version(tmp_path, function):
     with pytest.raises(ValueError, match="version"):
-        cached(function, tmp_path)
+        map_and_cache(function, tmp_path)
 
 
-def test_a_fixed_date_needs_none(tmp_path):
-    def since(table):
+def test_a_fixed_date_needs_no_version(tmp_path):
+    def add_ten_days(table):
         return {"x": table["x"] + np.datetime64("1970-01-11").astype(int)}
 
-    assert cached(since, tmp_path) == [11, 12]
+    assert map_and_cache(add_ten_days, tmp_path) == [11, 12]
 
 
-def test_the_names_in_a_plain_named_tuple_count(tmp_path):
-    def scaled_by(settings):
-        return cached(lambda table: {"x": table["x"] * settings.factor}, tmp_path)
+def test_the_field_names_of_a_plain_named_tuple_are_in_the_key(tmp_path):
+    def scale_by(settings):
+        return map_and_cache(lambda table: {"x": table["x"] * settings.factor}, tmp_path)
 
-    assert scaled_by(collections.namedtuple("Settings", "factor shift")(2, 3)) == [2, 4]
-    assert scaled_by(collections.namedtuple("Settings", "shift factor")(2, 3)) == [3, 6]
+    factor_first = collections.namedtuple("Settings", "factor shift")
+    factor_last = collections.namedtuple("Settings", "shift factor")
+    assert scale_by(factor_first(2, 3)) == [2, 4]
+    assert scale_by(factor_last(2, 3)) == [3, 6]
 
 
-def test_the_value_of_a_plain_enum_counts(tmp_path):
+def test_the_value_of_a_plain_enum_is_in_the_key(tmp_path):
     for factor in (2, 3):
         mode = enum.Enum("Mode", {"SCALE": factor}).SCALE
-        result = cached(lambda table, *, mode=mode: {"x": table["x"] * mode.value}, tmp_path)
-        assert result == [factor, 2 * factor]
+
+        def scale(table, *, mode=mode):
+            return {"x": table["x"] * mode.value}
+
+        assert map_and_cache(scale, tmp_path) == [factor, 2 * factor]
