@@ -1,3 +1,5 @@
+"""The JAX loader suits `jit`, and never cuts a value to JAX's default of 32 bits."""
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,8 @@ def test_fixed_shapes_compile_once(device):
 
 
 def test_in_32_bits_the_rows_come_in_the_same_order(device):
-    dataset, settings = Dataset(COLUMNS, row_index="row"), {"shuffle": True, "buffer_bytes": 3000}
+    dataset = Dataset(COLUMNS, row_index="row")
+    settings = {"shuffle": True, "buffer_bytes": 3000}
     batches = [features for features, _ in Loader(dataset, 8, **settings)]
     assert column_of(batches, "row") == column_of(gpuloader.Loader(dataset, 8, **settings))
     assert {str(array.dtype) for array in batches[0].values()} == {"int32", "float32"}
@@ -38,7 +41,8 @@ def test_what_needs_64_bits_is_never_cut(device, tmp_path, values):
     with pytest.raises(DataError, match=r"x.parquet: column 'big' holds .*jax_enable_x64"):
         loader.peek()
     with jax.enable_x64():
-        assert loader.peek()[0]["big"].tolist() == np.array(values).tolist()
+        features, _ = loader.peek()
+        assert features["big"].tolist() == np.array(values).tolist()
 
 
 def test_ragged_goes_through_jit():
@@ -47,10 +51,11 @@ def test_ragged_goes_through_jit():
 
 
 def test_host_batches_follow_jit_to_its_device():
-    assert not Loader(COLUMNS, 4, device="cpu").peek()[0]["id"].committed
+    features, _ = Loader(COLUMNS, 4, device="cpu").peek()
+    assert not features["id"].committed
 
 
-def test_keyed_is_for_torch_alone():
+def test_keyed_lists_are_refused():
     with pytest.raises(ValueError, match="only the torch loader"):
         Loader(COLUMNS, 4, lists="keyed")
 
@@ -77,7 +82,8 @@ def test_gpu_batches_lie_aligned_in_their_blocks(simulated, lists, transforms):
         assert list(loader.schema) == list(COLUMNS)  # this tries the transform
         simulated.reset()
         arrays = jax.tree.leaves(list(loader))
-    assert not simulated.counts["launch", False] + simulated.counts["copy on device", False]
+    assert simulated.counts["launch", False] == 0
+    assert simulated.counts["copy on device", False] == 0
     assert [array.tolist() for array in arrays] == [array.tolist() for array in expected]
     # On the host, where the simulated GPU is, JAX would have copied what is not aligned.
     assert all(

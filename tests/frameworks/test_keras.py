@@ -1,4 +1,4 @@
-"""Keras 3 on each backend, `tf.data` and `tf.distribute`."""
+"""The loaders feed Keras 3 on each backend, `tf.data` and `tf.distribute`."""
 
 import numpy as np
 import pytest
@@ -18,134 +18,71 @@ COLUMNS = {
     "word": ["a"] * 10,
 }
 
-# The model learns nothing: its weight adds up `id * sample weight` at each step.
-KERAS = """
-    import json, keras, numpy as np, gpuloader
-    from {module} import Loader
 
-    ids = np.arange(1, 29, dtype="f4")
-    data = gpuloader.Dataset({{"id": ids, "w": ids % 3 + 1, "y": ids * 0}}, targets="y")
-
-    class Summing(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.total = self.add_weight(shape=(), initializer="zeros")
-
-        def call(self, x):
-            return x["id"][:, None] * self.total
-
-    class Watching(keras.callbacks.Callback):
-        def __init__(self, loader):
-            self.loader, self.totals, self.states = loader, [], []
-
-        def on_train_batch_end(self, batch, logs):
-            self.totals.append(round(float(self.model.get_weights()[0])))
-            self.states.append(self.loader.state_dict())
-
-    def compiled(**options):
-        model = Summing()
-        model.compile(keras.optimizers.SGD(1.0), Minus(reduction="sum"), **options)
-        return model
-
-    class Minus(keras.losses.Loss):
-        def call(self, y, out):
-            return -out[:, 0]
-
-    def weighted():
-        return Loader(data, 6, shuffle=True).map(lambda x, y: (x, y, x["w"]))
-
-    plain = gpuloader.Loader(data, 6, shuffle=True)
-    sums = [int(b["id"] @ b["w"]) for _ in range(3) for b in plain]
-"""
+def run_in_a_new_process(check, backend):
+    """Run the function of `keras_checks.py` that has this name."""
+    script = f"from tests.frameworks.keras_checks import {check}; {check}()"
+    result = run_script(script, KERAS_BACKEND=backend)
+    assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.defaults
 @pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])
-def test_fit_evaluate_predict_and_resume(backend):
+def test_keras_fits_evaluates_predicts_and_resumes(backend):
+    import keras
+
     pytest.importorskip(backend)
-    script = """
-    model, watching = compiled(), Watching(loader := weighted())
-    history = model.fit(loader, epochs=3, callbacks=[watching], validation_data=weighted())
-    assert watching.totals == np.cumsum(sums).tolist(), watching.totals
-    assert len(history.history["val_loss"]) == 3
+    if backend == keras.config.backend():
+        from tests.frameworks.keras_checks import check_fit_evaluate_predict_and_resume
 
-    for done in (2, 4, 5):
-        again = Watching(loader := weighted())
-        loader.load_state_dict(watching.states[done - 1])
-        compiled().fit(loader, initial_epoch=done // 5, epochs=3, callbacks=[again], verbose=0)
-        assert again.totals == np.cumsum(sums[done:]).tolist(), (done, again.totals)
-
-    model = compiled(steps_per_execution=2, weighted_metrics=["mae"])
-    model.fit(weighted(), epochs=2, verbose=0)
-    assert model.get_weights()[0] == sum(sums[:10])
-    model.set_weights([np.float32(1)])
-    error = model.evaluate(weighted(), verbose=0, return_dict=True)["mae"]
-    assert np.isclose(error, np.average(ids, weights=ids % 3 + 1)), error
-    assert model.predict(Loader(data, 5), verbose=0).ravel().tolist() == ids.tolist()
-    """
-    result = run_script(KERAS.format(module="gpuloader.keras") + script, KERAS_BACKEND=backend)
-    assert result.returncode == 0, result.stderr
+        check_fit_evaluate_predict_and_resume()
+    else:
+        run_in_a_new_process("check_fit_evaluate_predict_and_resume", backend)
 
 
-def test_two_replicas():
-    prelude = """
-    import tensorflow as tf
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    """
-    script = """
-    loader = Loader(data, 4, shuffle=True)
-    batches = strategy.distribute_datasets_from_function(loader.as_tf_dataset)
-    epochs = []
-    for _ in range(2):
-        steps = [strategy.run(lambda x, y: x["id"] + 0, batch).values for batch in batches]
-        assert len(steps) == 4
-        epochs.append(np.concatenate([part for step in steps for part in step]).tolist())
-    assert sorted(epochs[0]) == sorted(epochs[1]) == ids.tolist() and epochs[0] != epochs[1]
-
-    with strategy.scope():
-        model = compiled()
-    model.fit(loader := weighted(), epochs=3, callbacks=[watching := Watching(loader)], verbose=0)
-    assert watching.totals == np.cumsum(sums).tolist(), watching.totals
-    """
-    result = run_script(prelude + KERAS.format(module="gpuloader.tensorflow") + script)
-    assert result.returncode == 0, result.stderr
+def test_two_replicas_get_every_row_once():
+    run_in_a_new_process("check_two_replicas", "tensorflow")
 
 
 def test_keras_gets_the_loader_s_own_tensors(device):
-    """Not copies that `tf.data` has made on the host."""
+    """It must not get copies that `tf.data` has made on the host."""
     import keras
 
-    made, received = [], []
+    sent = []
+    received = []
+
+    def note_the_ids(features, targets):
+        sent.append(features["id"])
+        return features, targets
 
     class Model(keras.Model):
         def test_step(self, batch):
             received.append(batch[0]["id"])
             return {}
 
-    model, loader = Model(), Loader({"id": range(9)}, 2)
+    model = Model()
     model.compile(run_eagerly=True)
-    model.evaluate(loader.map(lambda x, y: (made.append(x["id"]), (x, y))[1]), verbose=0)
+    model.evaluate(Loader({"id": range(9)}, 2).map(note_the_ids), verbose=0)
     assert len(received) == 5
-    assert all(ours is theirs for ours, theirs in zip(made, received, strict=True))
+    assert all(ours is theirs for ours, theirs in zip(sent, received, strict=True))
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("lists", ["flat", "padded", "ragged", 2])
 def test_as_tf_dataset_has_an_exact_spec_and_never_retraces(lists, drop_last):
-    def make():
-        return Loader(
-            Dataset(COLUMNS, targets="pair"), 4, shuffle=True, lists=lists, drop_last=drop_last
-        )
+    def make_loader():
+        data = Dataset(COLUMNS, targets="pair")
+        return Loader(data, 4, shuffle=True, lists=lists, drop_last=drop_last)
 
-    dataset, loader, rows = make().as_tf_dataset(), make(), 4 if drop_last else None
+    dataset = make_loader().as_tf_dataset()
+    loader = make_loader()
+    rows = 4 if drop_last else None
+    offsets = 5 if drop_last else None
     features, target = dataset.element_spec
-    assert (target, features["word"]) == (
-        tf.TensorSpec([rows, 2]),
-        tf.TensorSpec([rows], tf.string),
-    )
+    assert target == tf.TensorSpec([rows, 2])
+    assert features["word"] == tf.TensorSpec([rows], tf.string)
     name, shape = {
-        "flat": ("deep__offsets", [rows and 5]),
+        "flat": ("deep__offsets", [offsets]),
         "padded": ("deep", [rows, None, None]),
         "ragged": ("deep", [rows, None, None]),
         2: ("deep", [rows, 2, 2]),
@@ -153,8 +90,8 @@ def test_as_tf_dataset_has_an_exact_spec_and_never_retraces(lists, drop_last):
     assert features[name].shape.as_list() == shape
     assert dataset.cardinality() == len(loader)
 
-    step = tf.function(lambda x, y: x, input_signature=dataset.element_spec)
-    next(iter(dataset))  # a look costs nothing
+    step = tf.function(lambda features, _: features, input_signature=dataset.element_spec)
+    next(iter(dataset))  # a look at the first batch must not use up an epoch
     for _epoch in range(2):
         for batch, (expected, _) in zip(dataset, loader, strict=True):
             assert repr(step(*batch)[name]) == repr(expected[name])
@@ -165,35 +102,41 @@ def test_as_tf_dataset_has_an_exact_spec_and_never_retraces(lists, drop_last):
     ("function", "spec"),
     [
         (
-            lambda x, y: (x["pair"], x["id"] * 2),
+            lambda features, _: (features["pair"], features["id"] * 2),
             (tf.TensorSpec([None, 2]), tf.TensorSpec([None], tf.int64)),
         ),
-        (lambda x, y: tf.constant(x["pair"].numpy()), tf.TensorSpec([None, None])),
+        (lambda features, _: tf.constant(features["pair"].numpy()), tf.TensorSpec([None, None])),
     ],
 )
-def test_as_tf_dataset_after_a_map(function, spec):
+def test_as_tf_dataset_infers_the_spec_of_a_map(function, spec):
     dataset = Loader(COLUMNS, 4).map(function).as_tf_dataset()
     assert dataset.element_spec == spec
     assert len(list(dataset)) == 3
 
 
-def test_as_tf_dataset_without_targets_and_resumed():
+def test_as_tf_dataset_needs_no_targets_and_begins_where_the_loader_is():
     loader = Loader({"id": range(10)}, 3)
     loader.skip(3)
     dataset = loader.as_tf_dataset()
-    assert [(x["id"].numpy().tolist(), y) for x, y in dataset] == [([9], None)]
+    batches = [(features["id"].numpy().tolist(), targets) for features, targets in dataset]
+    assert batches == [([9], None)]
     assert len(list(dataset)) == 4
 
 
 def test_a_strategy_s_input_context_gives_the_ranks():
-    dataset = Loader({"id": range(8)}, 4).as_tf_dataset(tf.distribute.InputContext(2, 1, 2))
-    assert [x["id"].numpy().tolist() for x, _ in dataset] == [[4, 5, 6, 7]]
+    context = tf.distribute.InputContext(
+        num_input_pipelines=2, input_pipeline_id=1, num_replicas_in_sync=2
+    )
+    dataset = Loader({"id": range(8)}, 4).as_tf_dataset(context)
+    assert [features["id"].numpy().tolist() for features, _ in dataset] == [[4, 5, 6, 7]]
 
 
 def test_a_strategy_s_cluster_gives_the_ranks():
     cluster = tf.train.ClusterSpec({"worker": ["127.0.0.1:1", "127.0.0.1:2"]})
     strategy = tf.distribute.OneDeviceStrategy("CPU:0")
-    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, "", "worker", 1)
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        cluster, task_type="worker", task_id=1
+    )
     strategy.extended._cluster_resolver = resolver
     with strategy.scope():
         assert gpuloader.Loader({"id": range(8)}, 4).peek()["id"].tolist() == [4, 5, 6, 7]
