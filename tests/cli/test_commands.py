@@ -1,14 +1,21 @@
+"""The commands `inspect`, `profile` and `doctor` print what they should, and fail in one line."""
+
 import json
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from gpuloader._cli import advice
+from gpuloader._dataset.readers import Reader
 from tests.helpers import run_python, run_script, write
+
+pytestmark = pytest.mark.defaults
 
 
 @pytest.fixture
 def data(tmp_path):
+    """A file of 1,000 rows. One column's name has the escape code that clears a terminal."""
     columns = {
         "age": pa.array([1, None] * 500, pa.int32()),
         "items": [[1, 2]] * 1000,
@@ -18,12 +25,13 @@ def data(tmp_path):
     return write(tmp_path / "data.parquet", columns, row_group_size=300)
 
 
-def gpuloader(*arguments):
-    return run_python("-m", "gpuloader", *arguments)
+def lines_of(text):
+    """Return the lines without the spaces that align their columns."""
+    return [" ".join(line.split()) for line in text.splitlines()]
 
 
-def test_inspect(data):
-    assert [" ".join(line.split()) for line in gpuloader("inspect", data).stdout.splitlines()] == [
+def test_inspect_describes_the_files_and_their_tensors(run, data):
+    assert lines_of(run("inspect", data).stdout) == [
         "files 1",
         "row groups 4 of 100 to 300 rows",
         "rows 1,000",
@@ -35,7 +43,7 @@ def test_inspect(data):
         "vector float32[rows, 2]",
         r"\x1b[2Jwipe bool[rows]",
     ]
-    assert json.loads(gpuloader("inspect", data, data, "--columns=items", "--json").stdout) == {
+    assert json.loads(run("inspect", data, data, "--columns=items", "--json").stdout) == {
         "files": 2,
         "row_groups": 8,
         "rows": 2000,
@@ -44,74 +52,105 @@ def test_inspect(data):
     }
 
 
-def test_inspect_lists_the_columns_that_need_a_fill(tmp_path):
+def test_inspect_lists_the_columns_that_need_a_fill(run, tmp_path):
     write(tmp_path / "0.parquet", {"a": [1, None], "b": [1, 2], "c": [0.5, None], "d": [1, 2]})
     write(tmp_path / "1.parquet", {"a": [1], "b": [1], "c": [0.5]})
-    assert json.loads(gpuloader("inspect", tmp_path, "--json").stdout)["need_fill"] == ["a", "d"]
+    assert json.loads(run("inspect", tmp_path, "--json").stdout)["need_fill"] == ["a", "d"]
 
 
-def test_bad_files_take_a_line_each_or_are_skipped(data, tmp_path):
+def test_bad_files_take_a_line_each_or_are_skipped(run, data, tmp_path):
     for name in ("x.parquet", "y.parquet"):
         (tmp_path / name).touch()
-    _, first, second = gpuloader("inspect", tmp_path).stderr.splitlines()
-    assert "x.parquet is not" in first and "y.parquet is not" in second
+    _heading, first, second = run("inspect", tmp_path).stderr.splitlines()
+    assert "x.parquet is not" in first
+    assert "y.parquet is not" in second
     for command in (["inspect"], ["index", "--to", tmp_path / "data.index"]):
-        result = gpuloader(*command, tmp_path, "--skip-bad-files", "--json")
+        result = run(*command, tmp_path, "--skip-bad-files", "--json")
         assert json.loads(result.stdout)["rows"] == 1000
-        assert "x.parquet" in result.stderr and "y.parquet" in result.stderr
+        assert "x.parquet" in result.stderr
+        assert "y.parquet" in result.stderr
 
 
-def test_nested_columns_times_and_tags_stay_text(tmp_path):
+def test_nested_columns_times_and_tags_stay_text(run, tmp_path):
     columns = {"s": [{"[red]w": [["a"]]}], "at": pa.array([1], pa.timestamp("ms"))}
     write(tmp_path / "day=1" / "0.parquet", columns)
-    tags = r'annotation { tag: ["categorical", "\033c"] }'
     (tmp_path / "schema.pbtxt").write_text(
-        'feature { name: "day" int_domain { max: 6 }' + tags + "}"
+        r'feature { name: "day" int_domain { max: 6 }annotation { tag: ["categorical", "\033c"] }}'
     )
-    lines = gpuloader("inspect", tmp_path).stdout.splitlines()
-    assert [" ".join(line.split()) for line in lines[5:]] == [
+    summary_lines = 5
+    assert lines_of(run("inspect", tmp_path).stdout)[summary_lines:] == [
         "s.[red]w__values string[items]",
         "s.[red]w__offsets int64[rows + 1]",
         "s.[red]w__offsets_1 int64[lists + 1]",
         "at int64[rows] timestamp in ms",
         r"day int64[rows] cardinality 7, \x1bc, categorical",
     ]
-    assert json.loads(gpuloader("profile", tmp_path, "--shuffle", "--json").stdout)["rows"] == 1
+    assert json.loads(run("profile", tmp_path, "--shuffle", "--json").stdout)["rows"] == 1
 
 
 @pytest.mark.parametrize("framework", ["none", "torch", "tensorflow", "jax"])
-def test_profile_as_json(data, framework):
+def test_the_figures_of_a_profile_agree_with_each_other(run, data, framework):
     flags = "--batch-size 64 --shuffle --device cpu --columns age,vector --fill-null -1 --json"
-    result = gpuloader("profile", data, "--framework", framework, *flags.split())
-    report = json.loads(result.stdout)
+    report = json.loads(run("profile", data, "--framework", framework, *flags.split()).stdout)
+    megabytes = 1000 * 12 / 1e6  # a row has one int32 and two float32
     assert (report["rows"], report["batches"], report["framework"]) == (1000, 16, framework)
     assert report["rows_per_second"] * report["seconds"] == pytest.approx(1000)
-    assert report["megabytes_per_second"] * report["seconds"] == pytest.approx(0.012)
+    assert report["megabytes_per_second"] * report["seconds"] == pytest.approx(megabytes)
     assert 0 < report["first_batch_seconds"] < report["seconds"]
     assert report["peak_memory_bytes"] > 10**7
     assert list(report["stage_shares"]) == ["open", "read", "decode", "gather", "handover"]
     assert min(report["stage_shares"].values()) > 0
 
 
-def test_advice_is_drawn_from_the_files(tmp_path):
-    def advised(path, *flags):
-        report = json.loads(gpuloader("profile", path, "--json", *flags).stdout)
-        return report["column_shares"], " ".join(report["advice"])
+@pytest.fixture
+def clock_of_bytes_read(monkeypatch):
+    """Give the advice a clock that runs on bytes read, so that a pause cannot change its text."""
+    read_range = Reader.read_range
+    now = 0
 
+    def read_range_and_advance(*arguments, **options):
+        nonlocal now
+        for piece in read_range(*arguments, **options):
+            now += piece.nbytes
+            yield piece
+
+    def tell_time():
+        nonlocal now
+        now += 1  # so that nothing takes no time
+        return now
+
+    monkeypatch.setattr(Reader, "read_range", read_range_and_advance)
+    monkeypatch.setattr(advice, "perf_counter", tell_time)
+
+
+def test_advice_names_a_heavy_column_large_row_groups_and_a_slow_codec(
+    run, tmp_path, clock_of_bytes_read
+):
     numbers = np.random.default_rng(0).random(2_000_000)
     columns = {name: range(2000) for name in "abc"} | {"heavy": list(numbers.reshape(2000, -1))}
-    shares, text = advised(write(tmp_path / "1", columns, compression="gzip"), "--buffer-bytes=64M")
-    assert next(iter(shares)) == "heavy" and sum(shares.values()) == pytest.approx(1)
+    path = write(tmp_path / "large", columns, compression="gzip", compression_level=1)
+    report = json.loads(run("profile", path, "--json", "--buffer-bytes=64M").stdout)
+    shares = report["column_shares"]
+    assert next(iter(shares)) == "heavy"
+    assert sum(shares.values()) == pytest.approx(1)
+    text = " ".join(report["advice"])
     for phrase in ("Decoding 'heavy'", "are large, 16.1 MB", "use gzip", "16.1 MB"):
         assert phrase in text
-    _, text = advised(write(tmp_path / "2", {"a": range(2000)}, row_group_size=10))
-    assert "Row groups are small" in text and "cache" in text
-    assert "large" not in text and "gzip" not in text and "Decoding" not in text
 
 
-def test_profile_for_people(data, tmp_path):
+def test_advice_names_small_row_groups_and_nothing_that_is_fine(run, tmp_path):
+    path = write(tmp_path / "small", {"a": range(2000)}, row_group_size=10)
+    text = " ".join(json.loads(run("profile", path, "--json").stdout)["advice"])
+    for phrase in ("Row groups are small", "cache"):
+        assert phrase in text
+    for phrase in ("large", "gzip", "Decoding"):
+        assert phrase not in text
+
+
+def test_profile_prints_a_report_for_people_and_writes_a_page(data, tmp_path):
     page = tmp_path / "report.html"
-    result = gpuloader("profile", data, "--fill-null=0", "--buffer-bytes=1M", "--html", page)
+    flags = ["--fill-null=0", "--buffer-bytes=1M", "--html", page]
+    result = run_python("-m", "gpuloader", "profile", data, *flags)
     for phrase in ("1,000 rows", "rows/s", "MB/s", "first batch", "peak memory", "decode"):
         assert phrase in result.stdout
     assert "batch/s" not in result.stderr  # a pipe gets no progress bar
@@ -119,10 +158,10 @@ def test_profile_for_people(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("command", "message"),
     [
         ("inspect {folder}/missing", "missing: no such file"),
-        (f"profile {__file__}", "test_commands.py has no suffix that tells its format"),
+        ("profile {this_file}", "test_commands.py has no suffix that tells its format"),
         ("profile {data} --columns itmes", "did you mean 'items'?"),
         ("profile {data} --batch-size 0", "--batch-size"),
         ("profile {data} --buffer-bytes lots", "--buffer-bytes"),
@@ -131,35 +170,46 @@ def test_profile_for_people(data, tmp_path):
         ("profile {data} --html {folder}/missing/report.html", "report.html"),
     ],
 )
-def test_errors_take_one_line(data, arguments, complaint):
-    result = gpuloader(*(word.format(data=data, folder=data.parent) for word in arguments.split()))
-    assert result.returncode != 0
-    assert (result.stdout, result.stderr.count("\n")) == ("", 1)
-    assert complaint in result.stderr
+def test_errors_take_one_line(run, data, command, message):
+    paths = {"data": data, "folder": data.parent, "this_file": __file__}
+    result = run(*(word.format(**paths) for word in command.split()))
+    assert result.status != 0
+    assert result.stdout == ""
+    assert result.stderr.count("\n") == 1
+    assert message in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("package", "flag", "extra"),
-    [
-        ("torch", "--framework=torch", "torch"),
-        ("tensorflow", "--framework=tensorflow", "tensorflow"),
-        ("jax", "--framework=jax", "jax"),
-        ("pyinstrument", "--html=unwritten.html", "profile"),
-    ],
-)
-def test_a_missing_package_names_its_extra(data, package, flag, extra):
-    script = f"import sys; sys.modules[{package!r}] = None; from gpuloader._cli import main; main()"
-    result = run_script(script, "profile", data, flag)
-    assert result.returncode == 1
-    assert (
-        result.stderr
-        == f"error: {package} is not installed; install the extra gpuloader[{extra}]\n"
+def test_a_missing_package_names_its_extra(data):
+    """It takes a new process, in which the packages are missing before the command is imported."""
+    script = """
+        import sys
+
+        sys.modules.update(torch=None, tensorflow=None, jax=None, pyinstrument=None)
+        from gpuloader._cli import main
+
+        path, *flags = sys.argv[1:]
+        for flag in flags:
+            sys.argv[1:] = ["profile", path, flag]
+            try:
+                main()
+            except SystemExit as stopped:
+                print(stopped.code)
+    """
+    flags = ["--framework=torch", "--framework=tensorflow", "--framework=jax"]
+    result = run_script(script, data, *flags, "--html=unwritten.html")
+    assert result.stderr == (
+        "error: torch is not installed; install the extra gpuloader[torch]\n"
+        "error: tensorflow is not installed; install the extra gpuloader[tensorflow]\n"
+        "error: jax is not installed; install the extra gpuloader[jax]\n"
+        "error: pyinstrument is not installed; install the extra gpuloader[profile]\n"
     )
+    assert result.stdout.split() == ["1"] * 4
 
 
-def test_doctor_without_a_gpu():
-    result = gpuloader("doctor")
-    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+def test_doctor_finds_every_loader_working_without_a_gpu():
+    """It takes a new process, to show that the frameworks can be imported in doctor's order."""
+    result = run_python("-m", "gpuloader", "doctor")
+    lines = lines_of(result.stdout)
     assert result.returncode == 0
     assert f"pyarrow pyarrow {pa.__version__}" in lines
     assert "torch loader cpu (torch finds no GPU); the host decodes" in lines
