@@ -1,4 +1,4 @@
-"""The code in the manual and in the docstrings runs."""
+"""The code in the manual and in the docstrings runs, and the manual's links lead somewhere."""
 
 import doctest
 import importlib
@@ -19,10 +19,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A block of Python, and what the page says that it prints.
 CODE = re.compile(r"```python\n(.*?)```\n(?:\n```output\n(.*?)```)?", re.DOTALL)
 DECIMAL = re.compile(r"(\d+\.\d+)")
+RELATIVE_LINK = re.compile(r"\]\((?!http)(?P<path>[^)#]*)#?(?P<anchor>[^)]*)\)")
+# The names that an example in a docstring may use without importing them.
+ASSUMED_NAMES = {"np": np, "pa": pa, "json": json, "Path": Path}
+ASSUMED_NAMES |= {name: getattr(gpuloader, name) for name in gpuloader.__all__}
 
 
 def words_and_numbers(text):
-    """A loss may differ in its last digit from one processor to another."""
+    """Split text into its decimal numbers and what lies between them.
+
+    They are compared apart, since a loss may differ in its last digit between processors.
+    """
     parts = DECIMAL.split(text)
     return parts[::2], [float(number) for number in parts[1::2]]
 
@@ -47,57 +54,73 @@ def test_the_code_of_a_page_runs_alone_and_prints_what_it_says(page, tmp_path, m
             assert numbers == pytest.approx(expected_numbers, abs=0.011)
 
 
-ASSUMED_NAMES = {"np": np, "pa": pa, "json": json, "Path": Path}
-ASSUMED_NAMES |= {name: getattr(gpuloader, name) for name in gpuloader.__all__}
+def run_examples(docstring, names, label):
+    """Run a docstring's examples, and return how many failed and how many there were."""
+    test = doctest.DocTestParser().get_doctest(docstring, names, label, filename=None, lineno=0)
+    return doctest.DocTestRunner().run(test)
 
 
-@pytest.mark.parametrize("module", make_api.MODULES)
-def test_everything_public_has_a_docstring_whose_example_runs(module, tmp_path, monkeypatch):
+def check_docstring(value, label, names, needs_example):
+    docstring = inspect.getdoc(value)
+    assert docstring, label
+    failed, attempted = run_examples(docstring, names, label)
+    assert not failed, label
+    if needs_example and not isinstance(value, property):
+        assert attempted, label
+
+
+@pytest.mark.parametrize("module_name", make_api.MODULES)
+def test_everything_public_has_a_docstring_whose_example_runs(module_name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    module, runner = importlib.import_module(module), doctest.DocTestRunner()
-    own = {name: getattr(module, name) for name in module.__all__}
-    for name, value in own.items():
-        members = {f"{name}.{each}": getattr(value, each) for each in make_api.members_of(value)}
-        for label, member in {name: value, **members}.items():
+    module = importlib.import_module(module_name)
+    exports = {name: getattr(module, name) for name in module.__all__}
+    module_names = ASSUMED_NAMES | exports
+    is_merlins = module_name.startswith("gpuloader.merlin")
+    for name, value in exports.items():
+        check_docstring(value, name, module_names, needs_example=True)
+        is_for_subclasses = name in ("Source", "CacheStore")
+        members_need_examples = not (is_for_subclasses or is_merlins)
+        for member_name in make_api.members_of(value):
             # Inherited examples are written for the plain loader.
-            names = ASSUMED_NAMES | own
-            is_inherited = hasattr(gpuloader.Loader, label.partition(".")[2] or "?")
-            if name == "Loader" and is_inherited:
-                names = ASSUMED_NAMES
-            docstring = inspect.getdoc(member)
-            assert docstring, label
-            test = doctest.DocTestParser().get_doctest(docstring, names, label, None, 0)
-            failed, attempted = runner.run(test)
-            is_for_subclasses = label.startswith(("Source.", "CacheStore."))
-            assert not failed, label
-            is_merlins = module.__name__.startswith("gpuloader.merlin") and member is not value
-            needs_none = is_for_subclasses or is_merlins or isinstance(member, property)
-            assert attempted or needs_none, label
+            is_inherited = name == "Loader" and hasattr(gpuloader.Loader, member_name)
+            names = ASSUMED_NAMES if is_inherited else module_names
+            member = getattr(value, member_name)
+            check_docstring(member, f"{name}.{member_name}", names, members_need_examples)
 
 
 def test_the_example_of_indexing_runs():
     """The test above passes over names that begin with an underscore."""
     docstring = gpuloader.Dataset.__getitem__.__doc__
-    test = doctest.DocTestParser().get_doctest(docstring, ASSUMED_NAMES, "indexing", None, 0)
-    failed, attempted = doctest.DocTestRunner().run(test)
-    assert attempted > failed == 0
+    failed, attempted = run_examples(docstring, ASSUMED_NAMES, "indexing")
+    assert attempted > 0
+    assert failed == 0
 
 
 def test_the_api_page_is_current():
     assert make_api.PAGE.read_text() == make_api.page(), "run python -m docs.make_api"
 
 
-def test_links_and_paths_in_the_manual_lead_somewhere():
-    def anchors(page):
-        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+def anchors_of(page):
+    """Return the anchors that a page's headings get."""
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
+
+def is_in_the_checkout(path):
+    """Return whether a path exists, from the root or from the package."""
+    return (ROOT / path).exists() or (ROOT / "gpuloader" / path).exists()
+
+
+def test_links_and_paths_in_the_manual_lead_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = page.read_text()
+        for path, anchor in RELATIVE_LINK.findall(text):
             target = page.parent / path if path else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (page, path)
-        for path in re.findall(r"`([\w/]+/\w+\.py)`", page.read_text()):
-            assert (ROOT / path).exists() or (ROOT / "gpuloader" / path).exists(), (page, path)
+            assert target.exists(), (page, path)
+            if anchor:
+                assert anchor in anchors_of(target), (page, path)
+        for python_file in re.findall(r"`([\w/]+/\w+\.py)`", text):
+            assert is_in_the_checkout(python_file), (page, python_file)
     architecture = (ROOT / "docs/concepts/architecture.md").read_text()
-    for path in re.findall(r"`([\w/]+/)`", architecture):
-        assert (ROOT / path).exists() or (ROOT / "gpuloader" / path).exists(), path
+    for folder in re.findall(r"`([\w/]+/)`", architecture):
+        assert is_in_the_checkout(folder), folder

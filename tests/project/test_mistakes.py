@@ -1,4 +1,4 @@
-"""What a newcomer is likely to try."""
+"""What a newcomer is likely to try either works, or fails with an error that says what to do."""
 
 import json
 
@@ -48,26 +48,27 @@ def test_the_error_says_what_to_do(call, error, message, tmp_path, monkeypatch):
         call(Dataset(COLUMNS))
 
 
-def doubled(table):
+def add_twice_x(table):
     return {**table, "twice": table["x"] * 2}
 
 
 @pytest.mark.parametrize(
-    "make",
+    "make_dataset",
     [
         lambda path: Dataset(path, null_masks=True),
-        lambda path: Dataset(path).map(doubled),
+        lambda path: Dataset(path).map(add_twice_x),
         lambda path: Dataset(path).map(Pad("items", 2)).map(Hash("word", 5)).subset([2, 0]),
-        lambda path: Dataset(path).map(doubled).cache(),
-        lambda path: mix([Dataset(path).map(doubled)] * 2),
+        lambda path: Dataset(path).map(add_twice_x).cache(),
+        lambda path: mix([Dataset(path).map(add_twice_x)] * 2),
     ],
 )
-def test_columns_and_targets_are_chosen_anew_from_a_dataset(make, tmp_path, device):
-    whole = make(write(tmp_path / "a.parquet", COLUMNS))
+def test_columns_and_targets_are_chosen_anew_from_a_dataset(make_dataset, tmp_path, device):
+    whole = make_dataset(write(tmp_path / "a.parquet", COLUMNS))
     expected = loaded_columns(Loader(whole, 2))
     assert Dataset(whole, targets="x").targets == ("x",)
     for columns in (["word", "items"], ["items"], ["word"]):
-        chosen, names = Dataset(whole, columns=columns, targets="x"), [*columns, "x"]
+        chosen = Dataset(whole, columns=columns, targets="x")
+        names = [*columns, "x"]
         assert list(chosen.schema.values()) == [whole.schema[name] for name in names]
         for data in (chosen, chosen.cache(tmp_path / "cache")):
             found = loaded_columns(Loader(data, 2))
@@ -83,13 +84,18 @@ def test_a_dataset_of_a_dataset_reads_only_its_columns():
 def test_a_cache_sees_all_of_a_schema_that_a_function_uses(tmp_path):
     for buckets in (5, 6):
         schema = Dataset(COLUMNS).map(Hash("x", buckets)).schema
-        data = Dataset(COLUMNS).map(lambda t, s=schema: {"x": t["x"] * s["x"].cardinality})
+
+        def scale(table, schema=schema):
+            return {"x": table["x"] * schema["x"].cardinality}
+
+        data = Dataset(COLUMNS).map(scale)
         assert data.cache(tmp_path).column("x").tolist() == [buckets * x for x in COLUMNS["x"]]
 
 
-def test_reprs():
+def test_reprs_are_short_and_show_the_settings():
     wide = Dataset({f"c{index}": [index] for index in range(40)}, targets="c39")
-    shown = "1 row, " + "".join(f"c{index}: int64, " for index in range(7)) + "33 more columns"
+    first_columns = ", ".join(f"c{index}: int64" for index in range(7))
+    shown = f"1 row, {first_columns}, 33 more columns"
     assert repr(wide) == f"Dataset({shown}, targets=['c39'])"
     assert repr(wide[:]) == f"TensorTable({shown})"
     assert repr(wide.schema).count("int64") == 40
@@ -102,18 +108,23 @@ def test_other_names_in_a_users_classes_mean_nothing_to_us():
     from gpuloader._dataset.cache.stores import PartStore
     from gpuloader._sources import BaseSource
 
-    def with_every_name_of(ours, public, **members):
-        names = {name for name in vars(ours) if not name.startswith(("__", "_abc"))}
-        taken = {each: 5 for name in names - set(dir(public)) for each in (name, f"_{name}")}
-        return type("Theirs", (public,), taken | members)()
+    def make_users_object(internal_class, public_class, **members):
+        """Return an object of a subclass that has a number under each of our internal names."""
+        names = {name for name in vars(internal_class) if not name.startswith(("__", "_abc"))}
+        clashes = {}
+        for name in names - set(dir(public_class)):
+            clashes[name] = clashes[f"_{name}"] = 5
+        users_class = type("UsersClass", (public_class,), clashes | members)
+        return users_class()
 
-    table, held = pa.table(COLUMNS), {}
-    source = with_every_name_of(
+    table = pa.table(COLUMNS)
+    source = make_users_object(
         BaseSource, Source, schema=table.schema, partition_rows=[3], read=lambda *_: table
     )
-    store = with_every_name_of(PartStore, CacheStore, get=held.get, put=held.__setitem__)
+    stored = {}
+    store = make_users_object(PartStore, CacheStore, get=stored.get, put=stored.__setitem__)
     assert loaded_columns(Loader(Dataset(source).cache(store, version="1"), 2)) == COLUMNS
-    assert len(held) == 1
+    assert len(stored) == 1
 
 
 @pytest.mark.parametrize(
@@ -124,24 +135,25 @@ def test_other_names_in_a_users_classes_mean_nothing_to_us():
         ({"read": lambda *_: {"id": [1]}}, "gave a dict; return a pyarrow.Table"),
     ],
 )
-def test_a_source_that_breaks_its_contract(change, message):
-    vars(source := Counting(1, 1)).update(change)
+def test_a_source_that_breaks_its_contract_is_told_how(change, message):
+    source = Counting(1, 1)
+    vars(source).update(change)
     with pytest.raises(TypeError, match=message):
         list(Loader(source, 1))
 
 
-def test_a_mistyped_variable(tmp_path, monkeypatch):
+def test_a_mistyped_variable_is_refused_with_its_choices(tmp_path, monkeypatch):
     monkeypatch.setenv("GPULOADER_DECODER", "pyarrow")
     with pytest.raises(ValueError, match="GPULOADER_DECODER must be 'auto' or 'arrow'"):
         list(Loader(write(tmp_path / "a.parquet", COLUMNS), 1))
 
 
-def test_keras_without_its_backend():
+def test_keras_without_its_backend_names_the_extra():
     code = "import sys; sys.modules['jax'] = None; import gpuloader.keras"
     assert "install the extra gpuloader[jax]" in run_script(code, KERAS_BACKEND="jax").stderr
 
 
-def test_a_gpu_beside_an_old_numpy(simulated, monkeypatch):
+def test_an_old_numpy_rules_out_the_gpu(simulated, monkeypatch):
     monkeypatch.setattr(np, "__version__", "1.26.4")
     assert Loader(COLUMNS, 1).device == "cpu"
     with pytest.raises(ValueError, match=r"NumPy is older than 2\.1"):

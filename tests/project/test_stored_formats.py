@@ -13,8 +13,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpuloader import DataError, Dataset, Loader, mix
-from gpuloader import transforms as t
-from gpuloader.transforms import Vocabulary
+from gpuloader.transforms import (
+    Embeddings,
+    Hash,
+    Normalize,
+    Pad,
+    Shift,
+    Stack,
+    Truncate,
+    Vocabulary,
+)
 from tests.helpers import ROOT, Counting, column_of
 from tests.oracle import loaded_columns
 
@@ -22,7 +30,7 @@ STORED = ROOT / "tests" / "stored"
 ROWS = STORED / "rows.parquet"  # 60 rows in 10 row groups: `id`, `items`, `word` and `score`
 SHUFFLED = {"shuffle": True, "seed": 5, "buffer_bytes": 9000}
 
-# A dataset, and the settings of its loader.
+# Each function returns a dataset, and the settings of its loader.
 RUNS = {
     "in order": lambda: (Dataset(ROWS), {}),
     "shuffled": lambda: (Dataset(ROWS), SHUFFLED),
@@ -44,7 +52,7 @@ RUNS = {
     "stratified": lambda: (Dataset(ROWS).split([0.8, 0.2], stratify="word")[0], SHUFFLED),
     "balanced": lambda: (Dataset(ROWS).resample(90, balance="word"), SHUFFLED),
     "mixed": lambda: (mix([ROWS, Dataset(ROWS).subset(range(7))], [3, 1]), SHUFFLED),
-    "mapped": lambda: (Dataset(ROWS).map(t.Hash("word", 9)).map(t.Pad("items", 2)), SHUFFLED),
+    "mapped": lambda: (Dataset(ROWS).map(Hash("word", 9)).map(Pad("items", 2)), SHUFFLED),
     "packed": lambda: (
         Dataset(ROWS, columns="items", rename={"items": "id"}).pack("id", 2, end=-1),
         SHUFFLED,
@@ -97,14 +105,14 @@ CACHED = {
     "split": lambda data: data.split([0.8, 0.2])[0],
     "mixed": lambda data: mix([data, data.subset([3, 1])]),
     "packed": lambda data: data.pack("items", 4),
-    "chosen": lambda data: Dataset(data.map(t.Hash("word", 9)), columns="word"),
-    "Embeddings": lambda data: data.map(t.Embeddings("id", np.ones((60, 2), "f4"))),
-    "Hash": lambda data: data.map(t.Hash("word", 9)),
-    "Normalize": lambda data: data.map(t.Normalize({"score": (1.0, 2.0)})),
-    "Pad": lambda data: data.map(t.Pad("items", 2)),
-    "Shift": lambda data: data.map(t.Shift("items")),
-    "Stack": lambda data: data.map(t.Stack(["id", "score"], "both", dtype="f4")),
-    "Truncate": lambda data: data.map(t.Truncate("items", 1)),
+    "chosen": lambda data: Dataset(data.map(Hash("word", 9)), columns="word"),
+    "Embeddings": lambda data: data.map(Embeddings("id", np.ones((60, 2), "f4"))),
+    "Hash": lambda data: data.map(Hash("word", 9)),
+    "Normalize": lambda data: data.map(Normalize({"score": (1.0, 2.0)})),
+    "Pad": lambda data: data.map(Pad("items", 2)),
+    "Shift": lambda data: data.map(Shift("items")),
+    "Stack": lambda data: data.map(Stack(["id", "score"], "both", dtype="f4")),
+    "Truncate": lambda data: data.map(Truncate("items", 1)),
     "Vocabulary": lambda data: data.map(Vocabulary("word", ["a", "b"])),
 }
 
@@ -116,70 +124,84 @@ def stored_json(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_state_of_format_1_resumes(name):
     """It was saved after a leg on two ranks and a leg on one, which between them took `done`."""
-    saved, (dataset, settings) = stored_json("states-1.json")[name], RUNS[name]()
+    saved = stored_json("states-1.json")[name]
+    dataset, settings = RUNS[name]()
     loader = Loader(dataset, 4, **settings)
     loader.load_state_dict(saved["state"])
-    assert (rest := column_of(loader)) == saved["rest"]
+    rest = column_of(loader)
+    assert rest == saved["rest"]
     assert sorted(saved["done"] + rest) == sorted(dataset.column("id").tolist())
 
 
 @pytest.mark.parametrize("name", LARGE_RUNS)
 def test_a_state_of_format_1_resumes_in_large_row_groups(name):
     """It was saved after 20 steps of 3 rows on two ranks, which between them took `done`."""
-    saved, (dataset, settings) = stored_json("states-1-large.json")[name], LARGE_RUNS[name]()
-    same = Loader(dataset, 3, rank=1, world_size=2, **settings)
-    same.load_state_dict(saved["state"])
-    assert column_of(same) == saved["rest_of_rank_1"]
+    saved = stored_json("states-1-large.json")[name]
+    dataset, settings = LARGE_RUNS[name]()
+    same_sizes = Loader(dataset, 3, rank=1, world_size=2, **settings)
+    same_sizes.load_state_dict(saved["state"])
+    assert column_of(same_sizes) == saved["rest_of_rank_1"]
 
     # A state that is saved on the way must keep the epoch's order too.
-    other, last = Loader(dataset, 4, **settings), Loader(dataset, 4, **settings)
-    other.load_state_dict(saved["state"])
-    first_rows = column_of(itertools.islice(other, 5))
-    last.load_state_dict(json.loads(json.dumps(other.state_dict())))
-    assert first_rows + column_of(last) == saved["rest"]
+    resumed = Loader(dataset, 4, **settings)
+    resumed.load_state_dict(saved["state"])
+    first_rows = column_of(itertools.islice(resumed, 5))
+    resumed_again = Loader(dataset, 4, **settings)
+    resumed_again.load_state_dict(json.loads(json.dumps(resumed.state_dict())))
+    assert first_rows + column_of(resumed_again) == saved["rest"]
     assert sorted(saved["done"] + saved["rest"]) == sorted(dataset.column("id").tolist())
 
 
 def digest_of(numbers):
+    """Return a short hash of integers in their order."""
     return hashlib.sha256(np.asarray(numbers, "<i8").tobytes()).hexdigest()[:16]
 
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_a_seed_picks_the_rows_that_it_always_has(name):
-    saved, dataset = stored_json("draws-1.json")[name], DRAWS[name](Dataset(Counting(7, 30011)))
+    saved = stored_json("draws-1.json")[name]
+    dataset = DRAWS[name](Dataset(Counting(7, 30011)))
     loader = Loader(dataset, 8)
-    loader.load_state_dict(saved["state"])
+    loader.load_state_dict(saved["state"])  # it is refused if the dataset's fingerprint has changed
     assert digest_of(dataset.column("id")) == saved["rows"]
 
 
-@pytest.mark.parametrize(("held", "digest"), [(8, "3b6d0ba742e639c8"), (40, "ebbd468521cb15a8")])
-def test_an_order_that_mixed_well_stays(held, digest):
-    """A window holds `held` partitions of 800 bytes."""
-    settings = {"seed": 3, "buffer_bytes": 4 * held * 800 + 640, "rank": 1, "world_size": 2}
-    assert digest_of(column_of(Loader(Counting(200, 50), 10, shuffle=True, **settings))) == digest
+@pytest.mark.parametrize(
+    ("window_partitions", "digest"), [(8, "3b6d0ba742e639c8"), (40, "ebbd468521cb15a8")]
+)
+def test_an_order_that_mixed_well_stays(window_partitions, digest):
+    partition_bytes = 800  # 50 rows of two int64
+    buffer_bytes = 4 * window_partitions * partition_bytes + 640  # this gives a window of that size
+    settings = {"seed": 3, "buffer_bytes": buffer_bytes, "rank": 1, "world_size": 2}
+    loader = Loader(Counting(200, 50), 10, shuffle=True, **settings)
+    assert digest_of(column_of(loader)) == digest
 
 
-def folder_of_cache(name, folder):
+def build_and_list_cache(name, folder):
+    """Cache a dataset, and return the names in the cache's folder, which hold its key."""
     if name == "generator":
         dataset = Dataset(({"x": row} for row in range(3)), targets="x", fill_null=0)
         dataset.cache(folder / "cache", version="1")
     else:
-        os.utime(path := shutil.copy(ROWS, folder), (10**9, 10**9))
+        path = shutil.copy(ROWS, folder)
+        os.utime(path, (10**9, 10**9))  # a file's time is part of the key
         CACHED[name](Dataset(path)).cache(folder / "cache")
     return os.listdir(folder / "cache")
 
 
 @pytest.mark.parametrize("name", [*CACHED, "generator"])
 def test_a_cache_of_format_1_is_found_by_its_key(name, tmp_path):
-    assert folder_of_cache(name, tmp_path) == stored_json("cache-keys-1.json")[name]
+    assert build_and_list_cache(name, tmp_path) == stored_json("cache-keys-1.json")[name]
 
 
 def test_raw_bytes_of_format_1_are_used(tmp_path):
     """The remote file has nothing but its footer, so the rows can come only from the cache."""
     data = ROWS.read_bytes()
-    start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    # A Parquet file ends in its footer, the footer's length in 4 bytes, and the 4 bytes "PAR1".
+    footer_length = int.from_bytes(data[-8:-4], "little")
+    footer_start = len(data) - 8 - footer_length
     with fsspec.open("memory://stored/rows.parquet", "wb") as file:
-        file.write(b"PAR1" + bytes(start - 4) + data[start:])
+        file.write(b"PAR1" + bytes(footer_start - 4) + data[footer_start:])
     cache = shutil.copytree(STORED / "raw-1", tmp_path / "cache")
     dataset = Dataset("memory://stored/rows.parquet", columns="id")
     assert column_of(Loader(dataset.cache(cache, raw=True), 7)) == list(range(60))
@@ -187,17 +209,20 @@ def test_raw_bytes_of_format_1_are_used(tmp_path):
         list(Loader(dataset, 7))
 
 
-@pytest.mark.parametrize("name", ["parquet", "filtered", "csv", "jsonl"])
-def test_an_index_of_format_1_opens(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [("parquet", "parquet"), ("filtered", "parquet"), ("csv", "csv"), ("jsonl", "jsonl")],
+)
+def test_an_index_of_format_1_opens(name, suffix, tmp_path):
     """The folder has gained a file since, which only the index keeps out."""
-    suffix = "parquet" if name == "filtered" else name
-    url, row_filter = f"memory://indexed/{suffix}", pc.field("word") != "b"
+    url = f"memory://indexed/{suffix}"
+    row_filter = pc.field("word") != "b" if name == "filtered" else None
     for day in (1, 2):
         with fsspec.open(f"{url}/day={day}/rows.{suffix}", "wb") as file:
             file.write((STORED / f"rows.{suffix}").read_bytes())
     index = shutil.copy(STORED / "index-1" / f"{name}.index", tmp_path)
-    dataset = Dataset(url, filter=row_filter if name == "filtered" else None, index=index)
-    table = pq.read_table(ROWS, filters=row_filter if name == "filtered" else None)
+    dataset = Dataset(url, filter=row_filter, index=index)
+    table = pq.read_table(ROWS, filters=row_filter)
     assert column_of(Loader(dataset, 7)) == table["id"].to_pylist()
     assert set(dataset.column("day").tolist()) == {1}
 
@@ -205,7 +230,8 @@ def test_an_index_of_format_1_opens(name, tmp_path):
 def test_a_cache_of_format_1_opens(tmp_path):
     folder = shutil.copytree(STORED / "cache-1", tmp_path / "cache")
     dataset = Dataset(folder)
-    assert dataset.targets == ("label",) and dataset.schema["time"].unit == "ms"
+    assert dataset.targets == ("label",)
+    assert dataset.schema["time"].unit == "ms"
     assert loaded_columns(Loader(dataset, 2)) == {
         "a": [1, 2, 3],
         "b": [-4, 5, 2**62],
@@ -238,8 +264,8 @@ def test_a_vocabulary_of_format_1_opens(tmp_path):
         Vocabulary.load(tmp_path / "newer")
 
 
-def test_a_state_of_a_loader_with_steps():
-    stored = json.loads((STORED / "state-2-steps.json").read_text())
+def test_a_state_of_format_2_resumes_a_loader_with_steps():
+    stored = stored_json("state-2-steps.json")
     loader = Loader(ROWS, 7, steps=6, **SHUFFLED)
     loader.load_state_dict(stored["state"])
     assert [column_of(loader), column_of(loader)] == stored["passes"]
