@@ -175,16 +175,6 @@ def torchrun(processes, folder, script, *arguments):
     return run_python("-m", "torch.distributed.run", *flags, script, *arguments, **loopback)
 
 
-def run_on(processes, folder, script):
-    """Run code that must succeed, alone or under torchrun, with `folder` as its argument."""
-    if processes == 1:
-        result = run_script(script, folder)
-    else:
-        result = torchrun(processes, folder, script, folder)
-    assert result.returncode == 0, result.stderr
-    return result
-
-
 def check_ranks_and_resume(dataset, expected, name="id", batch_size=7, **settings):
     """Check that three ranks get every row once in equal steps, and that a resume loses none.
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.helpers import write
 from tests.lake_tables import delta_delete, events
-from tests.sources.text.test_formats import NAMES, ROWS, as_json, save, save_rows
+from tests.sources.text.samples import NAMES, ROWS, as_json, save, save_rows
 
 # As an attribute of its package, this name is the command and not the module.
 CONVERT_MODULE = import_module("gpuloader._cli.convert")
