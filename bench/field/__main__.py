@@ -175,6 +175,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("at least 2 rounds are needed, since the first has no cold time")
     ignore_read_only_warning()
     root = options.data.absolute()
 

@@ -284,11 +284,17 @@ def test_a_slow_jax_loop_reads_the_right_data(real_gpu):
 def test_a_pass_does_not_wait_for_the_loops_queue(route):
     loader = Loader(pa.table(SMALL), 10, shuffle=True, device="cuda", lists="padded")
     list(loader)
-    torch.cuda._sleep(6_000_000_000)  # seconds of work, which must outlast both passes
-    for _ in range(2):
-        assert sum(1 for _ in loader) == 50
-    assert not torch.cuda.current_stream().query()
-    torch.cuda.synchronize()
+
+    def passes_end_before_the_queue(cycles):
+        torch.cuda._sleep(cycles)
+        for _ in range(2):
+            assert sum(1 for _ in loader) == 50
+        is_queue_busy = not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
+        return is_queue_busy
+
+    # A slow host gets a longer queue. A pass that waits would outlast a queue of any length.
+    assert any(map(passes_end_before_the_queue, [6_000_000_000, 120_000_000_000]))
 
 
 @pytest.mark.parametrize("meanwhile", ["list(batches)", "loader.close()"])
