@@ -1,32 +1,20 @@
 """The values that batches must hold, worked out from `to_pylist` in plain Python."""
 
-import gc
 import io
 import math
 import pickle
-from contextlib import contextmanager
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from gpuloader._base.collector import collector_paused
+
 FILL = 1  # suits every integer and bool
 MAX_PADDED_ROW_ITEMS = 10**6
 
 
-@contextmanager
-def _without_garbage_collection():
-    """Pause the collector, which would take most of the time while many small lists are made."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_garbage_collection()
+@collector_paused()
 def expected_columns(table):
     """Return the rows of each leaf by its name, with `FILL` for the nulls of numbers."""
     columns = {}
@@ -43,7 +31,7 @@ def loaded_columns(batches):
     """Return the rows of all the batches, as a list for each column."""
     columns = {}
     for batch in batches:
-        with _without_garbage_collection():
+        with collector_paused():
             for name, column in batch.items():
                 columns.setdefault(name, []).extend(column.tolist())
     return columns

@@ -15,16 +15,7 @@ from gpuloader._base.errors import error_context, unknown_column
 from gpuloader._plan.random import derive_keys
 from gpuloader._sources.columns.selection import SelectedColumn
 from gpuloader._sources.parquet.decoder.plan import IdMap as IdMap
-from gpuloader._table import (
-    AnyTable,
-    Array,
-    Column,
-    Field,
-    Schema,
-    TensorTable,
-    nest,
-    unnest,
-)
+from gpuloader._table import AnyTable, Array, Column, Field, Schema, TensorTable, nest, unnest
 from gpuloader._table.checking import validate_ragged_columns
 from gpuloader._table.devices import device_of, namespace_of, to_device
 from gpuloader._table.rows import copy_column, to_plain, with_padding, with_python_text
@@ -82,7 +73,7 @@ class Transform(ABC):
 
     @abstractmethod
     def _new_columns(self, table: TensorTable, rng: Rng) -> Mapping[str, Column]:
-        """Return the columns that it adds or changes. None may share values with another column."""
+        """Return the columns that it adds or changes. No two columns may share their values."""
 
     def _id_map(self) -> IdMap | None:
         """Return how it maps a dictionary's entries, if it only turns its `columns` into ids."""

@@ -79,7 +79,7 @@ def out_of_memory(ordinal: int | None, buffer_bytes: int, advice: str = "") -> M
 class Backend(Protocol):
     """Copies rows in order, and cuts and pads list columns, on one device.
 
-    Its pieces come from the device's `upload`, so only the host's backends meet row-major ones.
+    A piece may be row-major only on the host, since `upload` makes it plain for a GPU.
     Every table or array that it returns is new, writable memory.
     """
 

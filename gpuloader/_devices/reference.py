@@ -12,7 +12,7 @@ from gpuloader._table import AnyTable, Array, Column, Ragged, TensorTable
 from gpuloader._table.rows import to_plain
 
 
-class ReferenceBackend(ShufflingBackend[TensorTable, TensorTable]):
+class ReferenceBackend(ShufflingBackend[AnyTable, TensorTable]):
     """Copies numbers and flat lists of them with the array namespace `xp`."""
 
     def __init__(self, xp: Any) -> None:
@@ -22,10 +22,10 @@ class ReferenceBackend(ShufflingBackend[TensorTable, TensorTable]):
         whole = self._concat_tables(list(map(to_plain, pieces)))
         return self._take(whole, self._arange(start, start + rows))
 
-    def stage(self, piece: AnyTable) -> TensorTable:
-        return to_plain(piece)
+    def stage(self, piece: AnyTable) -> AnyTable:
+        return piece
 
-    def join(self, staged: Sequence[TensorTable], skip: int) -> TensorTable:
+    def join(self, staged: Sequence[AnyTable], skip: int) -> TensorTable:
         rows = sum(piece.num_rows for piece in staged) - skip
         return self.concatenate(staged, skip, rows)
 

@@ -129,6 +129,17 @@ def look_up(namespace, path):
     return found
 
 
+def compare_with_real(stand_in, namespace):
+    """Check a stand-in's names and parameters against the real ones, and count its functions."""
+    functions_compared = 0
+    for path, parameters in public_names(stand_in, stand_in):
+        real = look_up(namespace, path)
+        if parameters:
+            assert_compatible(path, parameters, real.args)
+            functions_compared += 1
+    return functions_compared
+
+
 def test_the_stand_in_for_pylibcudf_has_real_names_and_parameters(packages):
     root = packages / "pylibcudf"
     namespace = definitions(root / "column.pyi", root / "table.pyi", root / "types.pyi")
@@ -137,12 +148,7 @@ def test_the_stand_in_for_pylibcudf_has_real_names_and_parameters(packages):
     for name in ("unary", "copying", "concatenate"):
         namespace[name] = definitions(root / f"{name}.pyi")
 
-    functions_compared = 0
-    for path, parameters in public_names(pylibcudf, pylibcudf):
-        real = look_up(namespace, path)
-        if parameters:
-            assert_compatible(path, parameters, real.args)
-            functions_compared += 1
+    functions_compared = compare_with_real(pylibcudf, namespace)
     assert functions_compared > 25
 
     span = definitions(root / "span.py")["Span"]  # the type that `Column.data` returns
@@ -191,12 +197,7 @@ def test_the_stand_ins_for_cudf_and_dask_cudf_have_real_names_and_parameters(pac
         for name in reversed([class_name, *base_names]):  # so that a subclass overrides its bases
             namespace[class_name] |= members(classes[name])
 
-    functions_compared = 0
-    for path, parameters in public_names(cudf, cudf):
-        real = look_up(namespace, path)
-        if parameters:
-            assert_compatible(path, parameters, real.args)
-            functions_compared += 1
+    functions_compared = compare_with_real(cudf, namespace)
     assert functions_compared >= 6
 
     # We call only what dask-cudf inherits from dask, and that runs for real in `test_dask.py`.

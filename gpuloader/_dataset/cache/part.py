@@ -14,15 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuloader._base.errors import DataError
-from gpuloader._table import (
-    AnyTable,
-    Array,
-    Column,
-    Field,
-    Schema,
-    nest,
-    unnest,
-)
+from gpuloader._table import AnyTable, Array, Column, Field, Schema, nest, unnest
 from gpuloader._table.arrow import column_to_arrow
 from gpuloader._table.nesting import nulls_of
 from gpuloader._table.row_major import RowMajorTable, records_of

@@ -177,7 +177,10 @@ class Reader(ABC):
         raise NotImplementedError
 
     def take_ranges(self, ranges: Iterable[range]) -> TensorTable:
-        """Return these ranges of rows as `take_block` would: in one copy, where pieces take two."""
+        """Return these ranges of rows in the form that `take_block` gives.
+
+        It copies each row once. Reading pieces and then gathering from them would copy it twice.
+        """
         raise NotImplementedError
 
     @property

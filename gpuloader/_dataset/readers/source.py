@@ -332,7 +332,7 @@ class SourceReader(Reader):
         return short_digest([repr((column_types(self.schema), paths, fills)).encode()])
 
     def state_fingerprint(self) -> Iterable[bytes]:
-        # A table in memory has no files to identify it, so some of its rows do.
+        # A table in memory has no files, so a sample of its rows identifies it.
         source = unfiltered(self.source)
         samples = source.sample() if isinstance(source, TableSource) else ()
         sample_bytes = chain.from_iterable(map(self._sample_bytes, samples))

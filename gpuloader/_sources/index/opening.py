@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import os
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from gpuloader._base.collector import collector_paused
 from gpuloader._base.progress import RunJobs
 from gpuloader._sources.base import BaseSource, Format
 from gpuloader._sources.dispatch import file_formats, find_data, format_of, is_image_folder
@@ -59,7 +59,8 @@ def open_index(
     if not store.is_remote and not os.path.lexists(path):
         _build_once(Path(path), request, run_jobs)
     # Even the builder loads from the file: another may have been faster, and seen other files.
-    with _open_index_file(store, path) as file, _garbage_collector_paused():
+    # Loading makes many objects and no cycles, and the collector would double the time it takes.
+    with _open_index_file(store, path) as file, collector_paused():
         reader = IndexReader(file, store.describe(path))
         with reader.reporting_damage():
             request.require_match(reader)
@@ -68,21 +69,6 @@ def open_index(
         source, kept = load(reader, request)
     warn_of_splits(request.places, source)
     return source, kept
-
-
-@contextmanager
-def _garbage_collector_paused() -> Iterator[None]:
-    """Pause the cycle collector, whose searches would double the time of loading an index.
-
-    Loading makes several objects for each file, and no cycles.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _locate_index(index: Any, data_places: SourcePaths) -> tuple[Store, str]:

@@ -101,8 +101,8 @@ class ParquetSource(BaseSource):
     def set_read_hints(self, leaves: Collection[Path], microseconds: Collection[str]) -> None:
         """Record what the dataset will read, once its columns are chosen.
 
-        Only `leaves` will be needed. The times in the columns `microseconds` are not wanted in
-        nanoseconds.
+        Only `leaves` will be needed. `microseconds` names the columns of times that need not be
+        read in nanoseconds.
         """
         needed = defaultdict(set)
         for path in leaves:
